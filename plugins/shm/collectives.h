@@ -61,9 +61,9 @@ class Collectives {
 
   // in_cell.cc
   template <plait_kind Kind>
-  static void StartAs(Collectives& self, const plait_task& task);
+  [[gnu::flatten]] static void StartAs(Collectives& self, const plait_task& task);
   template <plait_kind Kind>
-  static bool AdvanceAs(Collectives& self);
+  [[gnu::flatten]] static bool AdvanceAs(Collectives& self);
   bool AdvanceInCell(const Plan& plan, bool has_data);
   void TakeFromCells(const Plan& plan);
 

@@ -33,7 +33,7 @@ void Collectives::Start(const plait_task& task) {
 }
 
 template <plait_kind Kind>
-[[gnu::flatten]] void Collectives::StartAs(Collectives& self, const plait_task& task) {
+void Collectives::StartAs(Collectives& self, const plait_task& task) {
   const int rank = self.rank_;
   const int size = self.size_;
   const Plan plan(task, Kind, size);
@@ -65,7 +65,7 @@ template <plait_kind Kind>
 }
 
 template <plait_kind Kind>
-[[gnu::flatten]] bool Collectives::AdvanceAs(Collectives& self) {
+bool Collectives::AdvanceAs(Collectives& self) {
   return self.AdvanceInCell(Plan(*self.task_, Kind, self.size_), Kind != PLAIT_BARRIER);
 }
 
