@@ -40,4 +40,9 @@ Error CurrentError() {
   }
 }
 
+plait_status SetCurrentError() noexcept {
+  const Error error = CurrentError();
+  return SetError(error.status(), error.what());
+}
+
 }  // namespace plait::core

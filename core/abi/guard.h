@@ -15,6 +15,7 @@ const std::string& LastError();
 
 // The exception being handled.
 Error CurrentError();
+plait_status SetCurrentError() noexcept;
 
 // `body` returns nothing or a status.
 template <typename Body>
@@ -27,8 +28,7 @@ plait_status Guard(Body body) noexcept {
       return body();
     }
   } catch (...) {
-    const Error error = CurrentError();
-    return SetError(error.status(), error.what());
+    return SetCurrentError();
   }
 }
 

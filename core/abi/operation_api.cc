@@ -2,29 +2,12 @@
 #include <vector>
 
 #include "core/abi/handles.h"
-#include "core/abi/sized.h"
 #include "core/engine/background.h"
 #include "core/engine/wait.h"
 
 using namespace plait::core;
 
 namespace {
-
-void CheckResult(const plait_result* result) {
-  if (result != nullptr) CheckSized(result, "plait_result");
-}
-
-plait_status Report(const Request& request, plait_result* result,
-                    plait_state goal = PLAIT_COMPLETE) {
-  const plait_state state = request.state.load(std::memory_order_acquire);
-  if (state != PLAIT_COMPLETE) {
-    if (result != nullptr) WriteSized({.state = state, .status = PLAIT_PENDING}, result);
-    return state >= goal ? PLAIT_OK : PLAIT_PENDING;
-  }
-  if (result != nullptr) WriteSized(request.result, result);
-  const plait_status status = request.result.status;
-  return status == PLAIT_OK ? PLAIT_OK : SetError(status, request.message);
-}
 
 plait_status WaitFor(plait_request* request, plait_state goal, uint64_t patience_ms,
                      plait_result* result) {
@@ -41,15 +24,8 @@ plait_status WaitFor(plait_request* request, plait_state goal, uint64_t patience
 
 }  // namespace
 
-[[gnu::flatten]] plait_status plait_group_run(plait_group* group, const plait_op* op,
-                                              plait_result* result) {
-  return Guard([&] {
-    Engine& engine = *Use(group, "the group").group->engine();
-    if (result != nullptr) engine.Vet({&op, 1}, [&] { CheckResult(result); });
-    Request request;
-    Run(engine, op, request);
-    return Report(request, result);
-  });
+plait_status plait_group_run(plait_group* group, const plait_op* op, plait_result* result) {
+  return Guard([&] { return Use(group, "the group").group->engine()->Run(op, result); });
 }
 
 plait_status plait_group_post(plait_group* group, const plait_op* op, plait_request** request) {

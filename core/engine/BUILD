@@ -18,6 +18,8 @@ plait_cc_library(
     ],
 )
 
+plait_api_test(name = "alone_test")
+
 plait_api_test(
     name = "device_test",
     data = [

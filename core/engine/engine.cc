@@ -59,6 +59,7 @@ Engine::Engine(const Backend& backend, const Transports& transports,
       relay_(*this, *this),
       context_(*this, membership_.rank, membership_.size, settings_.tuning, settings_.hosts) {
   transfers_.reserve(1);
+  alone_.For(*this);
 }
 
 std::string Engine::ErrorPrefix() const {
@@ -131,6 +132,10 @@ void Engine::Prepare(const plait_op* given, Request& request) {
   } else {
     Validate(op, membership_, request.view, request.layout);
   }
+  CopyTimeoutAndCallback(op, request);
+}
+
+void Engine::CopyTimeoutAndCallback(const plait_op& op, Request& request) const {
   request.timeout_ms = op.timeout_ms != 0 ? op.timeout_ms : settings_.timeout_ms;
   request.callback = op.callback;
   request.callback_context = op.callback_context;
@@ -233,11 +238,14 @@ void Engine::Post(std::span<const plait_task* const> tasks) { transports_.Post(t
 
 bool Engine::Supports(const plait_task& task) { return transports_.Supports(task); }
 
-// Whether the plugin can have the collective as it is, with no check of the core's before it.
-bool Engine::IsPlainNative(const plait_task& task) const {
+// Whether a plugin may have such a collective as it is, with no check of the core's before it.
+bool Engine::NeedsNoRoutine(plait_kind kind) const {
   const Tuning& tuning = settings_.tuning;
-  return (tuning.self_checking || !tuning.check) && !settings_.hosts && !IsCounted(task.kind) &&
-         (task.count != 0 || task.kind == PLAIT_BARRIER) && transports_.Supports(task);
+  return (tuning.self_checking || !tuning.check) && !settings_.hosts && !IsCounted(kind);
+}
+
+bool Engine::IsPlainNative(const plait_task& task) const {
+  return NeedsNoRoutine(task.kind) && !IsEmpty(task) && transports_.Supports(task);
 }
 
 bool Engine::StartQueued() {

@@ -1,6 +1,6 @@
-// Runs one group's operations over its plugin. Thread-safe, and nothing here blocks but Close.
-// engine.cc is the path of an operation that succeeds, alone.cc a short cut on it, failure.cc the
-// path of one that fails, and device_requests.cc what device memory adds to them.
+// Runs one group's operations over its plugin. Thread-safe, and only Run and Close block.
+// engine.cc is the path of an operation that succeeds, alone.cc a blocking call's short cut on it,
+// failure.cc the path of one that fails, and device_requests.cc what device memory adds to them.
 #pragma once
 
 #include <atomic>
@@ -54,8 +54,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   }
   // Accepts every operation into its request, or throws and accepts none. Returns the time.
   Time Submit(std::span<const plait_op* const> ops, std::span<Request* const> requests);
-  // For a caller that is about to wait. Its first polls cost less while the lock is still held.
-  Time SubmitAndPoll(const plait_op* op, Request& request);
+  // Submits one operation, waits for it, and reports. Throws if it is refused. Unless it is marked
+  // hot, g++ takes what follows its many checks for a rare path.
+  [[gnu::flatten, gnu::hot]] plait_status Run(const plait_op* op, plait_result* result);
   static constexpr std::array<const plait_op*, 1> kOneCollective{};
   // Runs a check on a call to `ops`. If that throws, their collectives use up their numbers.
   template <typename Check>
@@ -114,11 +115,12 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   void OnWorkEnqueued(Work& work) override;
   void OnWorkOver(Work& work) override;
 
-  // engine.cc. All of these need the lock. SubmitAndPoll inlines whatever is not marked otherwise.
+  // engine.cc. All of these need the lock. Run inlines whatever is not marked otherwise.
   Transports::Load load() const { return {pending_transfers_ != 0, pending_collectives_ != 0}; }
   void PollBriefly(Transports::Load load);
   void PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests);
   void Prepare(const plait_op* given, Request& request);
+  void CopyTimeoutAndCallback(const plait_op& op, Request& request) const;
   void UseUpNumbers(std::span<const plait_op* const> ops);
   [[noreturn, gnu::noinline]] void Refuse(std::span<const plait_op* const> ops, size_t culprit);
   // Releases the lock.
@@ -130,6 +132,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   void Route(Request& request);
   [[gnu::noinline]] void MatchWithSelf(Request& request);
   void PostTransfers();
+  bool NeedsNoRoutine(plait_kind kind) const;
   bool IsPlainNative(const plait_task& task) const;
   bool StartQueued();
   [[gnu::noinline]] void StartRoutine(Request& request);
@@ -151,8 +154,11 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   Record RecordOf(const Request& request, plait_status status) const;
 
   // alone.cc. Likewise.
-  bool CanGoAlone(const Request& request);
-  [[gnu::noinline]] Time JoinLate(Lock& lock, Request& request);
+  uint32_t KindsAlone() const;
+  // False if the call must take its turn like any other.
+  bool PrepareAlone(const plait_op* op, const plait_result* result);
+  [[gnu::noinline]] plait_status JoinLate(Lock& lock, const plait_op& op, plait_result* result);
+  [[gnu::noinline]] plait_status RunInTurn(Lock& lock, const plait_op* op, plait_result* result);
 
   // device_requests.cc. Likewise.
   const Backend* DeviceBackendFor(const plait_memory_provider* provider);
@@ -239,6 +245,11 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   Time devices_moved_;
   Lane lane_;
   Relay relay_;
+
+  const uint32_t kinds_alone_ = KindsAlone();  // A bit for each that may take the short cut.
+  Request alone_;
+  // Its call went on past the first polls. The caller then has it, until it has read the result.
+  std::atomic<bool> alone_in_use_ = false;
 
   Context context_;
   Recorder recorder_;

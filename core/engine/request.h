@@ -26,6 +26,8 @@ struct Request : Task, std::enable_shared_from_this<Request> {
     kReturned,    // Its buffers are free.
   };
 
+  static constexpr plait_result kBlankResult{sizeof(plait_result), PLAIT_COMPLETE};
+
   bool reached(plait_state goal) const { return state.load(std::memory_order_acquire) >= goal; }
   bool complete() const { return reached(PLAIT_COMPLETE); }
   bool collective() const { return !IsTransfer(view.kind); }
@@ -36,7 +38,7 @@ struct Request : Task, std::enable_shared_from_this<Request> {
   Call call() const { return Unpack(fingerprint); }
 
   std::atomic<plait_state> state = PLAIT_ACCEPTED;
-  plait_result result{sizeof(plait_result), PLAIT_COMPLETE};
+  plait_result result = kBlankResult;
   std::string message;
 
   Form form = Form::kOnHost;
@@ -63,11 +65,16 @@ struct Request : Task, std::enable_shared_from_this<Request> {
   std::optional<Cause> doom;
   int lost_peer = -1;  // Whose loss it reports, if it is a receive from any source.
 
-  std::shared_ptr<Request> keep_alive;  // Null if it is on a blocking caller's stack.
+  std::shared_ptr<Request> keep_alive;  // Null in a blocking call.
   Request* previous = nullptr;
   Request* next = nullptr;
   Request* next_in_line = nullptr;
 };
+
+// Of a collective without variable counts.
+inline bool IsEmpty(const plait_task& task) {
+  return task.count == 0 && task.kind != PLAIT_BARRIER;
+}
 
 // First in, first out. A request is in one line at a time.
 class RequestLine {

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/abi/guard.h"
+#include "core/abi/sized.h"
 #include "core/engine/background.h"
 #include "core/os/crowding.h"
 #include "core/os/per_thread.h"
@@ -97,6 +98,21 @@ void Await(Engine& engine, Goal goal, Time now, Time give_up) noexcept {
     std::this_thread::sleep_for(1ms);
   }
   if (--engine.waiters == 0 && engine.has_work()) Guard([&] { Background::Attend(engine, false); });
+}
+
+void CheckResult(const plait_result* result) {
+  if (result != nullptr) CheckSized(result, "plait_result");
+}
+
+plait_status Report(const Request& request, plait_result* result, plait_state goal) {
+  const plait_state state = request.state.load(std::memory_order_acquire);
+  if (state != PLAIT_COMPLETE) {
+    if (result != nullptr) WriteSized({.state = state, .status = PLAIT_PENDING}, result);
+    return state >= goal ? PLAIT_OK : PLAIT_PENDING;
+  }
+  if (result != nullptr) WriteSized(request.result, result);
+  const plait_status status = request.result.status;
+  return status == PLAIT_OK ? PLAIT_OK : SetError(status, request.message);
 }
 
 }  // namespace plait::core

@@ -18,10 +18,10 @@ int PollsPerLook();
 // Returns when the goal is reached, or at `give_up`. `now` is a recent time.
 void Await(Engine& engine, Goal goal, Time now, Time give_up = kNever) noexcept;
 
-// Submits one operation, and waits for it.
-inline void Run(Engine& engine, const plait_op* op, Request& request) {
-  const Time now = engine.SubmitAndPoll(op, request);
-  if (!request.complete()) Await(engine, {request}, now);
-}
+// Throws unless Report can write to it.
+void CheckResult(const plait_result* result);
+// Where the request stands, as the API gives it. `result` may be null.
+plait_status Report(const Request& request, plait_result* result,
+                    plait_state goal = PLAIT_COMPLETE);
 
 }  // namespace plait::core

@@ -192,7 +192,7 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
                            .timeout_ms = blueprint.timeout_ms};
   Request request;
   request.form = Form::kSplit;
-  Run(*engine_, &allgather, request);
+  Await(*engine_, {request}, engine_->Submit({{&allgather}}, {{&request}}));
   if (request.result.status != PLAIT_OK) {
     Fail(request.result.status, "cannot split ", request.message);
   }

@@ -146,7 +146,9 @@ constexpr auto kStatuses = std::to_array<StatusTraits>({{"ok"},
 
 template <typename Table>
 constexpr bool Has(const Table& table, int64_t value) {
-  return static_cast<uint64_t>(value) < table.size() && table[value].name != nullptr;
+  // Only the first value can be unused.
+  const uint64_t first = table[0].name == nullptr ? 1 : 0;
+  return static_cast<uint64_t>(value) - first < table.size() - first;
 }
 
 // For a failure's status that came from outside the core.

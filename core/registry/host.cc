@@ -27,10 +27,16 @@ void Log(plait_log_level level, const char* message) {
   task.owner->OnComplete(task, outcome);
 }
 
+[[gnu::noinline]] void CompleteInFull(Task& receive) {
+  const plait_task& view = receive.view;
+  receive.owner->OnComplete(receive, {.peer = view.peer, .bytes = view.count * view.element_bytes});
+}
+
 void Complete(const plait_task* view, const plait_outcome* outcome) {
   Task& task = Task::Of(view);
+  static constexpr plait_outcome kSuccess{};
   if (outcome == nullptr) {
-    task.owner->OnComplete(task, {.peer = view->peer, .bytes = view->count * view->element_bytes});
+    view->kind == PLAIT_RECV ? CompleteInFull(task) : task.owner->OnComplete(task, kSuccess);
   } else if (outcome->struct_size == sizeof(plait_outcome) && outcome->status == PLAIT_OK) {
     task.owner->OnComplete(task, *outcome);
   } else {
