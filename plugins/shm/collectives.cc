@@ -102,15 +102,18 @@ bool Collectives::AdvanceLarge() {
 
 // Whether every rank has opened the calls up to this one, and with the same fingerprints.
 bool Collectives::Meet(uint64_t call) {
-  for (; agreed_ < call; ++agreed_, met_ = 0) {
-    const uint64_t next = agreed_ + 1;
-    for (; met_ < others_.size(); ++met_) {
-      const Cell& cell = others_[met_]->cells[next % Area::kCells];
+  for (uint64_t next = agreed_ + 1; next <= call; agreed_ = next++) {
+    const plait_fingerprint& own = fingerprints_[next % 2];
+    for (const Area* const& other : std::span(others_).subspan(std::exchange(met_, 0))) {
+      const Cell& cell = other->cells[next % Area::kCells];
       // So that the second line of a payload is not a second trip.
       if (next == calls_) __builtin_prefetch(reinterpret_cast<const std::byte*>(&cell) + 64);
-      if (cell.stamp.load(std::memory_order_acquire) != next) return false;
-      if (Same(cell.fingerprint, fingerprints_[next % 2])) continue;
-      Disagree(next);
+      const bool opened = cell.stamp.load(std::memory_order_acquire) == next;
+      if (opened && Same(cell.fingerprint, own)) [[likely]] {
+        continue;
+      }
+      met_ = &other - others_.data();
+      if (opened) Disagree(next);
       return false;
     }
   }

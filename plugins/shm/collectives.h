@@ -64,6 +64,7 @@ class Collectives {
   [[gnu::flatten]] static void StartAs(Collectives& self, const plait_task& task);
   template <plait_kind Kind>
   [[gnu::flatten]] static bool AdvanceAs(Collectives& self);
+  void FetchAwaitedCell(const Plan& plan) const;
   bool AdvanceInCell(const Plan& plan, bool has_data);
   void TakeFromCells(const Plan& plan);
 

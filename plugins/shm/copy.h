@@ -13,6 +13,11 @@ inline void Copy(void* to, const void* from, uint64_t bytes) {
 inline void Copy(void* to, ConstBytes from) { Copy(to, from.data(), from.size()); }
 inline void Copy(Bytes to, const void* from) { Copy(to.data(), from, to.size()); }
 
+// Fetches a pair of cache lines for reading, ahead of time.
+inline void FetchLines(const void* start) {
+  for (const int offset : {0, 64}) __builtin_prefetch(static_cast<const char*>(start) + offset);
+}
+
 // Fetches a cache line for writing, ahead of time.
 inline void ClaimLine(const void* line) {
 #ifdef __x86_64__

@@ -8,6 +8,8 @@
 // Prefetching is for Intel's, where a core waits long for each line and asks for too few at once.
 #pragma once
 
+#include <atomic>
+
 #include "plugins/shm/copy.h"
 
 namespace plait::shm {
@@ -25,6 +27,15 @@ class Handover {
   void Put(Bytes to, const std::byte* from, bool past_caches = false) const {
     if (Prefetches(to)) return CopyAhead(to, from, false);
     past_caches&& Steers(to) ? Stream(to, from) : Copy(to, from);
+  }
+  // For a block that may start in the cache line of a stamp, which is written next. Readers keep
+  // taking that line away, so it comes last, and has to be won back only once.
+  void PutAfterStamp(Bytes to, const std::byte* from) const {
+    const uint64_t beside = -reinterpret_cast<uintptr_t>(to.data()) % kStride;
+    if (beside == 0 || to.size() <= beside) return Put(to, from);
+    Copy(to.subspan(beside), from + beside);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    Copy(to.first(beside), from);
   }
   // The only reader cannot take a block twice.
   void Take(Bytes to, std::byte* block, Readers readers, bool past_caches = false) const {

@@ -37,6 +37,7 @@ void Collectives::StartAs(Collectives& self, const plait_task& task) {
   const int rank = self.rank_;
   const int size = self.size_;
   const Plan plan(task, Kind, size);
+  if (plan.rooted()) self.FetchAwaitedCell(plan);
   if (plan.reduces() && self.kernel_for_ != std::pair(task.type, task.reduction)) {
     self.kernel_for_ = {task.type, task.reduction};
     self.kernel_ = host->reduce_kernel(task.type, task.reduction);
@@ -67,6 +68,14 @@ void Collectives::StartAs(Collectives& self, const plait_task& task) {
 template <plait_kind Kind>
 bool Collectives::AdvanceAs(Collectives& self) {
   return self.AdvanceInCell(Plan(*self.task_, Kind, self.size_), Kind != PLAIT_BARRIER);
+}
+
+// Where one side goes ahead, what the other waits for is often there already. So its trip can
+// overlap the writing of this rank's cell.
+void Collectives::FetchAwaitedCell(const Plan& plan) const {
+  const int root = plan.task().peer;
+  const int peer = rank_ != root ? root : static_cast<int>(root == 0 && size_ > 1);
+  FetchLines(&CellOf(peer, plan.OnlySends(rank_) ? calls_ : calls_ + 1));
 }
 
 bool Collectives::AdvanceInCell(const Plan& plan, bool has_data) {

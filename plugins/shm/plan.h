@@ -40,6 +40,7 @@ class Plan {
   bool spreads() const { return (traits_ & kSpreads) != 0; }
   bool reduces() const { return (traits_ & kReduces) != 0; }
   bool shares() const { return (traits_ & kShares) != 0; }
+  bool rooted() const { return (traits_ & (kRootGives | kRootGets)) != 0; }
   bool Gives(int rank) const { return (traits_ & kRootGives) == 0 || rank == task_->peer; }
   int first_giver() const { return (traits_ & kRootGives) != 0 ? task_->peer : 0; }
   int last_giver() const {
