@@ -30,7 +30,7 @@ class Handover {
   }
   // For a block that may start in the cache line of a stamp, which is written next. Readers keep
   // taking that line away, so it comes last, and has to be won back only once.
-  void PutAfterStamp(Bytes to, const std::byte* from) const {
+  void PutBesideStamp(Bytes to, const std::byte* from) const {
     const uint64_t beside = -reinterpret_cast<uintptr_t>(to.data()) % kStride;
     if (beside == 0 || to.size() <= beside) return Put(to, from);
     Copy(to.subspan(beside), from + beside);

@@ -101,8 +101,8 @@ bool Transfers::Announce(Peer& peer) {
     peer.unannounced.Pop();
     // The record last, since the peer is polling its cache line.
     if (whole) {
-      handover_.PutAfterStamp({peer.out.Payload(send.bytes), send.bytes},
-                              static_cast<const std::byte*>(task.input));
+      handover_.PutBesideStamp({peer.out.Payload(send.bytes), send.bytes},
+                               static_cast<const std::byte*>(task.input));
     } else {
       record->source = {reinterpret_cast<uintptr_t>(task.input), Locate(task.input, send.bytes)};
     }
