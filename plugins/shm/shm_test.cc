@@ -98,6 +98,18 @@ TEST(Shm, UnmatchedMessagesWaitAtTheSender) {
   }));
 }
 
+TEST(Shm, MessagesAreWholeAtEveryLengthAroundARecord) {
+  EXPECT_TRUE(RunRanks(2, [](const GroupConfig& config) {
+    const Group world = Group::Create(config);
+    for (uint64_t bytes = 0; bytes <= 200; ++bytes) {
+      const Message message =
+          config.rank == 0 ? Message::To(0, 1, bytes, bytes) : Message::From(1, 0, bytes, bytes);
+      world.Run(message.op());
+      if (config.rank == 1) ASSERT_TRUE(message.Verify(bytes));
+    }
+  }));
+}
+
 TEST(Shm, StreamsWhereCrossMemoryAttachIsForbidden) {
   EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
     config.options = "cma=on";
