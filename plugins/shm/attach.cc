@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/random.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -20,26 +19,6 @@ struct Greeting {
   uint64_t token;
   int64_t rank;
 };
-
-uint64_t RandomWord() {
-  uint64_t word = 0;
-  if (getrandom(&word, sizeof(word), 0) != sizeof(word)) FailWithErrno("cannot get random bytes");
-  return word;
-}
-
-File Socket(int type) {
-  File socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!socket) FailWithErrno("cannot make a Unix socket");
-  return socket;
-}
-
-File Bound(int type, const SocketName& name) {
-  File socket = Socket(type);
-  if (bind(socket.get(), name.address(), sizeof(name.name)) != 0) {
-    FailWithErrno("cannot bind a Unix socket");
-  }
-  return socket;
-}
 
 bool SameUser(const File& socket) {
   ucred peer{};
@@ -192,18 +171,11 @@ void Fetch(const plait_setup& setup, const File& own_heap, Attachment& attachmen
 
 }  // namespace
 
-SocketName SocketName::Random() {
-  SocketName result{{.sun_family = AF_UNIX}};
-  const std::string text = "plait-shm-" + std::to_string(RandomWord());
-  std::ranges::copy(text, &result.name.sun_path[1]);
-  return result;
-}
-
 Attachment Attach(const plait_setup& setup, uint64_t segment_bytes, uint64_t& token) {
   token = RandomWord();
   Contact own{};
-  own.bell = SocketName::Random();
-  own.desk = SocketName::Random();
+  own.bell = SocketName::Random("plait-shm-");
+  own.desk = SocketName::Random("plait-shm-");
   own.pid = getpid();
   own.token = token;
   own.cache_bytes = std::max(0L, sysconf(_SC_LEVEL2_CACHE_SIZE));

@@ -2,23 +2,13 @@
 // descriptors round over a Unix socket, to processes of the same user that know the group's token.
 #pragma once
 
-#include <sys/socket.h>
-#include <sys/un.h>
-
 #include <cstdint>
 #include <vector>
 
+#include "plugins/boundary/socket.h"
 #include "plugins/shm/system.h"
 
 namespace plait::shm {
-
-// In Linux's abstract namespace, so that it leaves nothing behind.
-struct SocketName {
-  static SocketName Random();
-  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&name); }
-
-  sockaddr_un name;
-};
 
 // What a rank tells the others about itself.
 struct Contact {

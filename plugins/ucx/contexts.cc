@@ -59,7 +59,7 @@ ucp_context_h MakeNearContext() {
     return MakeContext({{"TLS", transport},
                         // Endpoints that report a peer's failure use shared memory only with this.
                         {"MM_ERROR_HANDLING", "y"},
-                        // For a link's handshake, and so that its introduction is eager.
+                        // For a link's handshake, and so that a small send is eager.
                         {"RESOLVE_REMOTE_EP_ID", "on"},
                         {"RNDV_THRESH", "auto"},
                         // A worker has one sender, so it needs few buffers, which can be larger.

@@ -39,6 +39,10 @@ void Link::Open() {
     host->log(PLAIT_LOG_WARNING, error.what());
     Break(error.what(), error.status());
   }
+  if (route_ == Route::kNear) {
+    if (!station_.mailbox->Send(address_, own_ ? own_->address() : "")) Break("it is out of reach");
+    return;
+  }
   introducer_ = Connect(*station_.main, address_);
   // Kept here, since the message may outlast the worker that it names.
   address_ = own_ ? own_->address() : "";

@@ -1,6 +1,7 @@
 // The transfers with one peer.
 //
-// On first use, the two ranks introduce themselves through their main workers.
+// On first use, the two ranks introduce themselves: through their mailboxes if they are on one
+// host, and otherwise through their main workers.
 //
 // All senders to a UCP worker share one queue in shared memory, and one that dies or stops while it
 // writes there blocks the queue for good. So two ranks on one host, near peers, each make a worker
@@ -17,6 +18,7 @@
 #include <string>
 
 #include "plugins/boundary/host.h"
+#include "plugins/ucx/mailbox.h"
 #include "plugins/ucx/worker.h"
 
 namespace plait::ucx {
@@ -48,11 +50,13 @@ struct Station {
   plugin::File epoll;
   ucp_context_h context = nullptr;  // The main worker's.
   std::unique_ptr<Worker> main;
-  bool stirred = false;  // A link has made progress that the transport has not seen.
+  std::optional<Mailbox> mailbox;  // If there are near peers.
+  bool stirred = false;            // A link has made progress that the transport has not seen.
 };
 
 class Link {
  public:
+  // `address` is that of the peer's mailbox if it is near, and otherwise of its main worker.
   Link(Station& station, int peer, std::string address, Route route);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;

@@ -39,7 +39,15 @@ Transport::Transport(const plait_setup& setup)
   const bool all_near = std::ranges::count(routes_, Route::kNear) == setup.size;
   station_.context = all_near ? NearContext() : FarContext(setup.address);
   station_.main = std::make_unique<Worker>(station_.context, station_.epoll);
+  if (std::ranges::count(routes_, Route::kNear) > 1) {
+    station_.mailbox.emplace(setup.rank, station_.epoll);
+  }
   addresses_ = Allgather(setup, station_.main->address());
+  const std::vector<std::string> mailboxes =
+      Allgather(setup, station_.mailbox ? station_.mailbox->address() : "");
+  for (int peer = 0; peer < setup.size; ++peer) {
+    if (routes_[peer] == Route::kNear) addresses_[peer] = mailboxes[peer];
+  }
 }
 
 Transport::~Transport() {
@@ -115,6 +123,7 @@ bool Transport::PollWorkers() {
     moved = true;
     ReadIntroductions();
   }
+  if (round || main_busy) moved |= ReadMailbox();
   for (size_t i = 0; (main_busy || moved) && i < used_.size(); ++i) {
     moved |= used_[i]->ContinueConnecting();
   }
@@ -126,6 +135,18 @@ bool Transport::PollWorkers() {
     }
   }
   return moved;
+}
+
+bool Transport::ReadMailbox() {
+  if (!station_.mailbox) return false;
+  station_.mailbox->Resend();
+  bool any = false;
+  while (std::optional<Mailbox::Letter> letter = station_.mailbox->Receive()) {
+    any = true;
+    if (letter->sender >= links_.size()) continue;
+    LinkTo(static_cast<int>(letter->sender)).OnIntroduction(std::move(letter->text));
+  }
+  return any;
 }
 
 void Transport::ReadIntroductions() {
@@ -184,7 +205,7 @@ int Transport::Arm() {
   if (status_ != PLAIT_OK) return station_.epoll.get();
   if (aborted_ || placing_due_ || station_.stirred) return -1;
   bool busy = lib.ucp_worker_arm(station_.main->get()) != UCS_OK;
-  bool review = false;
+  bool review = station_.mailbox && station_.mailbox->owes();
   for (const Link* link : used_) {
     if (const Worker* own = link->own_worker()) busy |= lib.ucp_worker_arm(own->get()) != UCS_OK;
     review |= link->needs_review();
@@ -230,6 +251,7 @@ void Transport::Shut(plait_status status, const char* why) {
     for (const plait_task* task : line) CompleteWithFailure(*task, status, -1, why);
   }
   for (Link* link : used_) link->Sever(status, why_);
+  station_.mailbox.reset();
   station_.main->FinishCuts();
   for (Link* link : used_) link->CutIntroducer();
   for (Link* link : used_) link->Disown();

@@ -30,6 +30,7 @@ class Transport {
  private:
   Link& LinkTo(int peer);
   bool PollWorkers();
+  bool ReadMailbox();
   void ReadIntroductions();
   bool PlaceReceives();
   bool PlaceFromAny(const plait_task& task);

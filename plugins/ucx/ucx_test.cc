@@ -1,12 +1,24 @@
 // UCX's own hazards, beyond what the conformance suite tries.
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstring>
 
 #include "testing/harness/engines.h"
+
+namespace {
+int attachments_until_death = 0;
+}  // namespace
+
+// UCX attaches a peer's buffers while it holds a place in that peer's queue.
+extern "C" [[gnu::visibility("default")]] void* shmat(int id, const void* address,
+                                                      int flags) noexcept {
+  if (attachments_until_death > 0 && --attachments_until_death == 0) _exit(0);
+  return reinterpret_cast<decltype(&shmat)>(dlsym(RTLD_NEXT, "shmat"))(id, address, flags);
+}
 
 namespace plait::testing {
 namespace {
@@ -182,6 +194,58 @@ TEST_P(Ucx, SurvivorOutlivesAConnectionCutAtBothEnds) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Transports, Ucx, ::testing::Values("", "self,sm", "tcp"));
+
+// Rank 2 dies at each step of its first message to rank 0, before rank 1 has talked to that rank.
+TEST(UcxWorkers, DeathDuringFirstContactBlocksNobodyElses) {
+  for (int step = 1; step <= 4; ++step) {
+    SCOPED_TRACE(step);
+    const Signals signals;
+    EXPECT_TRUE(RunRanks(3, [&](GroupConfig config) {
+      config.backend = "ucx";
+      const Group world = Group::Create(config);
+      std::array<char, 1000> data{};
+      if (world.rank() == 2) {
+        signals.Hear("0");
+        signals.Hear("1");
+        attachments_until_death = step;
+        world.Run(Send(data.data(), data.size(), 0));
+        FAIL() << "it did not die";
+      }
+      signals.Say(std::to_string(world.rank()));
+      const Op awaited = world.rank() == 0 ? Recv(data.data(), data.size(), 2) : Op(PLAIT_BARRIER);
+      EXPECT_TRUE(FailsWith([&] { world.Run(awaited); }, PLAIT_ERROR_PEER_LOST, {"rank 2 died"}));
+      ExchangeWith(world, 1 - world.rank(), 8);
+    }));
+  }
+}
+
+// More first messages than the kernel queues for one socket, to a rank that is not listening.
+TEST(UcxWorkers, ManyRanksMayMakeFirstContactAtOnce) {
+  constexpr int kRanks = 14;
+  const Signals signals;
+  EXPECT_TRUE(RunRanks(kRanks, [&](GroupConfig config) {
+    config.backend = "ucx";
+    const Group world = Group::Create(config);
+    int word = world.rank();
+    if (world.rank() == 0) {
+      signals.Stop();
+      for (int sender = 1; sender < kRanks; ++sender) {
+        const int source = world.Run(Recv(&word, 1, PLAIT_ANY_SOURCE).Timeout(20s)).source;
+        EXPECT_EQ(source, word);
+      }
+    } else {
+      const pid_t listener = signals.AwaitStopped();
+      Request sent = world.Post(Send(&word, 1, 0).Timeout(20s));
+      signals.Say(std::to_string(world.rank()));
+      if (world.rank() == 1) {
+        for (int other = 2; other < kRanks; ++other) signals.Hear(std::to_string(other));
+        kill(listener, SIGCONT);
+      }
+      sent.Wait();
+    }
+    world.Barrier();
+  }));
+}
 
 TEST(UcxWorkers, UsersThresholdDoesNotBreakIntroductions) {
   EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {

@@ -1,0 +1,48 @@
+// Unix sockets with random names, between the ranks of one host.
+#pragma once
+
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "plugins/boundary/file.h"
+
+namespace plait::plugin {
+
+inline uint64_t RandomWord() {
+  uint64_t word = 0;
+  if (getrandom(&word, sizeof(word), 0) != sizeof(word)) FailWithErrno("cannot get random bytes");
+  return word;
+}
+
+// In Linux's abstract namespace, so that it leaves nothing behind.
+struct SocketName {
+  static SocketName Random(const std::string& prefix) {
+    SocketName result{{.sun_family = AF_UNIX}};
+    std::ranges::copy(prefix + std::to_string(RandomWord()), &result.name.sun_path[1]);
+    return result;
+  }
+  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&name); }
+
+  sockaddr_un name;
+};
+
+// It never blocks.
+inline File Socket(int type) {
+  File socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket) FailWithErrno("cannot make a Unix socket");
+  return socket;
+}
+
+inline File Bound(int type, const SocketName& name) {
+  File socket = Socket(type);
+  if (bind(socket.get(), name.address(), sizeof(name.name)) != 0) {
+    FailWithErrno("cannot bind a Unix socket");
+  }
+  return socket;
+}
+
+}  // namespace plait::plugin
