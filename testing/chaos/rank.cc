@@ -83,6 +83,8 @@ class Worker {
               .root = static_cast<int>(draw(group.size())),
               .memory = static_cast<Memory>(draw(3)),
               .salt = step};
+    // A stray that only sends gets as far as the messages, in which it must not differ.
+    const uint64_t length = spec.count;
     const bool strays = trial_.fault == Fault::kDesynchronize && recoveries_ == 0 &&
                         step == trial_.seed % 16 && rank_ == trial_.victim;
     if (strays) Stray(spec, draw(3));
@@ -92,9 +94,8 @@ class Worker {
     if (trial_.fault == Fault::kStop) return;  // Only a collective's deadline names every absentee.
 
     const int self = group.rank();
-    const Message out = Message::To(self, (self + 1) % group.size(), spec.count, step);
-    const Message in =
-        Message::From(self, (self + group.size() - 1) % group.size(), spec.count, step);
+    const Message out = Message::To(self, (self + 1) % group.size(), length, step);
+    const Message in = Message::From(self, (self + group.size() - 1) % group.size(), length, step);
     std::vector<Request> requests = group.PostBatch(std::array{out.op(), in.op()});
     // One that fails may leave the other pending, and the buffers must outlive both.
     const plait_status first = plait_request_wait(requests[0].get(), nullptr);
