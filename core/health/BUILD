@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/rules:cc.bzl", "plait_cc_library")
+load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = [
     "//core:__subpackages__",
@@ -14,6 +14,15 @@ plait_cc_library(
     ),
     hdrs = glob(["*.h"]),
     deps = ["//core/rendezvous"],
+)
+
+plait_cc_test(
+    name = "board_test",
+    srcs = ["board_test.cc"],
+    deps = [
+        ":health",
+        "//third_party:gtest_main",
+    ],
 )
 
 plait_api_test(

@@ -65,6 +65,16 @@ std::optional<Cause> Board::CollectiveCause(int64_t sequence) const {
   });
 }
 
+// If rank 0 dies while it lets the ranks go from its desk, those left there give up with no
+// goodbye. The others may find them gone first.
+std::optional<Cause> Board::CreationCause() const {
+  std::optional<Cause> cause = CollectiveCause(0);
+  if (cause && Died(0) && cause->message != Explain(*Find(Kind::kDead, 0)).message) {
+    cause->message += "; rank 0 died too, which may be the cause";
+  }
+  return cause;
+}
+
 std::optional<Cause> Board::TransferCause(int self, int peer) const {
   for (const int index : {self, -1}) {
     if (const Notice* severed = Find(Kind::kSevered, peer, index)) return Explain(*severed);

@@ -34,6 +34,7 @@ class Board {
   bool AnyGone() const;
 
   std::optional<Cause> CollectiveCause(int64_t sequence) const;
+  std::optional<Cause> CreationCause() const;
   // For transfers between `self` and `peer`.
   std::optional<Cause> TransferCause(int self, int peer) const;
   // Any death or failure, which ends everything on a backend that cannot isolate peers.

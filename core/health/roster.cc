@@ -234,7 +234,7 @@ void Roster::CheckCreation(const Deadline& deadline) {
 }
 
 std::optional<Cause> Roster::CreationCause() const {
-  std::optional<Cause> cause = board_.CollectiveCause(0);
+  std::optional<Cause> cause = board_.CreationCause();
   if (cause || parent_ == nullptr) return cause;
   const Board& parents = parent_->board_;
   if (parents.Find(Kind::kProposal, parent_->rank_) != nullptr) return std::nullopt;
