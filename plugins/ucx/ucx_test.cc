@@ -4,13 +4,14 @@
 #include <sys/shm.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstring>
 
 #include "testing/harness/engines.h"
 
 namespace {
-int attachments_until_death = 0;
+std::atomic<int> attachments_until_death = 0;
 }  // namespace
 
 // UCX attaches a peer's buffers while it holds a place in that peer's queue.
@@ -208,12 +209,16 @@ TEST(UcxWorkers, DeathDuringFirstContactBlocksNobodyElses) {
         signals.Hear("0");
         signals.Hear("1");
         attachments_until_death = step;
+        signals.Say("counting");
         world.Run(Send(data.data(), data.size(), 0));
         FAIL() << "it did not die";
       }
       signals.Say(std::to_string(world.rank()));
-      const Op awaited = world.rank() == 0 ? Recv(data.data(), data.size(), 2) : Op(PLAIT_BARRIER);
-      EXPECT_TRUE(FailsWith([&] { world.Run(awaited); }, PLAIT_ERROR_PEER_LOST, {"rank 2 died"}));
+      // Rank 2 answers any contact at once, so an earlier one would upset its count.
+      signals.Hear(world.rank() == 0 ? "counting" : "dead");
+      EXPECT_TRUE(FailsWith([&] { world.Run(Recv(data.data(), data.size(), 2)); },
+                            PLAIT_ERROR_PEER_LOST, {"rank 2 died"}));
+      if (world.rank() == 0) signals.Say("dead");
       ExchangeWith(world, 1 - world.rank(), 8);
     }));
   }
