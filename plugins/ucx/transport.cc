@@ -16,6 +16,8 @@ using namespace plait::plugin;
 
 // Workers that hold no task are polled this rarely.
 constexpr int kPollsPerRound = 64;
+// A look in the mailbox is a system call, so it is rarer still unless a link is connecting.
+constexpr auto kMailInterval = 100us;
 // How long closing waits for completed sends to leave this host.
 constexpr auto kFlushPatience = 1s;
 // UCX cannot sleep while it waits for room in a peer's queue, so the plugin sets an alarm.
@@ -123,7 +125,7 @@ bool Transport::PollWorkers() {
     moved = true;
     ReadIntroductions();
   }
-  if (round || main_busy) moved |= ReadMailbox();
+  if (main_busy || (round && Clock::now() >= mail_due_)) moved |= ReadMailbox();
   for (size_t i = 0; (main_busy || moved) && i < used_.size(); ++i) {
     moved |= used_[i]->ContinueConnecting();
   }
@@ -139,6 +141,7 @@ bool Transport::PollWorkers() {
 
 bool Transport::ReadMailbox() {
   if (!station_.mailbox) return false;
+  mail_due_ = Clock::now() + kMailInterval;
   station_.mailbox->Resend();
   bool any = false;
   while (std::optional<Mailbox::Letter> letter = station_.mailbox->Receive()) {
@@ -202,6 +205,7 @@ bool Transport::PlaceFromAny(const plait_task& task) {
 
 int Transport::Arm() {
   polls_until_all_ = 0;
+  mail_due_ = {};
   if (status_ != PLAIT_OK) return station_.epoll.get();
   if (aborted_ || placing_due_ || station_.stirred) return -1;
   bool busy = lib.ucp_worker_arm(station_.main->get()) != UCS_OK;

@@ -49,6 +49,7 @@ class Transport {
   size_t first_to_probe_ = 0;
 
   int polls_until_all_ = 0;
+  Clock::time_point mail_due_;
   int fruitless_armings_ = 0;
   bool timer_set_ = false;
   std::atomic<bool> aborted_ = false;
