@@ -17,7 +17,7 @@ std::atomic<int> attachments_until_death = 0;
 // UCX attaches a peer's buffers while it holds a place in that peer's queue.
 extern "C" [[gnu::visibility("default")]] void* shmat(int id, const void* address,
                                                       int flags) noexcept {
-  if (attachments_until_death > 0 && --attachments_until_death == 0) _exit(0);
+  if (--attachments_until_death == 0) _exit(0);
   return reinterpret_cast<decltype(&shmat)>(dlsym(RTLD_NEXT, "shmat"))(id, address, flags);
 }
 
