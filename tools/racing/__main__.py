@@ -1,18 +1,19 @@
 """Runs the chosen comparisons, and puts each result in its place in the manual."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from racing import collectives, scaling
+from racing import collectives, cores, scaling
 from racing.contenders import Field
 from racing.quiet import quietly
 
 PAGE = Path("docs/performance.md")
-PARTS = ("collectives", "pytorch", "rpc", "engines")
+PARTS = ("collectives", "cores", "pytorch", "rpc", "engines")
 
 
 def publish(name: str, text: str) -> None:
@@ -39,26 +40,39 @@ def compare(part: str, rounds: int) -> str:
     return f"{machine()} From {rounds} rounds, of whose time the host took {stolen:.0%}.\n\n{text}"
 
 
+def race(field: Field, part: str, rounds: int) -> None:
+    method = f"{machine()} From {rounds} rounds.\n\n"
+    if part == "cores":
+        publish("cores", method + cores.report(field, rounds))
+    elif part == "collectives":
+        results = collectives.measure(field, rounds)
+        publish("targets", method + collectives.targets(results))
+        publish("cells", collectives.tables(results))
+        collectives.plot(results, PAGE.parent)
+        publish("scaling", scaling.report(field))
+    else:
+        publish(part, compare(part, rounds))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("tools/race")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--build", type=Path, metavar="DIR", help="only build the programs there")
+    parser.add_argument("--built", type=Path, metavar="DIR", help="run the programs that are there")
     parser.add_argument("parts", nargs="*", choices=PARTS, metavar="|".join(PARTS))
     arguments = parser.parse_args()
-    rounds = arguments.rounds
-    if rounds < 1:
+    if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    for part in arguments.parts or PARTS:
-        if part != "collectives":
-            publish(part, compare(part, rounds))
-            continue
-        with tempfile.TemporaryDirectory() as work:
-            field = Field(Path(work))
-            results = collectives.measure(field, rounds)
-            method = f"{machine()} From {rounds} rounds.\n\n"
-            publish("targets", method + collectives.targets(results))
-            publish("cells", collectives.tables(results))
-            collectives.plot(results, PAGE.parent)
-            publish("scaling", scaling.report(field))
+    has_cores = len(os.sched_getaffinity(0)) >= cores.FEWEST_PROCESSORS
+    parts = arguments.parts or [part for part in PARTS if part != "cores" or has_cores]
+    if "cores" in parts and not has_cores:
+        parser.error(f"cores takes a machine with {cores.FEWEST_PROCESSORS} processors or more")
+    with tempfile.TemporaryDirectory() as scratch:
+        field = Field((arguments.build or arguments.built or Path(scratch)).absolute())
+        if not arguments.built and {"collectives", "cores"} & set(parts):
+            field.build()
+        for part in parts if not arguments.build else ():
+            race(field, part, arguments.rounds)
 
 
 try:

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from racing.contenders import KIB, MIB, Field, Figures, Run, in_turns, size_text, table
 
 SIZES = (64, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
-PEERS = ("Open MPI", "MPICH", "UCC")
 PLAIN, SHARED = "Plait", "plait_alloc"
 # Geometric means of the speed-up.
 TARGETS = {
@@ -44,7 +43,7 @@ def _runs(field: Field, operation: str, sizes: Sequence[int]) -> dict[str, Run]:
     pinned = "-n 2 --bind-to core"
     runs = {
         "Open MPI": field.openmpi(operation, sizes, pinned),
-        "MPICH": field.mpich(operation, sizes),
+        "MPICH": field.mpich(operation, sizes, "-n 2 -bind-to core"),
         "UCC": field.openmpi(operation, sizes, pinned, ucc=True),
         PLAIN: field.plait(operation, sizes),
     }
@@ -65,20 +64,20 @@ def measure(field: Field, rounds: int) -> Results:
     return results
 
 
-def _speed_ups(times: Times, own: str) -> Figures:
-    return {
-        size: min(times[peer][size] for peer in PEERS) / time for size, time in times[own].items()
-    }
+def speed_ups(times: Times, own: str) -> Figures:
+    """Over the best peer at each size."""
+    peers = [figures for name, figures in times.items() if name not in (PLAIN, SHARED)]
+    return {size: min(peer[size] for peer in peers) / time for size, time in times[own].items()}
 
 
-def _title(operation: str, own: str) -> str:
+def title(operation: str, own: str) -> str:
     return operation + (", on `plait_alloc` buffers" if own == SHARED else "")
 
 
 def targets(results: Results) -> str:
     rows = []
     for (operation, own), target in TARGETS.items():
-        cells = _speed_ups(results[operation], own)
+        cells = speed_ups(results[operation], own)
         mean = statistics.geometric_mean(cells.values())
         lost = [
             f"{size_text(size)}: "
@@ -87,7 +86,7 @@ def targets(results: Results) -> str:
             if cell < 1
         ]
         verdict = f"{target}" if mean >= target else f"{target}, **missed**"
-        rows.append([_title(operation, own), f"{mean:.2f}", verdict, ", ".join(lost)])
+        rows.append([title(operation, own), f"{mean:.2f}", verdict, ", ".join(lost)])
     return table(["Operation", "Speed-up", "Target", "Cells that Plait loses"], rows)
 
 
@@ -99,9 +98,9 @@ def tables(results: Results) -> str:
         for name, figures in times.items():
             label = f"`{name}`" if name == SHARED else name
             rows.append([label, *(f"{figures[size]:.2f}" for size in sizes)])
-            if name not in PEERS:
+            if name in (PLAIN, SHARED):
                 rows.append(
-                    ["speed-up", *(f"**{x:.2f}**" for x in _speed_ups(times, name).values())]
+                    ["speed-up", *(f"**{x:.2f}**" for x in speed_ups(times, name).values())]
                 )
         text += table([f"{operation}, µs", *map(size_text, sizes)], rows)
     return text

@@ -1,10 +1,12 @@
 """Builds the one benchmark for each library, and runs it with that library's best settings."""
 
+import contextlib
+import os
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from racing.quiet import quietly
@@ -26,9 +28,9 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "".join("| " + " | ".join(row) + " |\n" for row in [heading, rule, *rows]) + "\n"
 
 
-def _conda_prefix(package: str) -> Path:
-    script = 'source tools/setup/setup.sh && need_conda_prefix "${0/=/-}" "$0"'
-    return Path(subprocess.check_output(["bash", "-c", script, package], text=True).strip())
+def _conda_prefix(name: str, *packages: str) -> Path:
+    script = 'source tools/setup/setup.sh && need_conda_prefix "$0" "$@"'
+    return Path(subprocess.check_output(["bash", "-c", script, name, *packages], text=True).strip())
 
 
 def _figures(command: Command, name: str) -> Figures:
@@ -50,11 +52,28 @@ def in_turns(runs: Mapping[str, Run], rounds: int) -> dict[str, Figures]:
     }
 
 
+@contextlib.contextmanager
+def on_processors(processors: Sequence[int]) -> Iterator[None]:
+    """Keeps whatever is started meanwhile on those."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, processors)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 class Field:
     def __init__(self, work: Path) -> None:
         self._work = work
-        self._openmpi = _conda_prefix("openmpi=5.0.11")
-        self._mpich = _conda_prefix("mpich=5.0.2")
+        self._openmpi = _conda_prefix("openmpi-5.0.11", "openmpi=5.0.11")
+        self._mpich = _conda_prefix("mpich-5.0.2", "mpich=5.0.2")
+        self._intel = _conda_prefix(
+            "impi-2021.18.1", "python=3.13", "pip", "pip:impi-devel==2021.18.1"
+        )
+
+    def build(self) -> None:
+        work = self._work
         install: Command = [
             "tools/bazel",
             "run",
@@ -64,7 +83,7 @@ class Field:
             work,
         ]
         subprocess.run(install, check=True, stdout=sys.stderr)
-        for prefix in (self._openmpi, self._mpich):
+        for prefix in (self._openmpi, self._mpich, self._intel):
             self._compile(prefix.name, prefix, "mpi", "benchmark.cc", "mpi_main.cc")
         self._compile("costs", work, "plait", "costs_main.cc")
 
@@ -105,6 +124,11 @@ class Field:
             launch += ["--mca", name, value]
         return self._mpi(self._openmpi, launch, operation, sizes)
 
-    def mpich(self, operation: str, sizes: Sequence[int]) -> Run:
-        launch: Command = [self._mpich / "bin/mpiexec", "-n", "2", "-bind-to", "core"]
+    def mpich(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
+        launch: Command = [self._mpich / "bin/mpiexec", *flags.split()]
         return self._mpi(self._mpich, launch, operation, sizes)
+
+    def intel(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
+        launch: Command = [f"I_MPI_ROOT={self._intel}", "I_MPI_FABRICS=shm"]
+        launch += [self._intel / "bin/mpiexec.hydra", "-hosts", "127.0.0.1", "-bootstrap", "fork"]
+        return self._mpi(self._intel, [*launch, *flags.split()], operation, sizes)

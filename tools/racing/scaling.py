@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from racing.collectives import SIZES
-from racing.contenders import MIB, Field, in_turns, size_text, table
+from racing.contenders import MIB, Field, in_turns, on_processors, size_text, table
 
 ROUNDS = 3
 # The types differ by less than one of them does from round to round.
@@ -17,19 +17,17 @@ def _ratios(name: str, ratios: Iterable[float], least: float) -> list[str]:
 
 def _crowded(field: Field) -> str:
     rows = []
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[:2])
     for ranks in (4, 8):
         flags = f"-n {ranks} --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
         runs = {
             "Open MPI": field.openmpi("allreduce", SIZES, flags),
             "Plait": field.plait("allreduce", SIZES, f"--ranks={ranks}"),
         }
-        peer, own = (times := in_turns(runs, ROUNDS)).values()
+        with on_processors(sorted(os.sched_getaffinity(0))[:2]):
+            peer, own = (times := in_turns(runs, ROUNDS)).values()
         for name, figures in times.items():
             rows.append([f"{name}, {ranks} ranks", *(f"{figures[size]:.1f}" for size in SIZES)])
         rows.append(_ratios("speed-up; target 1", (peer[size] / own[size] for size in SIZES), 1))
-    os.sched_setaffinity(0, allowed)
     return table(["allreduce on two cores, µs", *map(size_text, SIZES)], rows)
 
 
