@@ -2,3 +2,7 @@ PLAIT_1.0 {
   global: plait_*;
   local: *;
 };
+
+PLAIT_1.1 {
+  global: plait_group_lost_ranks; plait_request_set_timeout;
+} PLAIT_1.0;

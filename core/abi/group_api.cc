@@ -1,4 +1,5 @@
 // The functions that make, describe and end groups.
+#include <algorithm>
 #include <utility>
 
 #include "core/abi/handles.h"
@@ -93,6 +94,14 @@ plait_status plait_group_translate(const plait_group* from, int32_t rank, const 
                                    int32_t* translated) {
   return Guard(
       [&] { *NotNull(translated, "translated") = GroupOf(from).Translate(rank, GroupOf(to)); });
+}
+
+plait_status plait_group_lost_ranks(const plait_group* group, int32_t* ranks, int32_t* count) {
+  return Guard([&] {
+    const std::vector<int> lost = GroupOf(group).LostRanks();
+    NotNull(count, "count");
+    *count = static_cast<int32_t>(std::ranges::copy(lost, NotNull(ranks, "ranks")).out - ranks);
+  });
 }
 
 plait_status plait_group_dump(plait_group* group, const char* directory) {

@@ -82,4 +82,11 @@ plait_status plait_request_wait(plait_request* request, plait_result* result) {
   return plait_request_wait_for(request, PLAIT_NO_TIMEOUT, result);
 }
 
+plait_status plait_request_set_timeout(plait_request* request, uint64_t timeout_ms) {
+  return Guard([&] {
+    const plait_request& handle = Use(request, "the request");
+    handle.engine->SetTimeout(*handle.request, timeout_ms);
+  });
+}
+
 void plait_request_destroy(plait_request* request) { Destroy(request); }

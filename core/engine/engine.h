@@ -71,6 +71,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   }
   // Does a bounded amount of work, and returns whether anything happened. `now` may lag a little.
   bool Advance(Time now);
+  // From now.
+  void SetTimeout(Request& request, uint64_t timeout_ms);
   void Abort(const std::string& reason);
   // As Abort, but passes on the cause of any failure that is already known.
   void Abandon();

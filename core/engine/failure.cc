@@ -122,6 +122,16 @@ void Engine::Review(Request* first, bool moving) {
   }
 }
 
+void Engine::SetTimeout(Request& request, uint64_t timeout_ms) {
+  Lock lock(mutex_);
+  if (request.complete() || request.overdue || request.doom) return;
+  request.timeout_ms = timeout_ms;
+  request.deadline = After(Clock::now(), timeout_ms);
+  review_at_ = std::min(review_at_, request.deadline);
+  // A thread may be asleep until the old one.
+  UnlockAndNotify(lock, true);
+}
+
 void Engine::CheckDeadline(Request& request) {
   if (request.overdue || request.doom) return;
   if (now_ < request.deadline) {

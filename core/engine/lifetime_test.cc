@@ -20,6 +20,26 @@ Op WithCallback(Op op, std::function<void()>& callback) {
   return op;
 }
 
+TEST(Deadlines, APendingRequestTakesANewOne) {
+  EXPECT_TRUE(RunRanks(1, [](const GroupConfig& config) {
+    const Group world = Group::Create(config);
+    int value = 0;
+    Request finished = world.Post(Recv(&value, 1, 0).Tag(1));
+    Request shortened = world.Post(Recv(&value, 1, 0).Tag(2));
+    auto sleeper = std::async(std::launch::async, [&] {
+      return FailsWith([&] { shortened.Wait(); }, PLAIT_ERROR_TIMEOUT, {"after 20 ms"});
+    });
+    shortened.SetTimeout(20ms);
+    EXPECT_TRUE(sleeper.get());
+    const int sent = 7;
+    world.Run(Send(&sent, 1, 0).Tag(1));
+    finished.SetTimeout(1ms);
+    finished.Wait();
+    EXPECT_EQ(value, 7);
+    EXPECT_EQ(plait_request_set_timeout(nullptr, 1), PLAIT_ERROR_INVALID);
+  }));
+}
+
 TEST(Callbacks, LongChainNeedsNoStack) {
   EXPECT_TRUE(RunRanks(1, [](const GroupConfig& config) {
     std::promise<void> finished;

@@ -229,6 +229,10 @@ std::unique_ptr<Group> Group::Shrink(const plait_group_config& config) {
   });
 }
 
+std::vector<int> Group::LostRanks() const {
+  return roster_->Read([](const Board& board) { return board.Lost(Clock::now()); });
+}
+
 int Group::Translate(int rank, const Group& to) const {
   if (roster_->mesh() != to.roster_->mesh()) {
     Fail(PLAIT_ERROR_INVALID, "the groups ", Quote(blueprint_.name), " and ",

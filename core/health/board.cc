@@ -42,6 +42,16 @@ bool Board::AnyGone() const {
   return std::ranges::any_of(notices_, [&](const Notice& notice) { return Gone(notice.rank); });
 }
 
+std::vector<int> Board::Lost(Time now) const {
+  const auto overdue = std::ranges::find(notices_, Kind::kOverdue, &Notice::kind);
+  const bool time_is_up = overdue != notices_.end() && now >= overdue->heard + kRollCallPatience;
+  std::vector<int> lost;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (Gone(rank) || (time_is_up && Find(Kind::kPresent, rank) == nullptr)) lost.push_back(rank);
+  }
+  return lost;
+}
+
 // The first notice is the root of the trouble. Later ones can only make it certain sooner.
 template <typename Predicate>
 std::optional<Cause> Board::FirstCause(Predicate applies) const {

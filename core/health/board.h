@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/health/notice.h"
 
@@ -32,6 +33,8 @@ class Board {
   bool Gone(int rank) const;
   bool Died(int rank) const;
   bool AnyGone() const;
+  // Those that are gone, or that had not answered a roll call in time.
+  std::vector<int> Lost(Time now) const;
 
   std::optional<Cause> CollectiveCause(int64_t sequence) const;
   std::optional<Cause> CreationCause() const;

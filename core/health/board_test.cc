@@ -20,5 +20,17 @@ TEST(Board, CreationNamesRankZeroOnceWhicheverDeathWasHeardFirst) {
             "rank 2" + advice + "; rank 0 died too, which may be the cause");
 }
 
+TEST(Board, LostAreThoseGoneAndThoseSilentAtARollCall) {
+  const Time start = Clock::now();
+  Board board(5);
+  EXPECT_EQ(board.Lost(start), std::vector<int>());
+  board.Add({.kind = Notice::Kind::kLeft, .rank = 4});
+  board.Add({.kind = Notice::Kind::kDead, .rank = 1});
+  board.Add({.kind = Notice::Kind::kOverdue, .rank = 0, .heard = start});
+  for (const int rank : {0, 3}) board.Add({.kind = Notice::Kind::kPresent, .rank = rank});
+  EXPECT_EQ(board.Lost(start), std::vector({1, 4}));
+  EXPECT_EQ(board.Lost(start + 1s), std::vector({1, 2, 4}));
+}
+
 }  // namespace
 }  // namespace plait::core

@@ -26,7 +26,7 @@ extern "C" {
 #define PLAIT_EXPORT __attribute__((visibility("default")))
 
 #define PLAIT_ABI_MAJOR 1
-#define PLAIT_ABI_MINOR 0
+#define PLAIT_ABI_MINOR 1
 
 /* The release of the loaded library, such as "0.1.0". */
 PLAIT_EXPORT const char* plait_version(void);
@@ -321,6 +321,12 @@ PLAIT_EXPORT plait_status plait_group_device(const plait_group* group,
 PLAIT_EXPORT plait_status plait_group_translate(const plait_group* from, int32_t rank,
                                                 const plait_group* to, int32_t* translated);
 
+/* Lists, in order, the members that this rank knows to be lost: they died, exited or destroyed the
+ * group, or did not respond after a collective timed out. `ranks` has room for every member. Asks
+ * no other rank. Since ABI 1.1. */
+PLAIT_EXPORT plait_status plait_group_lost_ranks(const plait_group* group, int32_t* ranks,
+                                                 int32_t* count);
+
 /* Writes this rank's recent operations into `directory` (null: PLAIT_TRACE_DIR). */
 PLAIT_EXPORT plait_status plait_group_dump(plait_group* group, const char* directory);
 
@@ -405,6 +411,9 @@ PLAIT_EXPORT plait_status plait_request_wait_for(plait_request* request, uint64_
  * stream sees the result. An enqueued operation may still fail. */
 PLAIT_EXPORT plait_status plait_request_wait_enqueued(plait_request* request, uint64_t patience_ms,
                                                       plait_result* result);
+/* Replaces a pending operation's deadline with one that is `timeout_ms` from now, or with none for
+ * PLAIT_NO_TIMEOUT. Does nothing once the deadline has passed. Since ABI 1.1. */
+PLAIT_EXPORT plait_status plait_request_set_timeout(plait_request* request, uint64_t timeout_ms);
 /* A pending operation goes on, and still calls its callback. */
 PLAIT_EXPORT void plait_request_destroy(plait_request* request);
 

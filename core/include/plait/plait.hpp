@@ -149,6 +149,10 @@ class Request {
   }
   std::optional<plait_result> Test() { return WaitFor({}); }
   void WaitEnqueued() { Check(plait_request_wait_enqueued(get(), PLAIT_NO_TIMEOUT, nullptr)); }
+  // From now.
+  void SetTimeout(std::chrono::milliseconds timeout) {
+    Check(plait_request_set_timeout(get(), detail::Timeout(timeout)));
+  }
 
   plait_request* get() const { return handle_.get(); }
 
@@ -269,6 +273,14 @@ class Group {
     if (status == PLAIT_ERROR_NOT_MEMBER) return std::nullopt;
     Check(status);
     return translated;
+  }
+
+  std::vector<int32_t> LostRanks() const {
+    std::vector<int32_t> ranks(size());
+    int32_t count = 0;
+    Check(plait_group_lost_ranks(get(), ranks.data(), &count));
+    ranks.resize(count);
+    return ranks;
   }
 
   int32_t Device(const plait_memory_provider* provider) const {
