@@ -44,6 +44,7 @@ std::future<void> Release(decltype(lib.ncclCommAbort) release, ncclComm_t handle
   std::packaged_task<void()> task([=] {
     // Or NCCL would start device 0, to go back to it.
     lib.cuCtxSetCurrent(context);
+    const RelaxedCaptureMode relaxed;
     release(handle);
   });
   std::future<void> gone = task.get_future();

@@ -31,7 +31,8 @@ namespace plait::nccl {
   F(cuMemcpyAsync)              \
   F(cuStreamCreate)             \
   F(cuStreamDestroy)            \
-  F(cuStreamWaitEvent)
+  F(cuStreamWaitEvent)          \
+  F(cuThreadExchangeStreamCaptureMode)
 
 #define PLAIT_NCCL_FUNCTIONS(F) \
   F(ncclAllGather)              \
@@ -73,6 +74,19 @@ inline Library lib{};
 // Thread-safe. They throw, with the reason, if the library cannot be used.
 void LoadCuda();
 void LoadNccl();
+
+// While any thread captures a graph in CUDA's default mode, querying an event or allocating is an
+// error that also spoils the capture. This lifts that rule for its thread. CUDA must be loaded.
+class RelaxedCaptureMode {
+ public:
+  RelaxedCaptureMode() { lib.cuThreadExchangeStreamCaptureMode(&other_); }
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode() { lib.cuThreadExchangeStreamCaptureMode(&other_); }
+
+ private:
+  CUstreamCaptureMode other_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
 
 // 22809 is "2.28.9".
 std::string VersionText(int version);

@@ -1,4 +1,5 @@
 // NCCL's own hazards, beyond what the conformance suite tries. The GPU and NCCL are simulated.
+#include <cuda.h>
 #include <malloc.h>
 
 #include <deque>
@@ -175,6 +176,24 @@ TEST(Nccl, PerThreadStreamIsRefused) {
       Op op = exercise.op();
       op.stream = cudaStreamPerThread;
       EXPECT_TRUE(FailsWith([&] { world.Run(op); }, PLAIT_ERROR_INVALID, {"cudaStreamPerThread"}));
+    }));
+  }
+}
+
+TEST(Nccl, OperationBesideACaptureDoesNotSpoilIt) {
+  for (const char* backend : {"nccl", "shm"}) {
+    EXPECT_TRUE(RunOn(backend, 2, [](const Group& world) {
+      const Exercise exercise(world, {});
+      const tools::Accelerator::Handle other = accelerator->MakeStream();
+      auto* const captured = static_cast<CUstream>(other.get());
+      cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL);
+      world.Run(exercise.op());
+      CUgraph graph = nullptr;
+      EXPECT_EQ(cuStreamEndCapture(captured, &graph), CUDA_SUCCESS);
+      EXPECT_TRUE(exercise.Verify());
+      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+      cuThreadExchangeStreamCaptureMode(&mode);
+      EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL) << "the thread's mode was changed";
     }));
   }
 }

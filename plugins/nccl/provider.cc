@@ -14,6 +14,7 @@ template <typename Call>
 plait_status Try(const char* what, Call call) {
   return plugin::Guard([&] {
     LoadCuda();
+    const RelaxedCaptureMode relaxed;
     Check(call(), what);
   });
 }
@@ -52,6 +53,7 @@ CUresult Describe(int32_t number, plait_sink sink, void* context) {
 }
 
 plait_status TestEvent(void* event) {
+  const RelaxedCaptureMode relaxed;
   const CUresult result = lib.cuEventQuery(Event(event));
   if (result == CUDA_ERROR_NOT_READY) return PLAIT_PENDING;
   return Try("finish a stream's work", [&] { return result; });

@@ -32,6 +32,7 @@ void Transport::Post(std::span<const plait_task* const> tasks) {
 }
 
 bool Transport::Progress() {
+  const RelaxedCaptureMode relaxed;
   if (failure_) return Drain();
   try {
     bool moved = CompleteFinished();

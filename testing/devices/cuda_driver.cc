@@ -4,8 +4,10 @@
 #pragma GCC visibility pop
 
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstdio>
+#include <utility>
 
 #include "testing/devices/hardware.h"
 
@@ -19,6 +21,17 @@ std::array<char, 64> contexts;
 simulated::Stream* Of(CUstream stream) { return reinterpret_cast<simulated::Stream*>(stream); }
 simulated::Event* Of(CUevent event) { return reinterpret_cast<simulated::Event*>(event); }
 void* Of(CUdeviceptr address) { return std::bit_cast<void*>(address); }
+
+// Only a capture's effect on other calls is simulated, so nothing may be put on its stream.
+std::atomic<bool> capturing = false;
+std::atomic<bool> capture_spoiled = false;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// For the calls that CUDA deems unsafe during a capture.
+bool SpoilsCapture() {
+  if (!capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
+  return capture_spoiled = true;
+}
 
 // A fault is for good: every later call reports it.
 template <typename Body>
@@ -81,20 +94,24 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *address = reinterpret_cast<CUdeviceptr>(simulated::Allocate(bytes));
   return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *memory = simulated::AllocatePinned(bytes);
   return *memory != nullptr ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
+  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return Do([&] { simulated::Release(Of(address)); });
 }
 
 CUresult cuMemFreeHost(void* memory) {
+  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return Do([&] { simulated::Release(memory); });
 }
 
@@ -115,6 +132,23 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   return Do([&] { simulated::StreamWait(Of(stream), Of(event)); });
 }
 
+CUresult cuStreamBeginCapture(CUstream /*stream*/, CUstreamCaptureMode mode) {
+  if (mode != CU_STREAM_CAPTURE_MODE_GLOBAL) simulated::RuleBroken("a capture is global");
+  capturing = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream /*stream*/, CUgraph* graph) {
+  *graph = nullptr;
+  capturing = false;
+  return capture_spoiled.exchange(false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
   return Do([&] { *event = reinterpret_cast<CUevent>(simulated::CreateEvent()); });
 }
@@ -129,6 +163,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (simulated::DevicesBroken()) return CUDA_ERROR_ILLEGAL_ADDRESS;
   return simulated::Passed(Of(event)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }

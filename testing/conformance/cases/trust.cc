@@ -55,7 +55,11 @@ CONFORMANCE_TEST(TRU_1, StrangersAreDropped, .fewest_ranks = 2, .most_ranks = 3)
   ASSERT_GT(poll(silent.data(), silent.size(), 30000), 0);
   int junked = 0;
   for (size_t i = 0; i < listeners.size(); ++i) {
-    if (!Read(silent[i].fd, 0).starts_with("PLAIT")) continue;
+    if (!Read(silent[i].fd, 0).starts_with("PLAIT")) {
+      // A device's library is not held to this. NCCL's listeners wait for a silent caller forever.
+      if (rank.Has(PLAIT_CAPABILITY_ON_DEVICE)) close(silent[i].fd);
+      continue;
+    }
     const int caller = listeners[i].Call();
     EXPECT_TRUE(Read(caller, 30000).starts_with("PLAIT"));
     const std::string junk(100, '?');
