@@ -1,4 +1,7 @@
-"""Under torchrun: each of PyTorch's parallelisms must train as one process does."""
+"""Under torchrun: each of PyTorch's parallelisms must train as one process does.
+
+parallelisms.py CHECKPOINT_DIRECTORY [DEVICE]
+"""
 
 import copy
 import sys
@@ -17,12 +20,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import plait
 
 STEPS = 5
+DEVICE = torch.device(sys.argv[2] if len(sys.argv) > 2 else "cpu")
 loss_of = nn.functional.mse_loss
 
 
 def new_model(seed=0):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 6)).double()
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 6)).to(DEVICE, torch.double)
 
 
 def train(model, backward):
@@ -30,7 +34,8 @@ def train(model, backward):
     generator = torch.Generator().manual_seed(1)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        backward(*torch.randn(12, 14, generator=generator, dtype=torch.double).split([8, 6], 1))
+        batch = torch.randn(12, 14, generator=generator, dtype=torch.double).to(DEVICE)
+        backward(*batch.split([8, 6], 1))
         optimizer.step()
     return model
 
@@ -52,7 +57,7 @@ def expect_same(name, model, reference):
 
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
-mesh = init_device_mesh("cpu", (size,))
+mesh = init_device_mesh(DEVICE.type, (size,))
 alone = new_model()
 train(alone, on_whole(alone))
 
@@ -74,7 +79,7 @@ expect_same("tensor parallelism", train(split, on_whole(split)), alone)
 
 part = slice(0, 2) if rank == 0 else slice(2, 3)
 stage = copy.deepcopy(new_model()[part])
-schedule = ScheduleGPipe(PipelineStage(stage, rank, 2, torch.device("cpu")), 3, loss_fn=loss_of)
+schedule = ScheduleGPipe(PipelineStage(stage, rank, 2, DEVICE), 3, loss_fn=loss_of)
 train(stage, lambda x, y: schedule.step(x) if rank == 0 else schedule.step(target=y))
 expect_same("pipelining", stage, alone[part])
 

@@ -17,6 +17,10 @@ import torch.distributed as dist
 
 import plait  # noqa: F401
 
+# PyTorch 2.11 has only their earlier names.
+vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
+vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def import_before_forking():
     """Optimizers and checkpointing import this on first use, which takes a second in each rank."""
