@@ -4,6 +4,7 @@
 #include "pytorch/csrc/completer.cc"
 #include "pytorch/csrc/devices.cc"
 #include "pytorch/csrc/interpreter.cc"
+#include "pytorch/csrc/lazy_bits.cc"
 #include "pytorch/csrc/module.cc"
 #include "pytorch/csrc/monitored_barrier.cc"
 #include "pytorch/csrc/operation.cc"

@@ -43,6 +43,7 @@ class Work final : public c10d::Work {
   void blockCurrentStream() override { operation_->Wait(); }
 
   int sourceRank() const override {
+    operation_->StartTimeouts();
     WithoutGil([&] {
       while (!operation_->AwaitCompletion(kSignalPause)) CheckSignals();
     });
@@ -59,6 +60,8 @@ class Work final : public c10d::Work {
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     c10::intrusive_ptr<c10::ivalue::Future> future = operation_->Future();
+    // Plait is not told of a wait for the future.
+    operation_->StartTimeouts();
     // A callback may go on to wait for it, and so keep the completer from it.
     if (Completer::IsCaller() && operation_->posted()) {
       operation_->in_order() ? DeliverHere() : LeaveToAnotherThread();
@@ -142,9 +145,10 @@ std::shared_ptr<const Group> Backend::group() const {
 }
 
 c10::intrusive_ptr<Backend> Backend::Subgroup(const std::vector<int>& ranks, Settings settings) {
-  Group made = MakeInterruptibly([parent = group(), ranks, config = ConfigOf(settings)] {
-    return parent->Subgroup(ranks, config);
-  });
+  const std::shared_ptr<const Group> parent = group();
+  Group made = MakeInterruptibly(
+      [parent, ranks, config = ConfigOf(settings)] { return parent->Subgroup(ranks, config); },
+      parent.get());
   if (settings.backend.empty()) settings.backend = settings_.backend;
   return c10::make_intrusive<Backend>(std::move(made), std::move(settings));
 }
@@ -157,9 +161,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::count(ranks, rank_) == 0) return nullptr;
-  return Subgroup(ranks, {.name = options->group_name,
-                          .timeout = options->timeout,
-                          .has_accelerator = settings_.has_accelerator});
+  return Subgroup(ranks,
+                  {.timeout = options->timeout, .has_accelerator = settings_.has_accelerator});
 }
 
 std::vector<int64_t> Backend::FindLost() {
@@ -254,6 +257,7 @@ WorkPointer Backend::Start(const Call& call, c10::function_ref<void(Operation&)>
   auto operation = std::make_shared<Operation>();
   build(*operation);
   operation->SetTimeout(call.timeout >= 0ms ? call.timeout : timeout_.load());
+  if (c10d::isP2POp(call.type)) operation->DeferTimeouts();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Operation> batch = coalesced_;
   if (batch) batch->Absorb(*operation);
@@ -290,7 +294,7 @@ void Backend::Post(const std::shared_ptr<Operation>& operation, bool async) {
     Translated([&] {
       const std::optional<c10::Device> device = operation->device();
       if (device && !device->is_cpu()) placement = devices_.Place(*device, async);
-      operation->Post(*group(), placement);
+      operation->Post(group(), placement);
     });
   } catch (...) {
     operation->Refuse(std::current_exception());

@@ -6,6 +6,7 @@
 
 #include "pytorch/csrc/completer.h"
 #include "pytorch/csrc/operation.h"
+#include "pytorch/csrc/versions.h"
 
 namespace plait::pytorch {
 
@@ -81,28 +82,30 @@ class Backend final : public c10d::Backend {
                         const c10d::AllgatherOptions& options) override;
   WorkPointer allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                                   const c10d::AllgatherOptions& options) override;
-  WorkPointer all_gather_single(at::Tensor& output, at::Tensor& input,
-                                const c10d::AllgatherOptions& options) override;
-  WorkPointer all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::AllgatherOptions& options) override;
+  WorkPointer PLAIT_ALL_GATHER_SINGLE(at::Tensor& output, at::Tensor& input,
+                                      const c10d::AllgatherOptions& options) override;
+  WorkPointer PLAIT_ALL_GATHER_SINGLE_COALESCED(Tensors& outputs, Tensors& inputs,
+                                                const c10d::AllgatherOptions& options) override;
   WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs,
                      const c10d::GatherOptions& options) override;
+#if PLAIT_TORCH_AT_LEAST(2, 14)
   WorkPointer gather_single(at::Tensor& output, at::Tensor& input,
                             const c10d::GatherOptions& options) override;
+#endif
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                       const c10d::ScatterOptions& options) override;
   WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                              const c10d::ReduceScatterOptions& options) override;
-  WorkPointer reduce_scatter_single(at::Tensor& output, at::Tensor& input,
-                                    const c10d::ReduceScatterOptions& options) override;
-  WorkPointer reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                              const c10d::ReduceScatterOptions& options) override;
+  WorkPointer PLAIT_REDUCE_SCATTER_SINGLE(at::Tensor& output, at::Tensor& input,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPointer PLAIT_REDUCE_SCATTER_SINGLE_COALESCED(
+      Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) override;
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs,
                        const c10d::AllToAllOptions& options) override;
-  WorkPointer all_to_all_single(at::Tensor& output, at::Tensor& input,
-                                std::vector<int64_t>& output_splits,
-                                std::vector<int64_t>& input_splits,
-                                const c10d::AllToAllOptions& options) override;
+  WorkPointer PLAIT_ALL_TO_ALL_SINGLE(at::Tensor& output, at::Tensor& input,
+                                      std::vector<int64_t>& output_splits,
+                                      std::vector<int64_t>& input_splits,
+                                      const c10d::AllToAllOptions& options) override;
   WorkPointer send(Tensors& tensors, int peer, int tag) override;
   WorkPointer recv(Tensors& tensors, int peer, int tag) override;
   WorkPointer recvAnysource(Tensors& tensors, int tag) override;

@@ -160,15 +160,15 @@ WorkPointer Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors&
                });
 }
 
-WorkPointer Backend::all_gather_single(at::Tensor& output, at::Tensor& input,
-                                       const c10d::AllgatherOptions& options) {
+WorkPointer Backend::PLAIT_ALL_GATHER_SINGLE(at::Tensor& output, at::Tensor& input,
+                                             const c10d::AllgatherOptions& options) {
   Tensors outputs{output};
   Tensors inputs{input};
-  return all_gather_single_coalesced(outputs, inputs, options);
+  return PLAIT_ALL_GATHER_SINGLE_COALESCED(outputs, inputs, options);
 }
 
-WorkPointer Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                                 const c10d::AllgatherOptions& options) {
+WorkPointer Backend::PLAIT_ALL_GATHER_SINGLE_COALESCED(Tensors& outputs, Tensors& inputs,
+                                                       const c10d::AllgatherOptions& options) {
   return Start(
       {OpType::_ALLGATHER_BASE, "plait:all_gather", inputs, options}, [&](Operation& operation) {
         TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "each input takes one output");
@@ -198,6 +198,7 @@ WorkPointer Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
   });
 }
 
+#if PLAIT_TORCH_AT_LEAST(2, 14)
 WorkPointer Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                    const c10d::GatherOptions& options) {
   return Start({OpType::GATHER, "plait:gather", {input}, options}, [&](Operation& operation) {
@@ -212,6 +213,7 @@ WorkPointer Backend::gather_single(at::Tensor& output, at::Tensor& input,
             .Peer(RankOf(options.rootRank)));
   });
 }
+#endif
 
 WorkPointer Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                              const c10d::ScatterOptions& options) {
@@ -249,15 +251,15 @@ WorkPointer Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inpu
                });
 }
 
-WorkPointer Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
-                                           const c10d::ReduceScatterOptions& options) {
+WorkPointer Backend::PLAIT_REDUCE_SCATTER_SINGLE(at::Tensor& output, at::Tensor& input,
+                                                 const c10d::ReduceScatterOptions& options) {
   Tensors outputs{output};
   Tensors inputs{input};
-  return reduce_scatter_single_coalesced(outputs, inputs, options);
+  return PLAIT_REDUCE_SCATTER_SINGLE_COALESCED(outputs, inputs, options);
 }
 
-WorkPointer Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                                     const c10d::ReduceScatterOptions& options) {
+WorkPointer Backend::PLAIT_REDUCE_SCATTER_SINGLE_COALESCED(
+    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
   return Start({OpType::_REDUCE_SCATTER_BASE, "plait:reduce_scatter", inputs, options},
                [&](Operation& operation) {
                  TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "each input takes one output");
@@ -287,10 +289,10 @@ WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
 }
 
 // Always with counts, since a rank whose splits are equal cannot tell that the others' are.
-WorkPointer Backend::all_to_all_single(at::Tensor& output, at::Tensor& input,
-                                       std::vector<int64_t>& output_splits,
-                                       std::vector<int64_t>& input_splits,
-                                       const c10d::AllToAllOptions& options) {
+WorkPointer Backend::PLAIT_ALL_TO_ALL_SINGLE(at::Tensor& output, at::Tensor& input,
+                                             std::vector<int64_t>& output_splits,
+                                             std::vector<int64_t>& input_splits,
+                                             const c10d::AllToAllOptions& options) {
   return Start(
       {OpType::ALLTOALL_BASE, "plait:all_to_all", {input}, options}, [&](Operation& operation) {
         CheckFits(output, output.numel(), input);
@@ -312,8 +314,7 @@ WorkPointer Backend::send(Tensors& tensors, int peer, int tag) {
 
 WorkPointer Backend::Receive(OpType type, const char* title, Tensors& tensors, int peer, int tag) {
   return Start({type, title, tensors, kTransferOptions}, [&](Operation& operation) {
-    // A shorter message leaves the rest as it was.
-    const at::Tensor data = operation.Output(OnlyTensor(tensors), true);
+    const at::Tensor data = operation.Output(OnlyTensor(tensors));
     operation.Add(OpOn(PLAIT_RECV, {}, data, data.numel()).Peer(peer).Tag(TagOf(tag)));
     operation.Returns(tensors);
   });

@@ -21,7 +21,7 @@ void WithoutGil(const std::function<void()>& body) {
   body();
 }
 
-Group MakeInterruptibly(std::function<Group()> make) {
+Group MakeInterruptibly(std::function<Group()> make, const Group* parent) {
   std::packaged_task<Group()> task(std::move(make));
   std::future<Group> made = task.get_future();
   std::thread thread(std::move(task));
@@ -32,13 +32,16 @@ Group MakeInterruptibly(std::function<Group()> make) {
     throw;
   }
   thread.join();
-  return Translated([&] { return made.get(); });
+  return Translated([&] { return made.get(); }, parent);
 }
 
-std::exception_ptr DistributedError(plait_status status, const std::string& message) {
-  const std::string kind = plait_name_format(PLAIT_STATUSES, status);
-  return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__},
-                                                       "Plait " + kind + " error: " + message));
+std::exception_ptr DistributedError(plait_status status, const std::string& message,
+                                    const Group* group) {
+  const std::vector<int32_t> lost = group != nullptr ? group->LostRanks() : std::vector<int32_t>();
+  return std::make_exception_ptr(c10::DistBackendError(
+      {__func__, __FILE__, __LINE__},
+      c10::str("Plait ", plait_name_format(PLAIT_STATUSES, status), " error",
+               lost.empty() ? "" : " (lost ranks: " + c10::Join(", ", lost) + ")", ": ", message)));
 }
 
 }  // namespace plait::pytorch

@@ -24,9 +24,11 @@ void CheckSignals();
 void WithoutGil(const std::function<void()>& body);
 
 // Runs a call that cannot be interrupted on a thread that can be left behind.
-Group MakeInterruptibly(std::function<Group()> make);
+Group MakeInterruptibly(std::function<Group()> make, const Group* parent = nullptr);
 
-std::exception_ptr DistributedError(plait_status status, const std::string& message);
+// Its message begins with the ranks that `group` has lost, for plait/_errors.py.
+std::exception_ptr DistributedError(plait_status status, const std::string& message,
+                                    const Group* group = nullptr);
 
 // A lambda as a binding that releases the GIL, and turns PyTorch's errors into Python's.
 template <typename Function>
@@ -36,11 +38,11 @@ auto Unlocked(Function function) {
 
 // Turns a plait::Error into PyTorch's.
 template <typename Body>
-auto Translated(Body body) {
+auto Translated(Body body, const Group* group = nullptr) {
   try {
     return body();
   } catch (const Error& error) {
-    std::rethrow_exception(DistributedError(error.status(), error.what()));
+    std::rethrow_exception(DistributedError(error.status(), error.what(), group));
   }
 }
 

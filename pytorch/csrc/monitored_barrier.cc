@@ -19,10 +19,6 @@ std::string FailureOf(Operation& operation) {
   }
 }
 
-[[noreturn]] void FailMonitored(const std::string& message) {
-  C10_THROW_ERROR(DistBackendError, message);
-}
-
 }  // namespace
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all) {
@@ -47,6 +43,9 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
     completer_->Watch(operation);
     return operation;
   };
+  const auto fail = [&](const std::string& message) {
+    std::rethrow_exception(DistributedError(PLAIT_ERROR_TIMEOUT, message, group().get()));
+  };
   const at::Tensor nothing = at::empty({0}, at::kByte);
   const at::Tensor verdict = at::zeros({1024}, at::kByte);
   auto* const text = static_cast<char*>(verdict.mutable_data_ptr());
@@ -57,9 +56,8 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
     std::string failure = FailureOf(*answer);
     if (failure.empty()) failure = text;
     if (failure.empty()) return;
-    FailMonitored(c10::str("Rank ", rank_,
-                           " successfully reached monitoredBarrier, but received errors ",
-                           "while waiting for send/recv from rank 0: ", failure));
+    fail(c10::str("Rank ", rank_, " successfully reached monitoredBarrier, but received errors ",
+                  "while waiting for send/recv from rank 0: ", failure));
   }
 
   std::vector<std::shared_ptr<Operation>> transfers;
@@ -87,7 +85,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
     const std::string own = FailureOf(*each);
     if (failure.empty()) failure = own;
   }
-  if (!failure.empty()) FailMonitored(failure);
+  if (!failure.empty()) fail(failure);
 }
 
 }  // namespace plait::pytorch

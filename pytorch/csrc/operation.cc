@@ -14,6 +14,8 @@ c10::Stream CurrentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
+bool IsTransfer(const Op& op) { return op.kind == PLAIT_SEND || op.kind == PLAIT_RECV; }
+
 template <typename T>
 void Append(T& to, T& from) {
   to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
@@ -86,6 +88,7 @@ void Operation::Absorb(Operation& other) {
   Append(kept_, other.kept_);
   Append(steps_, other.steps_);
   Append(results_, other.results_);
+  if (other.defers_timeouts_) DeferTimeouts();
 }
 
 std::optional<c10::Device> Operation::device() const {
@@ -97,20 +100,42 @@ std::optional<c10::Device> Operation::device() const {
   return kept_[0].device();
 }
 
-void Operation::Post(const Group& group, const std::optional<Placement>& placement) {
+void Operation::Post(const std::shared_ptr<const Group>& group,
+                     const std::optional<Placement>& placement) {
+  group_ = group;
   if (placement) {
     const c10::Stream stream = stream_.emplace(placement->stream);
-    if (const c10::Stream current = CurrentStream(stream.device()); current != stream) {
+    if (const c10::Stream current = origin_.emplace(CurrentStream(stream.device()));
+        current != stream) {
       c10::Event inputs_ready(stream.device_type());
       inputs_ready.record(current);
       inputs_ready.block(stream);
     }
     for (Op& op : ops_) op.On(placement->provider, stream.device_index(), stream.native_handle());
   }
-  in_order_ = std::ranges::all_of(ops_, [](const Op& op) { return op.kind < PLAIT_SEND; });
+  in_order_ = std::ranges::none_of(ops_, IsTransfer);
   has_steps_ = !steps_.empty();
-  if (!ops_.empty()) requests_ = group.PostBatch(ops_);
+  if (placement && placement->launches) defers_timeouts_ = false;
+  std::vector<Op> untimed;
+  if (defers_timeouts_) untimed = ops_;
+  for (Op& op : untimed) {
+    if (IsTransfer(op)) op.timeout_ms = PLAIT_NO_TIMEOUT;
+  }
+  if (!ops_.empty()) requests_ = group->PostBatch(untimed.empty() ? ops_ : untimed);
   posted_ = true;
+  if (!defers_timeouts_) return;
+  // One that was taken while the call was being coalesced.
+  std::unique_lock lock(mutex_);
+  const bool has_future = future_ != nullptr;
+  lock.unlock();
+  if (has_future) StartTimeouts();
+}
+
+void Operation::StartTimeouts() {
+  if (!posted_ || !defers_timeouts_ || !defers_timeouts_.exchange(false)) return;
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (IsTransfer(ops_[i])) plait_request_set_timeout(requests_[i].get(), ops_[i].timeout_ms);
+  }
 }
 
 void Operation::Follow(std::weak_ptr<Operation> earlier) {
@@ -127,6 +152,21 @@ void Operation::Refuse(std::exception_ptr error) {
   Reach(PLAIT_COMPLETE, 0ms);
 }
 
+// PyTorch cannot tell a receiver how much arrived, so a short message would leave a stale tail.
+std::optional<Error> Operation::FailureOf(size_t index, plait_status status,
+                                          const plait_result& result) const {
+  if (status != PLAIT_OK) return Error(status, plait_error_message());
+  const Op& op = ops_[index];
+  if (op.kind != PLAIT_RECV || result.state != PLAIT_COMPLETE) return std::nullopt;
+  const uint64_t room = op.count * plait_type_size(op.type);
+  if (result.bytes == room) return std::nullopt;
+  return Error(PLAIT_ERROR_MISMATCH,
+               c10::str("rank ", result.source, " sent ", result.bytes,
+                        " bytes, but the receiving tensor has ", room, " (", op.count, " ",
+                        plait_name_format(PLAIT_TYPES, op.type),
+                        "); give both sides the same size and type"));
+}
+
 // Also true once one has failed, since the rest may then wait for long.
 bool Operation::Reach(plait_state goal, std::chrono::milliseconds patience) {
   const auto wait = goal == PLAIT_ENQUEUED ? plait_request_wait_enqueued : plait_request_wait_for;
@@ -140,15 +180,17 @@ bool Operation::Reach(plait_state goal, std::chrono::milliseconds patience) {
     reached &= status != PLAIT_PENDING;
     complete &= result.state == PLAIT_COMPLETE;
     if (status == PLAIT_PENDING) continue;
+    const std::optional<Error> failure = FailureOf(i, status, result);
+    const std::shared_ptr<const Group> group = failure ? group_.lock() : nullptr;
     const std::lock_guard lock(mutex_);
     if (ops_[i].kind == PLAIT_RECV && !source_ &&
         (result.state == PLAIT_COMPLETE || ops_[i].peer >= 0)) {
       source_ = ops_[i].peer >= 0 ? ops_[i].peer : result.source;
     }
-    failed |= status != PLAIT_OK;
-    if (status == PLAIT_OK || error_) continue;
-    if (delivered_) late_failure_ = plait_error_message();
-    error_ = DistributedError(status, plait_error_message());
+    failed |= failure.has_value();
+    if (!failure || error_) continue;
+    if (delivered_) late_failure_ = failure->what();
+    error_ = DistributedError(failure->status(), failure->what(), group.get());
   }
   if (reached || failed) Deliver();
   if (complete) over_ = true;
@@ -224,11 +266,16 @@ void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
           c10::str("the wait gave up after ", timeout->count(), " ms; the operation goes on")));
     }
   } else {
+    StartTimeouts();
     while (!AwaitDelivery(kSignalPause)) CheckSignals();
   }
   std::unique_lock lock(mutex_);
   waited_ = true;
-  if (ready_) ready_->block(CurrentStream(stream_->device()));
+  if (ready_) {
+    const c10::Stream current = CurrentStream(stream_->device());
+    ready_->block(current);
+    origin_follows_ |= current == origin_;
+  }
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
   const std::exception_ptr error = error_;
   lock.unlock();
@@ -240,7 +287,7 @@ void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
 // Or a program that runs far ahead of its device would hold the tensors of every call.
 void Operation::ReleaseTensorsIfFollowed() {
   std::unique_lock lock(mutex_);
-  if (!waited_ || !ready_ || error_) return;
+  if (!origin_follows_ || error_) return;
   const std::tuple released(std::move(kept_), std::move(steps_), std::move(results_));
   lock.unlock();
 }

@@ -37,10 +37,14 @@ class Operation {
   // Makes it do what `other` would have, too.
   void Absorb(Operation& other);
   void SetTimeout(std::chrono::milliseconds timeout);
+  // As on Gloo, its sends and receives may then stand for any time until StartTimeouts. Not if they
+  // block a stream.
+  void DeferTimeouts() { defers_timeouts_ = true; }
   // Nothing if it has no tensors.
   std::optional<c10::Device> device() const;
 
-  void Post(const Group& group, const std::optional<Placement>& placement);
+  void Post(const std::shared_ptr<const Group>& group, const std::optional<Placement>& placement);
+  void StartTimeouts();
   // Its delivery first delivers `earlier`, a collective that was posted before it.
   void Follow(std::weak_ptr<Operation> earlier);
   // In place of posting it.
@@ -67,11 +71,14 @@ class Operation {
   c10::intrusive_ptr<c10::ivalue::Future> Future();
   // Runs once it is delivered.
   void OnDelivery(std::function<void()> hook);
-  // For its last work. Once a stream has been made to follow it, that order guards its tensors.
+  // For its last work. Once the call's stream has been made to follow it, that order guards its
+  // tensors: PyTorch reuses freed memory only on the stream that it was allocated on.
   void ReleaseTensorsIfFollowed();
 
  private:
   bool Reach(plait_state goal, std::chrono::milliseconds patience);
+  std::optional<Error> FailureOf(size_t index, plait_status status,
+                                 const plait_result& result) const;
   void DeliverEarlier();
   void Deliver();
   void RunSteps();
@@ -83,7 +90,10 @@ class Operation {
   std::vector<std::function<void()>> steps_;
   std::vector<at::Tensor> results_;
   std::optional<c10::Stream> stream_;
+  std::optional<c10::Stream> origin_;  // Was current at the call, and so owns the temporaries.
+  std::weak_ptr<const Group> group_;
   std::vector<Request> requests_;
+  std::atomic<bool> defers_timeouts_ = false;
   bool in_order_ = false;  // It completes after the group's earlier collectives.
   bool has_steps_ = false;
   std::atomic<bool> posted_ = false;
@@ -92,6 +102,7 @@ class Operation {
   mutable std::mutex mutex_;
   bool delivered_ = false;
   bool waited_ = false;
+  bool origin_follows_ = false;
   std::weak_ptr<Operation> earlier_;
   std::exception_ptr error_;
   std::string late_failure_;

@@ -34,7 +34,7 @@ WorkPointer Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOpt
   at::Tensor header =
       at::tensor({own._nnz(), static_cast<int64_t>(shape)}, at::kLong).to(own.device());
   at::Tensor headers = at::empty({size_, 2}, header.options());
-  all_gather_single(headers, header, {.timeout = options.timeout, .asyncOp = false})->wait();
+  PLAIT_ALL_GATHER_SINGLE(headers, header, {.timeout = options.timeout, .asyncOp = false})->wait();
   headers = headers.cpu();
   std::vector<int64_t> entries;
   for (int rank = 0; rank < size_; ++rank) {

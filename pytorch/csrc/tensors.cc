@@ -44,7 +44,7 @@ at::Tensor Premultiplied(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return tensor;
   TORCH_CHECK_VALUE(op.supplement_ && (tensor.is_floating_point() || tensor.is_complex()),
                     "PREMUL_SUM takes a factor and a floating-point tensor");
-  const auto& given = static_cast<const c10d::PreMulSumSupplement&>(*op.supplement_);
+  const auto& given = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
   if (!given.tensor_factor.defined()) return tensor.detach() * given.double_factor;
   // Two scalars would give the wider type.
   return (tensor.detach() * given.tensor_factor.detach().reshape({})).to(tensor.scalar_type());

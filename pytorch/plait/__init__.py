@@ -2,6 +2,7 @@
 
 from plait import autograd, ddp, nn, optim, rpc
 from plait._backend import Options, plugin, register
+from plait._errors import add_lost_ranks
 from plait._extension import native as _native
 from plait._memory import empty
 
@@ -9,3 +10,4 @@ __all__ = ["Options", "autograd", "ddp", "empty", "nn", "optim", "plugin", "regi
 __version__: str = _native.version()
 
 register()
+add_lost_ranks()

@@ -58,8 +58,8 @@ def share_stock_ddp_buckets() -> None:
     os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
 
 
-def _chosen_device(group: dist.ProcessGroup) -> int | None:
-    if group.bound_device_id is not None:
+def _chosen_device(group: dist.ProcessGroup | None) -> int | None:
+    if group is not None and group.bound_device_id is not None:
         return group.bound_device_id.index
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
@@ -83,9 +83,12 @@ def _create(request: Any, options: object) -> "native.Backend":
     # The setting is the whole process's, and would reach PyTorch's own NCCL backend too.
     if not has_accelerator:
         share_stock_ddp_buckets()
-    device = _chosen_device(request.process_group)
+    # PyTorch 2.11 does not show the group, and so not its `device_id` either.
+    device = _chosen_device(getattr(request, "process_group", None))
     settings = native.Settings(
-        request.group_id if ranks else "world",
+        # PyTorch's names for a subgroup differ between ranks after use_local_synchronization.
+        # With none, Plait tells subgroups apart by their members and order.
+        "" if parent is not None else request.group_id if ranks else "world",
         backend,
         options.options if device is None else f"device={device},{options.options}",
         request.timeout,

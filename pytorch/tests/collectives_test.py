@@ -36,6 +36,8 @@ class Collectives(RanksTest):
         yield lambda values: values.clone().to(self.device)
         yield lambda values: values.t().contiguous().to(self.device, copy=True).t()
         yield with_gaps
+        if self.device == "cpu":
+            yield lambda values: torch._neg_view(-values)
         for whole in wholes:
             self.same(whole[..., 0], torch.full(whole.shape[:-1], GAP, dtype=whole.dtype))
 
@@ -238,6 +240,16 @@ class OnTheHost(RanksTest):
         whole = torch.empty(SIZE, 4)
         dist.all_gather_single(whole.view(-1), torch.tensor(float(rank)).expand(4))
         self.same(whole, torch.arange(3.0)[:, None].expand(SIZE, 4))
+
+    @on_ranks(SIZE)
+    def test_lazy_conjugation_reaches_the_group_and_other_backends_are_left_alone(self, rank):
+        tensor = data(rank, 6, dtype=torch.complex64).conj()
+        dist.group.WORLD.allreduce([tensor]).wait()
+        self.same(tensor, total(6, dtype=torch.complex64).conj())
+        whole = torch.empty(SIZE)
+        negated = torch.tensor([1j * rank]).conj().imag
+        dist.all_gather_single(whole, negated, dist.new_group(backend="gloo"))
+        self.same(whole, -torch.arange(3.0))
 
     @on_ranks(SIZE)
     def test_tensors_that_autograd_guards(self, rank):

@@ -31,6 +31,14 @@ class Groups(RanksTest):
             )
 
     @on_ranks(4)
+    def test_overlapping_groups_that_only_their_members_make(self, rank):
+        for ranks in ([0, 1], [1, 2], [0, 1], [0, 2, 3], [1, 2, 3]):
+            if rank in ranks:
+                group = dist.new_group(ranks, use_local_synchronization=True)
+                self.assertEqual(members(group), ranks)
+        self.assertEqual(members(dist.new_group()), [0, 1, 2, 3])
+
+    @on_ranks(4)
     def test_split(self, rank):
         ranks = [[0, 3], [1, 2]][rank in (1, 2)]
         self.assertEqual(members(dist.group.WORLD.split_group(ranks)), ranks)

@@ -173,12 +173,81 @@ class Failures(RanksTest):
         self.meet("created")
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
+        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died") as caught:
             dist.barrier()
-        dist.shrink_group([1])
+        dist.shrink_group(caught.exception.lost_ranks)
         tensor = torch.tensor([rank + 1])
         dist.all_reduce(tensor)
         self.assertEqual((dist.get_rank(), dist.get_world_size(), tensor.item()), (rank // 2, 2, 4))
+
+    @on_ranks(3, killed=[2])
+    def test_every_kind_of_call_tells_the_lost_ranks(self, rank):
+        pair = dist.new_group([1, 2])
+        groups = [dist.new_group() for _ in range(3)]
+        stock = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Linear(1, 1), process_group=groups[0]
+        )
+        losses = [model(torch.ones(1)).sum() for model in (stock,)]
+        self.meet("created")
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        def lost_in(call):
+            with self.assertRaises(dist.DistBackendError) as caught:
+                call()
+            return caught.exception.lost_ranks
+
+        for call in (
+            lambda: dist.recv(torch.ones(1), 2),
+            lambda: dist.barrier(groups[2], async_op=True).get_future().wait(),
+            lambda: dist.monitored_barrier(),
+            lambda: dist.new_group(),
+            *(loss.backward for loss in losses),
+        ):
+            self.assertEqual(lost_in(call), [2])
+        if rank == 1:
+            self.assertEqual(lost_in(lambda: dist.barrier(pair)), [1])
+        self.assertEqual(lost_in(lambda: plait.empty(1 << 50)), [])
+        self.assertFalse(hasattr(dist.DistBackendError("Gloo's"), "lost_ranks"))
+        # A rank that leaves is lost too.
+        self.store.set(f"told {rank}", "")
+        self.store.wait([f"told {1 - rank}"])
+
+    @on_ranks(2)
+    def test_a_message_of_another_length_is_an_error(self, rank):
+        sent = [torch.ones(2), torch.ones(0), torch.ones(4).half(), torch.ones(5)]
+        if rank == 0:
+            for tensor in sent * 2:
+                dist.send(tensor, 1)
+            return dist.send(torch.ones(4), 1)
+        for room, source in ((torch.zeros(4), 0), (torch.zeros(8)[::2], None)):
+            for tensor in sent:
+                both = rf"rank 0 sent {tensor.nbytes} bytes, but .* 16\b"
+                with self.assertRaisesRegex(dist.DistBackendError, both):
+                    dist.recv(room, source)
+        dist.recv(room, 0)
+        self.same(room, torch.ones(4))
+
+    @on_ranks(2)
+    def test_the_timeout_of_a_transfer_starts_at_its_wait(self, rank):
+        group = dist.new_group()
+        large, arrived = torch.ones(1 << 20), torch.zeros(1 << 20)
+        if rank == 1:
+            self.store.wait(["outlasted"])
+            dist.recv(arrived, 0, group)
+            dist.send(arrived + 1, 0, group, tag=1)
+            return dist.barrier()
+        group.set_timeout(SHORT)
+        standing = [dist.isend(large, 1, group), dist.irecv(arrived, 1, group, tag=1)]
+        unmatched = dist.irecv(torch.ones(1), 1, group, tag=2).get_future()
+        for wait in (unmatched.wait, dist.irecv(torch.ones(1), 1, group, tag=2).wait):
+            with self.assertRaisesRegex(dist.DistBackendError, "timed out after 100 ms"):
+                wait()
+        self.store.set("outlasted", "")
+        for work in standing:
+            work.wait(timedelta(seconds=40))
+        self.same(arrived, large + 1)
+        dist.barrier()
 
     @on_ranks(2)
     def test_timeouts(self, rank):
