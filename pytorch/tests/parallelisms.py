@@ -35,7 +35,7 @@ def train(model, backward):
     for _ in range(STEPS):
         optimizer.zero_grad()
         batch = torch.randn(12, 14, generator=generator, dtype=torch.double).to(DEVICE)
-        backward(*batch.split([8, 6], 1))
+        backward(*(part.contiguous() for part in batch.split([8, 6], 1)))
         optimizer.step()
     return model
 

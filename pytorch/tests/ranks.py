@@ -21,6 +21,10 @@ import plait  # noqa: F401
 vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
 vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
 
+needs_newer_barriers = unittest.skipIf(
+    torch.__version__ < "2.14", "this PyTorch has no timeout or monitoring for a plugin's barrier"
+)
+
 
 def import_before_forking():
     """Optimizers and checkpointing import this on first use, which takes a second in each rank."""

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from ranks import RanksTest, on_ranks
+from ranks import RanksTest, needs_newer_barriers, on_ranks
 
 import plait
 
@@ -180,6 +180,7 @@ class Failures(RanksTest):
         dist.all_reduce(tensor)
         self.assertEqual((dist.get_rank(), dist.get_world_size(), tensor.item()), (rank // 2, 2, 4))
 
+    @needs_newer_barriers
     @on_ranks(3, killed=[2])
     def test_every_kind_of_call_tells_the_lost_ranks(self, rank):
         pair = dist.new_group([1, 2])
@@ -249,6 +250,7 @@ class Failures(RanksTest):
         self.same(arrived, large + 1)
         dist.barrier()
 
+    @needs_newer_barriers
     @on_ranks(2)
     def test_timeouts(self, rank):
         groups = [dist.new_group() for _ in range(2)]
@@ -273,6 +275,7 @@ class Failures(RanksTest):
                 work.wait()
         dist.barrier()
 
+    @needs_newer_barriers
     @on_ranks(3)
     def test_monitored_barrier_names_the_missing_and_leaves_the_group_usable(self, rank):
         dist.monitored_barrier()
