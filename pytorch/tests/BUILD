@@ -3,6 +3,8 @@ load(":rules.bzl", "python_test")
 
 python_test(name = "collectives_test")
 
+python_test(name = "gloo_differential_test")
+
 python_test(name = "works_test")
 
 python_test(name = "groups_test")
