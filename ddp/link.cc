@@ -25,8 +25,9 @@ std::string CurrentFailure() {
   }
 }
 
-Link::Link(const Group& group, const Memory& memory, std::function<void()> while_waiting)
-    : memory_(memory), while_waiting_(std::move(while_waiting)) {
+Link::Link(const Group& group, const Memory& memory, std::function<void()> while_waiting,
+           Observer observer)
+    : memory_(memory), while_waiting_(std::move(while_waiting)), observer_(std::move(observer)) {
   Attach(group);
 }
 
@@ -40,7 +41,24 @@ void Link::Attach(const Group& group) {
   failed_ = false;
 }
 
+void Link::Observe(Op& op) {
+  std::function<void()> on_end = observer_(op);
+  if (!on_end) return;
+  observed_.push_back({std::move(on_end), op.callback, op.callback_context});
+  op.callback_context = &observed_.back();
+  op.callback = [](void* context, const plait_result* result) {
+    const auto& observed = *static_cast<const Observed*>(context);
+    observed.on_end();
+    if (observed.callback != nullptr) observed.callback(observed.context, result);
+  };
+}
+
 void Link::Post(Op op, void* stream) {
+  if (observer_) Observe(op);
+  PostOnStream(op, stream);
+}
+
+void Link::PostOnStream(Op op, void* stream) {
   if (memory_.provider() != nullptr) {
     memory_.Follow(memory_.own_stream(), stream);
     op.On(memory_.provider(), memory_.device(), memory_.own_stream());
@@ -58,7 +76,7 @@ void Link::PostOnHost(Op op, std::span<std::byte> whole) {
   memory_.Copy(staged, whole.data(), whole.size(), stream);
   op.input = staged + (static_cast<const std::byte*>(op.input) - whole.data());
   op.output = staged;
-  Post(op, stream);
+  PostOnStream(op, stream);
   Await(pending_.back());
   memory_.Copy(whole.data(), staged, whole.size(), stream);
   memory_.Finish(stream);
@@ -84,6 +102,7 @@ void Link::AwaitFirst() { Await(pending_.front()); }
 void Link::AwaitAll() {
   for (const Request& request : pending_) Await(request);
   pending_.clear();
+  observed_.clear();
 }
 
 void Link::Abort(const std::string& reason) noexcept {
@@ -95,6 +114,7 @@ void Link::Abort(const std::string& reason) noexcept {
 void Link::Drain() noexcept {
   for (const Request& request : pending_) plait_request_wait(request.get(), nullptr);
   pending_.clear();
+  observed_.clear();
 }
 
 }  // namespace plait::ddp

@@ -2,18 +2,21 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "ddp/memory.h"
+#include "plait/ddp.hpp"
 #include "plait/plait.hpp"
 
 namespace plait::ddp {
 
 class Link {
  public:
-  Link(const Group& group, const Memory& memory, std::function<void()> while_waiting);
+  Link(const Group& group, const Memory& memory, std::function<void()> while_waiting,
+       Observer observer);
 
   int32_t rank() const { return rank_; }
   int32_t size() const { return size_; }
@@ -43,17 +46,28 @@ class Link {
   void Attach(const Group& group);
 
  private:
+  // Tells the observer that an operation is complete, and then calls the operation's own callback.
+  struct Observed {
+    std::function<void()> on_end;
+    plait_callback callback;
+    void* context;
+  };
+
+  void Observe(Op& op);
+  void PostOnStream(Op op, void* stream);
   void Await(const Request& request);
   void Drain() noexcept;
 
   const Memory& memory_;
   const std::function<void()> while_waiting_;
+  const Observer observer_;
   const Group* group_ = nullptr;
   int32_t rank_ = 0;
   int32_t size_ = 0;
   bool takes_host_memory_ = true;
   bool failed_ = false;  // The group has, and every rank knows why.
   std::vector<Request> pending_;
+  std::list<Observed> observed_;  // Of the pending operations.
   Scratch staging_;
 };
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <thread>
 
+#include "ddp/fork_copies.h"
 #include "plait/plait.hpp"
 
 namespace plait::ddp {
@@ -36,8 +37,8 @@ class Selection {
 
 }  // namespace
 
-Memory::Memory(const plait_memory_provider* provider, int32_t device)
-    : provider_(provider), device_(provider != nullptr ? device : 0) {
+Memory::Memory(const plait_memory_provider* provider, int32_t device, bool copy_on_fork)
+    : provider_(provider), device_(provider != nullptr ? device : 0), copy_on_fork_(copy_on_fork) {
   if (provider == nullptr) return;
   const Selection selected(provider_, device_);
   void* handle = nullptr;
@@ -63,7 +64,8 @@ std::shared_ptr<void> Memory::Allocate(uint64_t bytes) const {
   void* memory = nullptr;
   if (provider_ == nullptr) {
     Check(plait_alloc(bytes, &memory));
-    return {memory, plait_free};
+    const std::shared_ptr<void> owned(memory, plait_free);
+    return copy_on_fork_ ? CopyOnFork(owned, bytes) : owned;
   }
   Check(Selection(provider_, device_)->allocate(bytes, &memory));
   return Own(memory, provider_->release);

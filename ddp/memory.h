@@ -10,7 +10,7 @@ namespace plait::ddp {
 // Every call leaves the thread's selected device as it was.
 class Memory {
  public:
-  Memory(const plait_memory_provider* provider, int32_t device);
+  Memory(const plait_memory_provider* provider, int32_t device, bool copy_on_fork);
 
   const plait_memory_provider* provider() const { return provider_; }
   int32_t device() const { return device_; }
@@ -29,6 +29,7 @@ class Memory {
 
   const plait_memory_provider* provider_;
   int32_t device_;
+  bool copy_on_fork_;
   std::shared_ptr<void> stream_;
   std::shared_ptr<void> event_;
   std::shared_ptr<void> zeros_;  // A provider can only copy.

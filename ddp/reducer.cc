@@ -32,8 +32,8 @@ uint64_t HashOfSizes(std::span<const std::span<std::byte>> tensors) {
 Reducer::State::State(const Group& group, std::vector<Parameter> described, Options options)
     : parameters(std::move(described)),
       bucket_bytes(BucketBytes(options)),
-      memory(options.provider, options.device),
-      link(group, memory, std::move(options.while_waiting)),
+      memory(options.provider, options.device, options.copy_on_fork),
+      link(group, memory, std::move(options.while_waiting), std::move(options.observer)),
       reports(parameters.size()),
       gathered(parameters.size()),
       given(parameters.size()) {
@@ -115,6 +115,11 @@ void Reducer::Ready(size_t parameter, void* stream) {
   state_->Guarded([&] { state_->Ready(parameter, stream); });
 }
 
+void Reducer::Carry(size_t parameter, void* stream) {
+  Ready(parameter, stream);
+  state_->given[parameter].is_carried = true;
+}
+
 void Reducer::Ready(size_t parameter, const Rows& rows, void* stream) {
   const Parameter& described = state_->Find(parameter);
   if (state_->has_joined) Refuse(described, "came after Join, and before its last Broadcast");
@@ -129,6 +134,11 @@ void Reducer::Amend(size_t parameter, std::function<void()> add) {
   if (described.row != 0 || !IsFloat(described.type)) Refuse(described, "must be dense floats");
   if (state_->given[parameter].amendment) Refuse(described, "was amended already");
   state_->given[parameter].amendment = std::move(add);
+}
+
+void Reducer::ContinueLastStep() {
+  state_->RequireBetweenSteps("ContinueLastStep");
+  state_->continues = true;
 }
 
 void Reducer::Finish(void* stream) {
@@ -188,6 +198,7 @@ void Reducer::Vouch(uint64_t checksum) { state_->checksum = checksum; }
 
 uint64_t Reducer::steps() const { return state_->steps; }
 int32_t Reducer::divisor() const { return state_->divisor; }
+int32_t Reducer::active() const { return state_->active; }
 Timings Reducer::timings() const { return state_->timings; }
 std::span<const Bucket> Reducer::buckets() const { return state_->layout.buckets; }
 
@@ -208,6 +219,11 @@ void Reducer::set_hook(std::shared_ptr<Hook> hook) {
 void Reducer::set_uneven(Uneven uneven) {
   state_->RequireBetweenSteps("set_uneven");
   state_->uneven = uneven;
+}
+
+void Reducer::set_root(Root root) {
+  state_->RequireBetweenSteps("set_root");
+  state_->root = root;
 }
 
 }  // namespace plait::ddp

@@ -1,5 +1,7 @@
 // What the conformance suite's section on training leaves out, since no backend affects it.
 #include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -181,6 +183,46 @@ TEST(Reducer, RelocatesOnOneRankWithinAStep) {
     if (world.rank() == 0) return;
     EXPECT_EQ(*static_cast<float*>(old.get()), 1);
     EXPECT_EQ(old.use_count(), 1) << "the other bucket still keeps the old memory";
+  });
+}
+
+TEST(Reducer, ACarriedGradientCountsOnlyWhereAnotherRankUsedIt) {
+  OnRanks(2, [](const Group& world) {
+    Reducer reducer(world, Alike(2));
+    First(reducer, 0) = First(reducer, 1) = static_cast<float>(1 + world.rank());
+    reducer.Carry(0);
+    world.rank() == 0 ? reducer.Carry(1) : reducer.Ready(1);
+    reducer.Finish();
+    EXPECT_FALSE(reducer.used(0));
+    EXPECT_TRUE(reducer.used(1));
+    EXPECT_EQ(First(reducer, 1), 1.5);
+  });
+}
+
+TEST(Reducer, NamesARankThatIsStillAtItsLastBatch) {
+  OnRanks(2, [](const Group& world) {
+    Reducer reducer(world, Alike(1));
+    if (world.rank() == 1) reducer.ContinueLastStep();
+    try {
+      Step(reducer, {0}, 1);
+      ADD_FAILURE() << "two batches were averaged";
+    } catch (const Error& error) {
+      EXPECT_NE(std::string(error.what()).find("rank 1 is in a further"), std::string::npos);
+    }
+  });
+}
+
+TEST(Reducer, AForkedChildGetsItsOwnBuckets) {
+  OnRanks(1, [](const Group& world) {
+    Reducer reducer(world, Alike(1), {.copy_on_fork = true});
+    Step(reducer, {0}, 3);
+    const pid_t child = fork();
+    if (child == 0) _exit(static_cast<int>(std::exchange(First(reducer, 0), 7)));
+    First(reducer, 0) = 5;
+    int status = 0;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(WEXITSTATUS(status), 3);
+    EXPECT_EQ(First(reducer, 0), 5);
   });
 }
 

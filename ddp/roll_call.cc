@@ -1,6 +1,6 @@
 #include "ddp/roll_call.h"
 
-#include <algorithm>
+#include <compare>
 
 namespace plait::ddp {
 namespace {
@@ -10,6 +10,7 @@ constexpr auto kJoined = static_cast<uint64_t>(Turn::kEnd);
 std::string Named(size_t rank) { return "rank " + std::to_string(rank); }
 
 std::string Doing(const RollCall::Answer& answer) {
+  if (answer.continues != 0) return " is in a further backward pass of its last batch";
   return answer.intent == static_cast<uint64_t>(Turn::kBroadcast)
              ? " is broadcasting buffers, as a forward pass does"
              : " is averaging gradients";
@@ -35,10 +36,30 @@ void RollCall::Post(const Answer& answer, uint64_t step) {
   Explaining([&] { link_.PostAllgather(answers_); });
 }
 
+void RollCall::RequireInStep(size_t leader, size_t rank) const {
+  const Answer& first = answers_[leader];
+  const Answer& answer = answers_[rank];
+  if (answer.checksum != first.checksum) {
+    throw Error(
+        PLAIT_ERROR_MISMATCH,
+        "the models of " + Named(leader) + " and " + Named(rank) +
+            " have parted; put no collective between the backward pass and the optimizer's step");
+  }
+  if (answer.intent == first.intent && answer.continues == first.continues) return;
+  const char* const advice =
+      answer.continues != first.continues
+          ? "; every rank must run the same number of backward passes"
+          : "; a rank that evaluates alone must use the model without its wrapper";
+  throw Error(PLAIT_ERROR_MISMATCH, "at training step " + std::to_string(step_) + ", " +
+                                        Named(leader) + Doing(first) + ", but " + Named(rank) +
+                                        Doing(answer) + advice);
+}
+
 RollCall::Outcome RollCall::Await() {
   Explaining([&] { link_.AwaitFirst(); });
   std::optional<size_t> leader;
   std::optional<size_t> joined;
+  size_t last_active = 0;
   int32_t active = 0;
   for (size_t rank = 0; rank < answers_.size(); ++rank) {
     const Answer& answer = answers_[rank];
@@ -47,7 +68,7 @@ RollCall::Outcome RollCall::Await() {
                   "rank 0 and " + Named(rank) +
                       " are at different models; give each model a group of its own");
     }
-    if (answer.uneven != answers_[0].uneven) {
+    if (answer.uneven != answers_[0].uneven || answer.root != answers_[0].root) {
       throw Error(PLAIT_ERROR_MISMATCH,
                   "rank 0 and " + Named(rank) + " have different settings for joining");
     }
@@ -57,30 +78,26 @@ RollCall::Outcome RollCall::Await() {
     }
     ++active;
     leader = leader.value_or(rank);
-    if (answer.checksum != answers_[*leader].checksum) {
-      throw Error(
-          PLAIT_ERROR_MISMATCH,
-          "the models of " + Named(*leader) + " and " + Named(rank) +
-              " have parted; put no collective between the backward pass and the optimizer's step");
-    }
-    if (answer.intent != answers_[*leader].intent) {
-      throw Error(PLAIT_ERROR_MISMATCH,
-                  "at training step " + std::to_string(step_) + ", " + Named(*leader) +
-                      Doing(answers_[*leader]) + ", but " + Named(rank) + Doing(answer) +
-                      "; a rank that evaluates alone must use the model without its wrapper");
-    }
+    RequireInStep(*leader, rank);
+    last_active = rank;
   }
+  const bool highest = answers_[0].root == static_cast<uint64_t>(Root::kHighest);
   if (!leader) {
-    const auto latest = std::ranges::max_element(answers_, {}, &Answer::last_trained);
-    return {Turn::kEnd, 0, static_cast<int32_t>(latest - answers_.begin()), 0};
+    size_t latest = 0;
+    for (size_t rank = 1; rank < answers_.size(); ++rank) {
+      const auto order = answers_[rank].last_trained <=> answers_[latest].last_trained;
+      if (std::is_gt(order) || (std::is_eq(order) && highest)) latest = rank;
+    }
+    return {Turn::kEnd, 0, static_cast<int32_t>(latest), 0};
   }
   if (joined && answers_[0].uneven == static_cast<uint64_t>(Uneven::kThrow)) {
     throw FinishedEarly(PLAIT_ERROR_MISMATCH,
                         Named(*joined) + " finished its batches before training step " +
                             std::to_string(step_) + ", which ends training on every rank");
   }
-  const Answer& first = answers_[*leader];
-  return {static_cast<Turn>(first.intent), active, static_cast<int32_t>(*leader), first.sizes};
+  const size_t root = highest ? last_active : *leader;
+  const Answer& lead = answers_[root];
+  return {static_cast<Turn>(lead.intent), active, static_cast<int32_t>(root), lead.sizes};
 }
 
 }  // namespace plait::ddp

@@ -21,10 +21,12 @@ class RollCall {
   struct Answer {
     uint64_t intent;
     uint64_t uneven;
+    uint64_t root;
     uint64_t last_trained;
     uint64_t sizes;     // A hash of those of a broadcast.
     uint64_t identity;  // The reducer's.
     uint64_t checksum;
+    uint64_t continues;  // The step adds to the last one.
   };
 
   struct Outcome {
@@ -43,6 +45,8 @@ class RollCall {
  private:
   template <typename Call>
   void Explaining(Call call) const;
+  // Throws unless two ranks that have not joined are about to do the same.
+  void RequireInStep(size_t leader, size_t rank) const;
 
   Link& link_;
   std::vector<Answer> answers_;

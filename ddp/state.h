@@ -26,6 +26,7 @@ class Reducer::State {
   // This rank's part in a step.
   struct Given {
     uint32_t position = 0;  // From 1; 0 if it is not ready.
+    bool is_carried = false;
     Rows rows{};
     std::function<void()> amendment{};
   };
@@ -85,6 +86,7 @@ class Reducer::State {
   CoalescedBroadcast broadcast;
   std::shared_ptr<Hook> hook;
   Uneven uneven = Uneven::kDivideBySize;
+  Root root = Root::kLowest;
 
   // These change only with a whole step, so the ranks agree on them.
   Layout layout;
@@ -96,6 +98,7 @@ class Reducer::State {
   std::vector<Report> reports;
   std::vector<GatheredRows> gathered;
   int32_t divisor = 1;
+  int32_t active = 1;
   Timings timings;
   bool is_averaged = false;  // But not known to be so on the others.
 
@@ -105,6 +108,7 @@ class Reducer::State {
   size_t started = 0;
   bool has_called_roll = false;
   bool has_joined = false;
+  bool continues = false;
   std::optional<RollCall::Outcome> outcome;
   Clock::time_point began;
   void* last_stream = nullptr;

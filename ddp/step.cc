@@ -22,8 +22,8 @@ void NoteEnd(Op& op, Flight& flight) {
 void Reducer::State::PostRollCall(Turn intent, uint64_t sizes) {
   has_called_roll = true;
   has_joined = intent == Turn::kEnd;
-  roll_call.Post({static_cast<uint64_t>(intent), static_cast<uint64_t>(uneven), last_trained, sizes,
-                  identity, checksum},
+  roll_call.Post({static_cast<uint64_t>(intent), static_cast<uint64_t>(uneven),
+                  static_cast<uint64_t>(root), last_trained, sizes, identity, checksum, continues},
                  steps + 1);
 }
 
@@ -83,7 +83,7 @@ void Reducer::State::FinishBuckets(void* stream) {
     }
     StartBucket(stream);
   }
-  AwaitRollCall();
+  active = AwaitRollCall().active;
   link.AwaitAll();
   if (!hook) return;
   for (const Bucket& bucket : layout.buckets) {
@@ -95,7 +95,7 @@ void Reducer::State::FinishBuckets(void* stream) {
 
 void Reducer::State::ExchangeReports() {
   for (size_t i = 0; i < given.size(); ++i) {
-    const bool is_ready = given[i].position != 0;
+    const bool is_ready = given[i].position != 0 && !given[i].is_carried;
     const bool is_amended = given[i].amendment != nullptr;
     const uint32_t unused = has_joined ? 0 : kNeverArrived;
     reports[i] = {is_ready || is_amended, is_amended,
@@ -202,6 +202,7 @@ void Reducer::State::Reset() {
   started = 0;
   has_called_roll = false;
   has_joined = false;
+  continues = false;
   outcome.reset();
 }
 

@@ -28,12 +28,20 @@ struct Parameter {
   bool complex = false;  // Its elements are pairs, and are aligned as such.
 };
 
+// Hears of each operation on gradients or tensors as it is posted. What it returns, unless that is
+// empty, runs on any thread once the operation is complete, and must not wait or throw.
+using Observer = std::function<std::function<void()>(const Op&)>;
+
 struct Options {
   uint64_t bucket_bytes = 0;                        // Default: 4 MiB, or 25 MiB on a device.
   const plait_memory_provider* provider = nullptr;  // Owns every buffer. Null for host memory.
   int32_t device = 0;
   // Runs every 50 ms of a wait, and may throw to end it. That aborts the group.
   std::function<void()> while_waiting{};
+  Observer observer{};
+  // A forked child gets a copy of the host's buckets, at the parent's cost. Otherwise it shares
+  // them.
+  bool copy_on_fork = false;
 };
 
 // A sparse gradient. A row that appears more than once is the sum of its values.
@@ -67,6 +75,9 @@ class Hook {
 // What a step does once some ranks have joined.
 enum class Uneven : uint8_t { kDivideBySize, kDivideByActive, kThrow };
 
+// Which of the ranks that have not joined a broadcast copies from.
+enum class Root : uint8_t { kLowest, kHighest };
+
 // What a rank that has joined must do next.
 enum class Turn : uint8_t { kBroadcast, kFinish, kEnd };
 
@@ -86,7 +97,7 @@ class Reducer {
   ~Reducer();  // Abandons a step that is under way.
 
   // A collective. Copies from the lowest rank that has not joined; after kEnd, from the lowest of
-  // those that trained last.
+  // those that trained last. set_root may choose the highest instead.
   void Broadcast(std::span<const std::span<std::byte>> tensors, void* stream = nullptr);
 
   // Where a gradient is written, and its average found. Null for a frozen or sparse parameter.
@@ -97,11 +108,17 @@ class Reducer {
   void Relocate(size_t parameter, void* stream = nullptr);
   // It is in place, and will not be touched again before Finish. They may come in any order.
   void Ready(size_t parameter, void* stream = nullptr);
+  // As Ready, for what an earlier step left in place. It is averaged, but does not count as used.
+  void Carry(size_t parameter, void* stream = nullptr);
   // The rows must last until Finish returns.
   void Ready(size_t parameter, const Rows& rows, void* stream = nullptr);
   // For more of a gradient that was ready, or that of a frozen parameter. Finish calls `add`, to
   // add it to what is in place. It costs a second reduction, which bypasses the hook.
   void Amend(size_t parameter, std::function<void()> add);
+  // Before a step's first gradient: the step adds to the last one, as a second loss on the same
+  // batch does. It fails unless all ranks that train say so, since they would be at different
+  // batches.
+  void ContinueLastStep();
   // A collective, which ends the step. A gradient that was not ready counts as zeros.
   void Finish(void* stream = nullptr);
   // Gives up a step. If the other ranks are already in it, this aborts the group.
@@ -113,6 +130,7 @@ class Reducer {
   // Those of every rank, which are yet to be divided by divisor().
   Rows rows(size_t parameter) const;
   int32_t divisor() const;
+  int32_t active() const;  // Ranks that had not joined.
   Timings timings() const;
   std::span<const Bucket> buckets() const;
 
@@ -131,6 +149,7 @@ class Reducer {
   // Every rank sets these alike, between steps.
   void set_hook(std::shared_ptr<Hook> hook);
   void set_uneven(Uneven uneven);
+  void set_root(Root root);
 
  private:
   class State;
