@@ -93,13 +93,16 @@ def sending_nothing(module: nn.Module) -> nn.Module:
 
 def compare_steps(title: str, make: Model, gloo: dist.ProcessGroup, rounds: int) -> None:
     stock = nn.parallel.DistributedDataParallel
+    own = plait.ddp.DistributedDataParallel
+    with_views = functools.partial(own, gradient_as_bucket_view=True)
     plain = training(make, lambda model: model)
     steps = {
         "One process, with the other asleep": plain if dist.get_rank() == 0 else lambda: None,
         "Stock DDP on Gloo": training(make, lambda model: stock(model, process_group=gloo)),
         "Stock DDP on Plait": training(make, stock),
         "Stock DDP, sending nothing": training(make, sending_nothing),
-        "`plait.ddp`": training(make, plait.ddp.DistributedDataParallel),
+        "`plait.ddp`": training(make, own),
+        "`plait.ddp`, with bucket views": training(make, with_views),
         "No DDP, on both cores": plain,
         "Likewise, with work pending": with_work_pending(plain),
     }

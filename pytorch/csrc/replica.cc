@@ -12,6 +12,7 @@
 namespace plait::pytorch {
 namespace {
 
+using libtorch::detail::GradientOptions;
 using libtorch::detail::NamedTensor;
 using libtorch::detail::Replica;
 using NamedTensors = std::vector<std::tuple<std::string, at::Tensor, bool>>;
@@ -58,7 +59,8 @@ class PythonHook final : public ddp::Hook {
 class PythonReplica {
  public:
   PythonReplica(const Backend& backend, const NamedTensors& parameters, const NamedTensors& buffers,
-                uint64_t bucket_bytes, std::optional<at::ScalarType> compression) {
+                uint64_t bucket_bytes, std::optional<at::ScalarType> compression,
+                GradientOptions gradients) {
     const auto named = [](const NamedTensors& tensors) {
       std::vector<NamedTensor> result;
       for (const auto& [name, tensor, sparse] : tensors) result.push_back({name, tensor, sparse});
@@ -73,10 +75,10 @@ class PythonReplica {
     };
     const std::shared_ptr<const Group> group = backend.group();
     *group_ = group;
-    replica_ = std::make_shared<Replica>(
-        *group, named(parameters), named(buffers),
-        libtorch::detail::ReplicaOptions{bucket_bytes, compression, backend.asked_for(),
-                                         CheckSignals, around});
+    replica_ =
+        Replica::Make(*group, named(parameters), named(buffers),
+                      libtorch::detail::ReplicaOptions{bucket_bytes, compression, gradients,
+                                                       backend.asked_for(), CheckSignals, around});
   }
 
   Replica* operator->() const { return replica_.get(); }
@@ -103,15 +105,28 @@ void BindReplica(py::module_& module) {
   py::class_<Self>(module, "Replica")
       .def(py::init(Unlocked([](const Backend& backend, const NamedTensors& parameters,
                                 const NamedTensors& buffers, uint64_t bucket_bytes,
-                                std::optional<at::ScalarType> compression) {
-        return std::make_unique<Self>(backend, parameters, buffers, bucket_bytes, compression);
+                                std::optional<at::ScalarType> compression, bool as_bucket_view,
+                                bool find_unused) {
+        return std::make_unique<Self>(backend, parameters, buffers, bucket_bytes, compression,
+                                      GradientOptions{as_bucket_view, find_unused});
       })))
       .def("broadcast_state",
            Unlocked([](Self& self, const Tensors& buffers) { self->BroadcastState(buffers); }))
-      .def("before_forward",
-           Unlocked([](Self& self, const Tensors& buffers) { self->BeforeForward(buffers); }))
-      .def("after_forward", Unlocked([](Self& self, const Tensors& outputs, bool syncs) {
-             self->AfterForward(outputs, syncs);
+      .def("before_forward", Unlocked([](Self& self, const Tensors& buffers) {
+             self->BeforeForward(buffers);
+             return at::sequence_number::peek();
+           }))
+      .def("after_forward",
+           Unlocked([](Self& self, uint64_t first_node, const Tensors& outputs, bool syncs) {
+             self->AfterForward(first_node, outputs, syncs);
+           }))
+      .def("expect_step", Unlocked([](Self& self) { self->ExpectStep(); }))
+      .def("buffers_are_due", [](Self& self) { return self->buffers_are_due(); })
+      .def("set_buffers_are_due", [](Self& self, bool due) { self->set_buffers_are_due(due); })
+      .def("set_root", Unlocked([](Self& self, bool highest) {
+             self->WithReducer([&](ddp::Reducer& reducer) {
+               reducer.set_root(highest ? ddp::Root::kHighest : ddp::Root::kLowest);
+             });
            }))
       .def("set_hook", Unlocked([](Self& self, const PythonHook::Starter& start) {
              self->SetHook(std::make_shared<PythonHook>(*self, start));
@@ -120,8 +135,11 @@ void BindReplica(py::module_& module) {
              using enum ddp::Uneven;
              self->SetUneven(throws ? kThrow : divides_by_active ? kDivideByActive : kDivideBySize);
            }))
-      .def("join", Unlocked([](Self& self, const std::function<Tensors()>& buffers,
-                               const std::function<void()>& step) { self->Join(buffers, step); }))
+      .def("join",
+           Unlocked([](Self& self, const std::function<Tensors()>& buffers,
+                       const std::function<void()>& step) { return self->Join(buffers, step); }))
+      .def("follow", Unlocked([](Self& self, const std::function<Tensors()>& buffers,
+                                 uint64_t turns) { return self->Join(buffers, nullptr, turns); }))
       .def("is_on", Unlocked([](Self& self, const Backend& backend) { return self.IsOn(backend); }))
       .def("recover",
            Unlocked([](Self& self, const Backend& backend) { return self.Recover(backend); }))

@@ -1,15 +1,20 @@
 """Shrinks a process group whose lost ranks are not known."""
 
+import contextlib
+import socket
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
 from plait._backend import backend_of
 from plait._extension import native
 
 _successors: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
+_CONNECT_TIMEOUT = timedelta(seconds=10)
 
 
 def successor(group: Any) -> Any:
@@ -19,22 +24,72 @@ def successor(group: Any) -> Any:
     return group
 
 
-def shrink(group: Any, backend: "native.Backend") -> dist.ProcessGroup:
+def _listen_beside(host: str, port: int) -> socket.socket:
+    """On this machine's address in the network that leads to `host`."""
+    for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+        # Connecting a datagram socket sends nothing.
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(address)
+            return socket.create_server((route.getsockname()[0], 0), family=family, backlog=4096)
+    raise OSError(f"there is no route to {host}")
+
+
+def _move_store(store: Any, group: dist.ProcessGroup, device: torch.device) -> Store | None:
+    """A TCP store's host may be lost, or silent. So the new rank 0 serves a new store.
+
+    Training needs no store, and goes on if that fails.
+    """
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, TCPStore):
+        return None
+    moved, timeout = None, store.timeout  # type: ignore[attr-defined]
+    if group.rank() == 0:
+        with contextlib.suppress(OSError, dist.DistError):
+            listener = _listen_beside(store.host, store.port)
+            host, port, *_ = listener.getsockname()
+            moved = TCPStore(
+                host,
+                port,
+                is_master=True,
+                timeout=timeout,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+    address = [(moved.host, moved.port) if moved else None]
+    dist.broadcast_object_list(address, group=group, group_src=0, device=device)
+    if address[0] and not moved:
+        with contextlib.suppress(dist.DistError):
+            moved = TCPStore(*address[0], timeout=_CONNECT_TIMEOUT)
+            moved.set_timeout(timeout)
+    return moved
+
+
+def shrink(group: Any, backend: "native.Backend", device: torch.device) -> dist.ProcessGroup:
     lost = backend.find_lost()
     if not lost:
         return group  # type: ignore[no-any-return]
     old_ranks = dist.get_process_group_ranks(group)
     devices = group._device_types
     is_default = group is dist.group.WORLD
+    name, store = c10d._world.pg_map[group]
+    group_count = c10d._world.group_count
     # PyTorch would connect to the store again, whose host may be lost. Plait needs none by now.
-    c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], HashStore())
+    c10d._world.pg_map[group] = (name, HashStore())
     shrunk = _successors[group] = c10d.shrink_group(lost, group)
+    # Other backends' groups still meet in it. Their names begin again, so old keys must not show.
+    c10d._world.pg_map[shrunk] = (name, PrefixStore("shrunk", store))
 
     # It takes ranks in the group for global ones, and keeps the backend for one device alone.
     kept = [each for rank, each in enumerate(old_ranks) if rank not in lost]
     c10d._world.pg_group_ranks[shrunk] = {
         rank if is_default else each: rank for rank, each in enumerate(kept)
     }
-    for device in devices:
-        shrunk._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend_of(shrunk))
+    for each in devices:
+        shrunk._register_backend(each, dist.ProcessGroup.BackendType.CUSTOM, backend_of(shrunk))
+    if not is_default:
+        # New groups are named by this count, which the ranks outside this group have not changed.
+        c10d._world.group_count = group_count
+    elif moved := _move_store(store, shrunk, device):
+        c10d._world.pg_map[shrunk] = (name, moved)
     return shrunk

@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import GradBucket
+from torch._compile import _disable_dynamo
+from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 from torch.distributed.utils import _to_kwargs
 
+from plait import _joining
 from plait._backend import backend_of
 from plait._extension import native
 from plait._model import ModelTensors, tensors_in
@@ -20,6 +24,7 @@ from plait._shrinking import shrink, successor
 __all__ = ["DistributedDataParallel", "Timings"]
 
 _Device = int | str | torch.device
+_NOT_IN_JOIN = _JoinConfig(enable=False, throw_on_early_termination=False, is_first_joinable=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +58,31 @@ def _bucket_bytes(megabytes: float | None) -> int:
     return max(1, int(megabytes * (1 << 20)))
 
 
-class DistributedDataParallel(nn.Module):
+class _Reducer:
+    """What pipeline stages and Lightning call on PyTorch's reducer, to choose a step's pass."""
+
+    def __init__(self, model: "DistributedDataParallel") -> None:
+        self._model = model
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        self._model._replica().expect_step()
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Takes PyTorch's arguments, and `compression`: torch.bfloat16 or torch.float16.
 
-    It always copes with unused parameters, and gradients always lie in their buckets. So the flags
-    for those, and for static graphs, change nothing.
+    It always copes with unused parameters, and needs no flag for those or for static graphs.
+    It derives from PyTorch's class since libraries unwrap a model by that, but has its own reducer.
     """
+
+    process_group: Any
+    device_ids: Any
+    output_device: Any
+    logger = None
+    _use_python_reducer = False
 
     def __init__(
         self,
@@ -85,7 +109,8 @@ class DistributedDataParallel(nn.Module):
         *,
         compression: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
         for name, value in {
             "delay_all_reduce_named_params": delay_all_reduce_named_params,
             "param_to_hook_all_reduce": param_to_hook_all_reduce,
@@ -104,7 +129,10 @@ class DistributedDataParallel(nn.Module):
         self.module = module
         self.device_ids = device_ids
         self.output_device = output_device
+        self.dim = dim
         self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.static_graph = static_graph
         self.process_group = process_group or dist.group.WORLD
         self.require_backward_grad_sync = True
         if forward_sync_buffers is None:
@@ -113,12 +141,17 @@ class DistributedDataParallel(nn.Module):
             self.forward_sync_buffers, self._shares_buffers = forward_sync_buffers, True
         self.broadcast_buffers = self.forward_sync_buffers
         self._bucket_bytes = _bucket_bytes(bucket_cap_mb)
+        # torch.compile splits its graph at this size, so that buckets start during the pass.
+        self.bucket_bytes_cap = self._bucket_bytes or 25 << 20
         self._compression = compression
+        self._earlier_steps = 0
         self._has_hook = False
         self._tensors = ModelTensors(module)
         if not self._tensors.parameters:
             raise ValueError("the model has no parameters to train")
         self.device = self._tensors.parameters[0][1].device
+        self.device_type = self.device.type
+        self.parameters_to_ignore = self._tensors.ignored
         self._native: native.Replica | None = None
         replica = self._replica()
         if init_sync:
@@ -132,6 +165,8 @@ class DistributedDataParallel(nn.Module):
                 self._tensors.named_buffers() if self._shares_buffers else [],
                 self._bucket_bytes,
                 self._compression,
+                self.gradient_as_bucket_view,
+                self.find_unused_parameters or self.static_graph,
             )
             self.process_group = self.process_group or dist.group.WORLD
         return self._native
@@ -139,41 +174,75 @@ class DistributedDataParallel(nn.Module):
     def _buffers_to_sync(self) -> list[torch.Tensor]:
         return self._tensors.buffers() if self.forward_sync_buffers else []
 
+    @property
+    def reducer(self) -> _Reducer:  # type: ignore[override]
+        return _Reducer(self)
+
+    @property
+    def require_forward_param_sync(self) -> bool:
+        """Whether buffers are broadcast before the next forward pass."""
+        return self._native is None or self._native.buffers_are_due()
+
+    @require_forward_param_sync.setter
+    def require_forward_param_sync(self, due: bool) -> None:
+        self._replica().set_buffers_are_due(due)
+
+    def will_sync_module_buffers(self) -> bool:
+        return self.require_forward_param_sync and bool(self._buffers_to_sync())
+
     def _set_static_graph(self) -> None:
         """Scripts call this for reentrant checkpointing, which always works here."""
 
-    @staticmethod
-    def _set_params_and_buffers_to_ignore_for_model(module: Any, names: Sequence[str]) -> None:
-        module._ddp_params_and_buffers_to_ignore = names
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        """Lightning asks for it. `timings` has what this reducer measures."""
+        return {}
+
+    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("plait.ddp takes no hook for buffers")
+
+    def _register_builtin_comm_hook(self, comm_hook_type: object) -> NoReturn:
+        raise NotImplementedError("plait.ddp has no built-in hooks; pass `compression` instead")
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no hook. It joins the default group at its first training pass."""
         if self.process_group not in (None, dist.group.WORLD):
             raise RuntimeError("only a model on the default group can be copied; copy its `module`")
-        return {**self.__dict__, "process_group": None, "_native": None, "_has_hook": False}
+        return self.__dict__ | {
+            "process_group": None,
+            "_native": None,
+            "_has_hook": False,
+            "_earlier_steps": self.steps,
+            "_join_config": _NOT_IN_JOIN,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.device_ids and self.device.type != "cpu":
-            moved = _to_kwargs(args, kwargs, self.device, False)
-            args, kwargs = (moved[0][0], moved[1][0]) if args or kwargs else (args, kwargs)
-        if self._native is None and not torch.is_grad_enabled():
-            return self.module(*args, **kwargs)
-        replica = self._replica()
+        with torch.autograd.profiler.record_function("DistributedDataParallel.forward"):
+            if self.device_ids and self.device.type != "cpu":
+                moved = _to_kwargs(args, kwargs, self.device, False)
+                args, kwargs = (moved[0][0], moved[1][0]) if args or kwargs else (args, kwargs)
+            if self._native is None and not torch.is_grad_enabled():
+                return self.module(*args, **kwargs)
+            first_node = self._before_forward()
+            result = self._run_ddp_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+            self._after_forward(first_node, result)
+            return result
+
+    @_disable_dynamo
+    def _before_forward(self) -> int:
+        """Returns the number of the first autograd node that the pass will make."""
         if torch.is_grad_enabled():
             self._tensors.check_parameters()
-        replica.before_forward(self._buffers_to_sync())
-        result = self.module(*args, **kwargs)
-        replica.after_forward(tensors_in(result), self.require_backward_grad_sync)
-        return result
+        if self._join_config.enable:
+            _joining.announce_forward(self)
+        return self._replica().before_forward(self._buffers_to_sync())
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """The gradients of forward passes within it accumulate, until one outside it."""
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.require_backward_grad_sync = before
+    @_disable_dynamo
+    def _after_forward(self, first_node: int, result: object) -> None:
+        syncs = self.require_backward_grad_sync
+        self._replica().after_forward(first_node, tensors_in(result), syncs)
 
     @contextlib.contextmanager
     def join(
@@ -184,21 +253,31 @@ class DistributedDataParallel(nn.Module):
         *,
         step: Callable[[], object] | None = None,
     ) -> Iterator[None]:
-        """Within it, ranks may have different numbers of batches. All end with the same model.
+        """Within it, ranks may have different numbers of batches.
 
-        On a rank that has finished, `step` runs after each further step of the others, with its
-        gradients. Pass `optimizer.step`, so that the optimizers' states stay the same too.
+        All end with the model, optimizers and schedulers of the rank that trained last. With
+        `step`, only the model is copied: instead, a rank that has finished calls `step` after each
+        further step of the others, with its gradients.
         """
+        replica = self._replica()
+        self._join_config = _NOT_IN_JOIN
+        # As in PyTorch, buffers follow the highest rank from here on.
+        replica.set_root(enable)
         if not enable:
             yield
             return
-        replica = self._replica()
         replica.set_uneven(not divide_by_initial_world_size, throw_on_early_termination)
         try:
             yield
-            replica.join(self._buffers_to_sync, step)
+            _joining.finish(self, step)
         finally:
             replica.set_uneven(False, False)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For PyTorch's `Join`, under which a forward pass must have one backward pass."""
+        self._replica().set_root(False)
+        self._replica().set_uneven(not kwargs.get("divide_by_initial_world_size", True), False)
+        return _joining.ModelJoinHook(self)
 
     def register_comm_hook(
         self, state: object, hook: Callable[[Any, GradBucket], torch.futures.Future[Any]]
@@ -235,13 +314,21 @@ class DistributedDataParallel(nn.Module):
         # Another model on the same group may have shrunk it already.
         self.process_group = successor(self.process_group or dist.group.WORLD)
         if self._replica().is_on(_backend(self.process_group)):
-            self.process_group = shrink(self.process_group, _backend(self.process_group))
+            self.process_group = shrink(
+                self.process_group, _backend(self.process_group), self.device
+            )
         return self._replica().recover(_backend(self.process_group))
 
     @property
     def steps(self) -> int:
-        """How many whole steps there have been."""
-        return self._native.steps() if self._native else 0
+        """How many whole steps there have been. Set it when resuming from a checkpoint."""
+        return self._earlier_steps + (self._native.steps() if self._native else 0)
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        if operator.index(count) < 0:
+            raise ValueError(f"steps is {count}; give the number of steps that have been taken")
+        self._earlier_steps += operator.index(count) - self.steps
 
     @property
     def timings(self) -> Timings:

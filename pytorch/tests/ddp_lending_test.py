@@ -1,12 +1,16 @@
-"""plait.ddp has gradients computed in their buckets, and harms no tensor that it took for one."""
+"""Gradient views are computed in their buckets, and no tensor that was taken for one is harmed."""
 
+import functools
 import unittest
 
 import torch
-from ddp_test import DDP, Layers, ModelTest
+from ddp_test import Layers, ModelTest
 from ranks import import_before_forking, on_ranks
 from torch import nn
 
+from plait.ddp import DistributedDataParallel
+
+DDP = functools.partial(DistributedDataParallel, gradient_as_bucket_view=True)
 WIDTH = 128
 
 
@@ -104,22 +108,22 @@ class Lending(ModelTest):
     @on_ranks(1)
     def test_a_parameter_that_has_grown_gets_no_loan(self, rank):
         model = DDP(Layers(0).append(nn.Linear(WIDTH, WIDTH, bias=False)))
-        model(batch(rank))
         weight, computed_at = model.module[0].weight, []
 
         def noting(gradient, inputs, weight):
             computed_at.append((result := torch.empty_like(weight)).data_ptr())
             return None, result
 
-        def backward():
+        def backward(rows):
             model.zero_grad()
+            model(batch(rank))
+            weight.data = torch.ones(rows, WIDTH)
             Product.apply(torch.ones(1), weight, noting).sum().backward()
 
         for _ in range(2):
-            backward()
+            backward(WIDTH)
         self.assertEqual(computed_at[1], weight.grad.data_ptr())
-        weight.data = torch.ones(2 * WIDTH, WIDTH)
-        self.assertRaises(RuntimeError, backward)
+        self.assertRaises(RuntimeError, backward, 2 * WIDTH)
         self.assertNotEqual(computed_at[2], computed_at[1])
 
     def check_product(self, odd_backward):
@@ -130,7 +134,7 @@ class Lending(ModelTest):
             of_weight = gradient * inputs
             return gradient * weight, of_weight
 
-        model = DDP(wide_layers(), bucket_cap_mb=0)
+        model = DDP(wide_layers(), bucket_cap_mb=0, find_unused_parameters=True)
         self.settle(model, rows=(WIDTH, WIDTH), use=through(plain))
         self.assertFalse(self.step(model, (WIDTH, WIDTH), through(odd_backward)))
 
@@ -174,7 +178,7 @@ class Lending(ModelTest):
 
         for _ in range(3):
             self.check_step(ddp, work)
-        self.assertTrue(self.step(ddp))
+        self.settle(ddp)
 
 
 if __name__ == "__main__":

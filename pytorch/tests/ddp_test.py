@@ -157,9 +157,11 @@ class Construction(ModelTest):
 
 
 class Gradients(ModelTest):
+    wrap = DDP
+
     @on_ranks(3)
     def test_unused_on_some_ranks_or_all(self, rank):
-        model = DDP(Layers(4), bucket_cap_mb=0)
+        model = self.wrap(Layers(4), bucket_cap_mb=0)
         for step, uses in enumerate(
             ([[0], [1, 0], [2]], [[2, 1], [], [1]], [[], [], []], [[3]] * 3)
         ):
@@ -168,7 +170,7 @@ class Gradients(ModelTest):
 
     @on_ranks(2)
     def test_no_sync_covers_a_parameter_of_an_earlier_batch_alone(self, rank):
-        ddp = DDP(Layers(), bucket_cap_mb=0)
+        ddp = self.wrap(Layers(), bucket_cap_mb=0)
 
         def work(model, rank):
             with ddp.no_sync():
@@ -183,7 +185,7 @@ class Gradients(ModelTest):
     @on_ranks(2)
     def test_checkpointing_with_a_layer_used_again(self, rank):
         for reentrant in (True, False):
-            model = DDP(Layers(), bucket_cap_mb=0)
+            model = self.wrap(Layers(), bucket_cap_mb=0)
             for step, counts in enumerate([(2, 2), (2, 2), (3, 1), (1, 4)]):
 
                 def use(layers, inputs, rank, counts=counts, reentrant=reentrant):
@@ -217,7 +219,7 @@ class Gradients(ModelTest):
             inputs = inputs_of(rank).requires_grad_()
             checkpoint(model, inputs, use_reentrant=True).sum().backward()
 
-        model = DDP(Layers(), bucket_cap_mb=0)
+        model = self.wrap(Layers(), bucket_cap_mb=0)
         for work in (twice, in_parts, with_penalty, checkpointed):
             self.check_step(model, work)
         self.assertEqual(model.steps, 6)
@@ -229,7 +231,7 @@ class Gradients(ModelTest):
     def test_frozen_and_thawed(self, rank):
         module = Layers()
         module[0].requires_grad_(False)
-        model = DDP(module)
+        model = self.wrap(module)
         for step, frozen in enumerate([0, 0, 1, 1, None]):
             for number, layer in enumerate(module):
                 layer.requires_grad_(number != frozen)
@@ -237,7 +239,7 @@ class Gradients(ModelTest):
 
     @on_ranks(2)
     def test_a_gradient_of_several_pieces(self, rank):
-        model = DDP(Layers(0).append(nn.Linear(4, 40_001)))
+        model = self.wrap(Layers(0).append(nn.Linear(4, 40_001)))
         for step in range(2):
             self.check_use(model, through_all, step)
 
@@ -249,7 +251,7 @@ class Gradients(ModelTest):
         def use(layers, inputs, rank):
             return sum(layer(inputs.to(layer.bias.dtype)).abs().float() for layer in layers)
 
-        model = DDP(module)
+        model = self.wrap(module)
         for step in range(2):
             self.check_use(model, use, step, rtol=0.02, atol=0.1)
             self.assertEqual([each.grad.data_ptr() % 8 for each in module[2].parameters()], [0, 0])
@@ -264,15 +266,20 @@ class Gradients(ModelTest):
             rows = layers[1](torch.tensor([rank, 5]))
             return layers[3](rows if rank == 1 else rows * layers[0](torch.tensor([7, rank])))
 
-        model = DDP(module)
+        model = self.wrap(module)
         for step in range(2):
             self.check_use(model, use, step)
         self.assertEqual(module[0].weight.grad.indices().tolist(), [[0, 2, 7]])
 
+
+class GradientViews(Gradients):
+    def wrap(self, module, **arguments):
+        return DDP(module, gradient_as_bucket_view=True, **arguments)
+
     @on_ranks(2)
     def test_one_copy_that_stays_in_place(self, rank):
         module = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
-        model = DDP(module)
+        model = self.wrap(module)
         places = set()
         for step in range(5):
             model.zero_grad(set_to_none=step % 2 == 0)

@@ -1,5 +1,6 @@
 """plait.ddp when ranks finish early, fail or die."""
 
+import gc
 import os
 import signal
 import threading
@@ -54,9 +55,52 @@ class Uneven(RanksTest):
                     backward(model)
                     optimizer.step()
             self.check_alike(model.state_dict().values())
-            if step:
-                self.check_alike(each["momentum_buffer"] for each in optimizer.state.values())
+            self.check_alike(each["momentum_buffer"] for each in optimizer.state.values())
         self.assertEqual(model.steps, 7)
+
+    @on_ranks(3)
+    def test_optimizers_and_schedulers_catch_up_by_themselves(self, rank):
+        for freezes in (False, True):
+            model = DDP(nn.Linear(1, 1))
+            of_weight = torch.optim.Adam([model.module.weight], lr=1.0, betas=(0.5, 0.5))
+            of_bias = torch.optim.SGD([model.module.bias], lr=1.0, momentum=0.5)
+            halving = torch.optim.lr_scheduler.ExponentialLR(of_bias, 0.5)
+            if freezes:
+                gc.freeze()
+            with model.join():
+                for _ in range((0, 2, 1)[rank]):
+                    model.zero_grad()
+                    model(torch.ones(1)).backward(torch.tensor([3.0]))
+                    for each in (of_weight, of_bias, halving):
+                        each.step()
+            # The averages were 2, and then 1.
+            adam = of_weight.state[model.module.weight]
+            self.assertEqual((adam["step"], adam["exp_avg"]), (2, 1))
+            self.assertEqual(of_bias.state[model.module.bias]["momentum_buffer"], 2)
+            self.assertEqual((of_bias.param_groups[0]["lr"], halving.last_epoch), (0.25, 2))
+
+    @on_ranks(2)
+    def test_optimizers_that_look_the_same_are_reported(self, rank):
+        model = DDP(nn.Linear(1, 1))
+        optimizers = [torch.optim.Adam(model.parameters()) for _ in range(2)]
+        with self.assertRaisesRegex(RuntimeError, "two Adam objects"), model.join():
+            for _ in range(rank):
+                model(torch.ones(1)).backward()
+                optimizers[0].step()
+
+    @on_ranks(2)
+    def test_a_second_pass_does_not_shrink_the_first_ones_average(self, rank):
+        for as_views in (False, True):
+            model = DDP(nn.Linear(1, 1), gradient_as_bucket_view=as_views)
+            with model.join():
+                if rank == 1:
+                    outputs = model(torch.ones(1))
+                    outputs.backward(torch.tensor([4.0]), retain_graph=True)
+                    outputs.backward(torch.tensor([2.0]), retain_graph=True)
+                    self.assertEqual(model.module.bias.grad, 3)
+                    model.zero_grad(set_to_none=False)
+                    outputs.backward(torch.tensor([2.0]))
+                    self.assertEqual(model.module.bias.grad, 1)
 
     @on_ranks(3)
     def test_join_divides_by_either_count(self, rank):
@@ -131,6 +175,51 @@ class Uneven(RanksTest):
         self.assertEqual((recoveries, dist.get_rank(), dist.get_world_size()), (2, rank // 2, 2))
         self.check_alike(model.parameters())
 
+    @on_ranks(2, killed=[1])
+    def test_a_run_that_was_resumed_counts_on(self, rank):
+        model, optimizer = make()
+        self.assertRaisesRegex(ValueError, "steps is -1", setattr, model, "steps", -1)
+        model.steps, trained = 5, []
+        while (batch := model.steps) < 8:
+            try:
+                backward(model, die if (rank, batch) == (1, 6) else None)
+            except dist.DistBackendError:
+                if not model.recover():
+                    continue
+            trained.append(batch)
+        self.assertEqual(trained, [5, 6, 7])
+
+    @on_ranks(2, killed=[1])
+    def test_a_flat_buffer_outlasts_a_failure(self, rank):
+        model, flat = DDP(nn.Linear(2, 1, bias=False)), torch.zeros(2)
+        model.module.weight.grad = flat.view(1, 2)
+        outputs = model(torch.ones(2))
+        if rank == 1:
+            die()
+        self.assertRaises(dist.DistBackendError, outputs.backward)
+        self.assertFalse(model.recover())
+        model(torch.tensor([2.0, 3.0])).backward()
+        self.assertEqual(flat.tolist(), [2, 3])
+
+    def check_gloo(self, ranks):
+        group = dist.new_group(ranks, timedelta(seconds=20), "gloo")
+        if dist.get_rank() in ranks:
+            dist.all_reduce(total := torch.ones(1), group=group)
+            self.assertEqual(total, len(ranks))
+
+    def recover_from(self, dies, model):
+        self.assertRaises(dist.DistBackendError, backward, model, die if dies else None)
+        model.recover()
+
+    @on_ranks(4, killed=[0, 2])
+    def test_gloo_groups_can_be_made_after_each_recovery(self, rank):
+        model, _ = make()
+        for lost in (2, 0, None):
+            self.check_gloo([0, 1])
+            dist.barrier()
+            if lost is not None:
+                self.recover_from(rank == lost, model)
+
     def test_two_models_survive_the_stores_host(self):
         def body(rank):
             store = dist.TCPStore("127.0.0.1", port, None, rank == 0, timedelta(seconds=20))
@@ -143,6 +232,8 @@ class Uneven(RanksTest):
             for model in models:
                 backward(model)
                 self.check_alike(each.grad for each in model.parameters())
+            self.check_gloo([0, 1])
+            dist.barrier()
 
         with reserved_port() as port:
             self.assertEqual(fork_ranks(3, body), [-signal.SIGKILL, 0, 0])
@@ -157,6 +248,7 @@ class Uneven(RanksTest):
             model.recover()
             self.assertEqual(dist.get_process_group_ranks(model.process_group), [1, 3])
             self.assertEqual(dist.get_rank(model.process_group), rank // 2)
+        self.check_gloo([0, 1, 3])
 
     @on_ranks(2)
     def test_models_that_parted_in_a_failure_are_reported(self, rank):

@@ -54,6 +54,19 @@ TEST(Wrapper, AveragesDenseAndSparseGradients) {
   });
 }
 
+TEST(Wrapper, KeepsTheProgramsGradientUnlessAskedForViews) {
+  const c10::Allocator* const allocator = c10::GetCPUAllocator();
+  for (const bool as_views : {false, true}) {
+    OnRanks({.gradient_as_bucket_view = as_views}, [&](Group& group, Wrapped& model, Model& inner) {
+      const at::Tensor own = inner.scale.mutable_grad() = at::zeros({1});
+      Backward(model, 1 + 2 * group.rank());
+      EXPECT_EQ(inner.scale.grad().item<float>(), 2);
+      EXPECT_EQ(inner.scale.grad().is_same(own), !as_views);
+      EXPECT_EQ(c10::GetCPUAllocator() == allocator, !as_views);
+    });
+  }
+}
+
 TEST(Wrapper, JoinsAndRecovers) {
   OnRanks({}, [](Group& group, Wrapped& model, Model& inner) {
     model.set_uneven(ddp::Uneven::kDivideByActive);

@@ -18,6 +18,8 @@ struct Options {
   bool broadcast_buffers = true;
   uint64_t bucket_bytes = 0;                    // As in ddp::Options.
   std::optional<at::ScalarType> compression{};  // at::kBFloat16 or at::kHalf.
+  // Faster: each gradient becomes a view of its bucket, which the next step overwrites.
+  bool gradient_as_bucket_view = false;
 };
 
 namespace detail {
@@ -85,9 +87,11 @@ class DistributedDataParallel {
     for (const auto& each : module_->named_buffers()) {
       if (broadcasts_buffers_) buffers.push_back({each.key(), *each});
     }
-    replica_ = std::make_shared<detail::Replica>(
+    replica_ = detail::Replica::Make(
         group, detail::ParametersOf(*module_), buffers,
-        detail::ReplicaOptions{options.bucket_bytes, options.compression});
+        detail::ReplicaOptions{options.bucket_bytes,
+                               options.compression,
+                               {.as_bucket_view = options.gradient_as_bucket_view}});
     replica_->BroadcastState(Buffers());
   }
 
@@ -98,10 +102,11 @@ class DistributedDataParallel {
   template <typename... Inputs>
   auto forward(Inputs&&... inputs) {
     replica_->BeforeForward(Buffers());
+    const uint64_t first_node = at::sequence_number::peek();
     auto result = module_->forward(std::forward<Inputs>(inputs)...);
     std::vector<at::Tensor> outputs;
     detail::CollectTensors(result, outputs);
-    replica_->AfterForward(outputs, syncs_);
+    replica_->AfterForward(first_node, outputs, syncs_);
     return result;
   }
 

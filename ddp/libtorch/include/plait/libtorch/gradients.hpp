@@ -81,8 +81,8 @@ inline bool IsLaidOutAs(const at::Tensor& place, const at::Tensor& gradient) {
          gradient.sizes() == place.sizes() && gradient.strides() == place.strides();
 }
 
-// `place` is dense. On one thread, memcpy of cache-sized pieces takes two thirds of copy_'s time,
-// since it overwrites whole lines without reading them first.
+// One of the two is dense. On one thread, memcpy of cache-sized pieces takes two thirds of copy_'s
+// time, since it overwrites whole lines without reading them first.
 inline void CopyInto(const at::Tensor& place, const at::Tensor& gradient) {
   if (gradient.is_sparse()) {
     place.zero_().add_(gradient);
@@ -99,14 +99,23 @@ inline void CopyInto(const at::Tensor& place, const at::Tensor& gradient) {
   }
 }
 
-// One parameter's gradient. The caller turns autograd off.
+// As the arguments of PyTorch's DistributedDataParallel.
+struct GradientOptions {
+  // `grad` becomes a view of its place in a bucket. Otherwise it is copied there and back.
+  bool as_bucket_view = false;
+  bool find_unused = false;
+};
+
+// One parameter's gradient. The caller turns autograd off. Outside a step, other threads may be
+// accumulating into `grad`, so only a step touches it.
 class Gradient {
  public:
-  Gradient(size_t number, const NamedTensor& named, bool sparse)
+  Gradient(size_t number, const NamedTensor& named, bool sparse, GradientOptions mode)
       : number_(number),
         name_(named.name),
         parameter_(named.tensor),
         sparse_(sparse),
+        mode_(mode),
         options_(named.tensor.options().dtype(GradientType(named.tensor))),
         type_(named.tensor.scalar_type()),
         bytes_(named.tensor.numel() * options_.dtype().itemsize()),
@@ -136,21 +145,30 @@ class Gradient {
     if (CouldBe(bytes)) forecast_.Note(memory);
   }
 
-  // Autograd has added `incoming` to it. Under reentrant checkpointing that can happen several
-  // times a step.
-  void Arrive(ddp::Reducer& reducer, const at::Tensor& incoming, bool in_step) {
-    if (in_step) ++arrivals_;
+  void MarkUsed() { is_used_ = true; }
+
+  // An average that is about to be averaged again. Ranks that have joined add zeros, and `factor`
+  // makes up for those.
+  void Reweigh(double factor) {
+    if (is_used_ || !grad().defined()) return;
+    grad().mul_(factor);
+    is_used_ = true;
+  }
+
+  // Autograd is about to add to it, in a step. Under reentrant checkpointing that can happen
+  // several times.
+  void BeforeArrival() {
+    if (arrivals_ == 0) is_new_ = !grad().defined();
+    if (!given_ || mode_.as_bucket_view || sent_.defined()) return;
+    sent_ = grad().defined() ? grad().clone() : at::zeros(sizes_, options_);
+  }
+
+  // Autograd has added `incoming` to it, in a step.
+  void Arrive(ddp::Reducer& reducer, const at::Tensor& incoming) {
+    ++arrivals_;
     if (!grad().defined() || given_ || sparse_ || !reducer.gradient(number_)) return;
-    const bool may_stay = IsLaidOutAs(Place(reducer), grad()) && IsUnshared(grad(), incoming);
-    const void* const computed_at = may_stay ? grad().const_data_ptr() : nullptr;
-    forecast_.Learn(computed_at);
-    if (computed_at == reducer.gradient(number_).get()) {
-      place_.unsafeGetTensorImpl()->bump_version();
-      grad() = place_;
-    } else {
-      MoveIntoPlace(reducer);
-    }
-    if (in_step && arrivals_ >= expected_) Give(reducer);
+    if (mode_.as_bucket_view) BecomeView(reducer, incoming);
+    if (arrivals_ >= expected_) Give(reducer);
   }
 
   // Hands over what Arrive has not.
@@ -159,39 +177,82 @@ class Gradient {
     // Without a gradient too, since the reducer then writes zeros.
     if (!given_) Reclaim(reducer);
     const bool has_place = reducer.gradient(number_) != nullptr;
-    if (!grad().defined() || !(has_place || parameter_.requires_grad())) return;
+    if (!grad().defined()) {
+      // As in PyTorch, a parameter that autograd reached with no gradient gets zeros.
+      if (!has_place || given_ || arrivals_ == 0 || mode_.find_unused) return;
+      Place(reducer).zero_();
+      return reducer.Ready(number_, stream());
+    }
+    if (!has_place && !parameter_.requires_grad()) return;
     if (sparse_) return GiveRows(reducer);
     if (has_place && !given_) {
-      MoveIntoPlace(reducer);
+      if (mode_.as_bucket_view) MoveIntoPlace(reducer);
       return Give(reducer);
     }
-    reducer.Amend(number_, [this, &reducer, more = grad()] { Place(reducer).add_(more); });
+    if (given_ && !mode_.as_bucket_view && !sent_.defined()) return;
+    const at::Tensor more = sent_.defined() ? grad().to_dense() - sent_ : grad();
+    reducer.Amend(number_, [this, &reducer, more] { Place(reducer).add_(more); });
   }
 
+  // One that no rank used stays as it was.
   void TakeAverage(const ddp::Reducer& reducer) {
-    Reset();
-    if (reducer.gradient(number_)) {
+    const bool used = reducer.used(number_);
+    if (sparse_) {
+      if (used) Assign(AverageOfRows(reducer.rows(number_), reducer.divisor()));
+    } else if (!mode_.as_bucket_view) {
+      if (used) Assign(Place(reducer));
+    } else if (reducer.gradient(number_)) {
+      // Even if it is unused, so that it lets go of buckets that have moved.
       const at::Tensor& place = Place(reducer);
-      grad() = reducer.used(number_) ? place : at::Tensor();
-    } else if (sparse_ && reducer.used(number_)) {
-      grad() = AverageOfRows(reducer.rows(number_), reducer.divisor());
+      if (used || given_) grad() = place;
     }
+    Reset();
   }
 
+  // A tensor that the program set up stays in place, with zeros.
   void Drop() {
-    Reset();
-    grad().reset();
+    const bool stays = !mode_.as_bucket_view && !is_new_ && grad().defined() &&
+                       grad().has_storage() && !IsSoleHolder(grad());
+    if (stays) {
+      grad().zero_();
+    } else {
+      grad().reset();
+    }
     place_.reset();
+    Reset();
   }
+
+  // Takes `grad` away, in a form that a step cannot overwrite.
+  at::Tensor SetAside() {
+    const at::Tensor own = std::exchange(grad(), {});
+    return mode_.as_bucket_view && own.defined() ? own.clone() : own;
+  }
+
+  at::Tensor& grad() const { return parameter_.mutable_grad(); }
 
  private:
-  at::Tensor& grad() const { return parameter_.mutable_grad(); }
+  void* stream() const { return CurrentStreamHandle(options_.device()); }
 
   void Reset() {
     arrivals_ = 0;
-    given_ = false;
+    given_ = is_used_ = is_new_ = false;
     rows_ = {};
+    sent_.reset();
     forecast_.Restart();
+  }
+
+  // Into the tensor that is there, since the program may hold that, or a buffer under it.
+  void Assign(const at::Tensor& average) const {
+    // With create_graph it has a graph, which is that of this rank's gradient and not the
+    // average's.
+    if (grad().defined() && grad().requires_grad()) grad() = grad().detach();
+    if (!grad().defined() || (grad().is_sparse() && (!sparse_ || grad().sparse_dim() != 1))) {
+      grad() = sparse_ ? average : at::empty_strided(sizes_, strides_, options_).copy_(average);
+    } else if (grad().is_sparse()) {
+      grad().copy_(average);
+    } else {
+      CopyInto(grad(), average);
+    }
   }
 
   // Whether an allocation of this size could be its first gradient of the step.
@@ -199,7 +260,8 @@ class Gradient {
 
   // An empty one has the address of the next.
   bool IsLent(const ddp::Reducer& reducer) const {
-    return bytes_ >= LendingAllocator::kFewestBytes && options_.device().is_cpu() &&
+    return mode_.as_bucket_view && bytes_ >= LendingAllocator::kFewestBytes &&
+           options_.device().is_cpu() &&
            LendingAllocator::Get().HasLent(reducer.gradient(number_).get());
   }
 
@@ -229,11 +291,31 @@ class Gradient {
     grad() = place;
   }
 
-  // Whatever comes later then gathers in a new tensor, and not in the bucket that is under way.
+  void BecomeView(ddp::Reducer& reducer, const at::Tensor& incoming) {
+    const bool may_stay = IsLaidOutAs(Place(reducer), grad()) && IsUnshared(grad(), incoming);
+    const void* const computed_at = may_stay ? grad().const_data_ptr() : nullptr;
+    forecast_.Learn(computed_at);
+    if (computed_at == reducer.gradient(number_).get()) {
+      place_.unsafeGetTensorImpl()->bump_version();
+      grad() = place_;
+    } else {
+      MoveIntoPlace(reducer);
+    }
+  }
+
   void Give(ddp::Reducer& reducer) {
+    if (mode_.as_bucket_view) {
+      // Whatever comes later then gathers in a new tensor, and not in the bucket that is under way.
+      grad().reset();
+    } else {
+      CopyInto(Place(reducer), grad());
+    }
     given_ = true;
-    grad().reset();
-    reducer.Ready(number_, CurrentStreamHandle(options_.device()));
+    if (is_used_) {
+      reducer.Ready(number_, stream());
+    } else {
+      reducer.Carry(number_, stream());
+    }
   }
 
   void GiveRows(ddp::Reducer& reducer) {
@@ -243,7 +325,7 @@ class Gradient {
     reducer.Ready(number_,
                   {static_cast<uint64_t>(sparse._nnz()), rows_.first.const_data_ptr<int64_t>(),
                    rows_.second.const_data_ptr()},
-                  CurrentStreamHandle(options_.device()));
+                  stream());
   }
 
   at::Tensor AverageOfRows(const ddp::Rows& rows, int32_t divisor) const {
@@ -265,6 +347,7 @@ class Gradient {
   std::string name_;
   at::Tensor parameter_;
   bool sparse_;
+  GradientOptions mode_;
   at::TensorOptions options_;
   at::ScalarType type_;
   size_t bytes_;
@@ -272,10 +355,13 @@ class Gradient {
   std::vector<int64_t> strides_;
   at::Tensor place_;
   std::pair<at::Tensor, at::Tensor> rows_;
+  at::Tensor sent_;  // What was given, once autograd adds more to `grad`.
   Forecast forecast_;
   int arrivals_ = 0;
   int expected_ = 1;
   bool given_ = false;
+  bool is_used_ = false;  // Autograd has reached it since the last step.
+  bool is_new_ = false;   // This step's pass made `grad`, so it is no tensor of the program's.
 };
 
 }  // namespace plait::libtorch::detail

@@ -21,7 +21,7 @@
 
 namespace plait::libtorch::detail {
 
-// The last post hook of a parameter's accumulator may be one. It hears of each allocation that
+// A post hook of a parameter's accumulator may be one. It hears of each allocation that
 // could become the gradient.
 class Lender {
  public:
@@ -119,9 +119,12 @@ class LendingAllocator final : public c10::Allocator {
            ++views) {
         node = node->next_edge(0).function.get();
       }
-      if (node == nullptr || node->post_hooks().empty()) return;
-      auto* const lender = dynamic_cast<Lender*>(node->post_hooks().back().get());
-      if (lender != nullptr && std::ranges::count(lenders, lender) == 0) lenders.push_back(lender);
+      if (node == nullptr) return;
+      for (const auto& hook : node->post_hooks()) {
+        auto* const lender = dynamic_cast<Lender*>(hook.get());
+        if (lender != nullptr && std::ranges::count(lenders, lender) == 0)
+          lenders.push_back(lender);
+      }
     };
     const auto running = torch::autograd::get_current_node();
     if (!running || running->num_outputs() > kMostEdges) return lenders;

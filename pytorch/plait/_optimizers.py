@@ -1,0 +1,130 @@
+"""Brings the optimizers of ranks that joined early up to date."""
+
+import collections
+import gc
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Joinable
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+_Found = list[tuple[str, Optimizer | LRScheduler]]
+
+
+def _candidates(parameter: torch.Tensor) -> list[Any]:
+    """A rank with no batches has never called its optimizer, so only the collector knows of it."""
+    objects = gc.get_objects()
+    if gc.get_freeze_count() and not any(each is parameter for each in objects):
+        del objects
+        gc.collect()
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    # Not isinstance, which would ask each proxy for its class.
+    kinds = {each for each in set(map(type, objects)) if issubclass(each, Optimizer | LRScheduler)}
+    return [each for each in objects if type(each) in kinds]
+
+
+def _find(numbers: dict[torch.Tensor, int]) -> _Found:
+    """The optimizers of these parameters and their schedulers, under names that ranks agree on."""
+    candidates = _candidates(next(iter(numbers)))
+    # ZeroRedundancyOptimizer follows the others by itself, and its inner optimizer has one shard.
+    inner = [getattr(each, "optim", None) for each in candidates if isinstance(each, Joinable)]
+    inner += [part for each in candidates for part in getattr(each, "_schedulers", ())]
+    candidates = [each for each in candidates if not any(each is part for part in inner)]
+    names: dict[int, str] = {}
+    for each in candidates:
+        groups = getattr(each, "param_groups", ()) if isinstance(each, Optimizer) else ()
+        places = [[numbers.get(tensor) for tensor in group["params"]] for group in groups]
+        if any(number is not None for group in places for number in group):
+            given = getattr(each, "defaults", {}).items()
+            settings = {k: v for k, v in given if isinstance(v, int | float | tuple)}
+            names[id(each)] = f"{type(each).__name__} {places} {settings}"
+    for each in candidates:
+        optimizer = getattr(each, "optimizer", None)
+        if isinstance(each, LRScheduler) and id(optimizer) in names:
+            names[id(each)] = f"{type(each).__name__} of {names[id(optimizer)]}"
+    return [(names[id(each)], each) for each in candidates if id(each) in names]
+
+
+def _repeated(names: Sequence[str]) -> list[str]:
+    return [name for name, count in collections.Counter(names).items() if count > 1]
+
+
+def _update(own: dict[str, Any], newer: dict[str, Any]) -> None:
+    """Tensors keep their memory, which a captured graph may refer to."""
+    for key, value in newer.items():
+        old = own.get(key)
+        are_tensors = isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor)
+        if old is not None and are_tensors and not old.is_sparse and old.shape == value.shape:
+            old.detach().copy_(value)
+        else:
+            own[key] = value
+
+
+class _Broadcaster:
+    def __init__(self, group: dist.ProcessGroup, root: int, device: torch.device) -> None:
+        self._group, self._root, self._device = group, root, device
+        self.is_root = group.rank() == root
+
+    def __call__(self, value: object) -> Any:
+        """The root's value. Its device tensors arrive on this rank's device."""
+        file = io.BytesIO()
+        if self.is_root:
+            torch.save(value, file)
+        message = [(file.getvalue(), str(self._device))]
+        dist.broadcast_object_list(
+            message, group=self._group, group_src=self._root, device=self._device
+        )
+        if self.is_root:
+            return value
+        data, device = message[0]
+        return torch.load(io.BytesIO(data), {device: str(self._device)}, weights_only=False)
+
+
+def _share_optimizer(
+    share: _Broadcaster, optimizer: Optimizer | None, parameters: Sequence[torch.Tensor]
+) -> None:
+    groups = optimizer.param_groups if optimizer else []
+    settings = share([{k: v for k, v in group.items() if k != "params"} for group in groups])
+    for group, newer in zip(groups, settings, strict=False):
+        _update(group, newer)
+    states = optimizer.state if optimizer and not isinstance(optimizer, Joinable) else {}
+    # One parameter at a time, so that the state is never in memory twice.
+    for number in share([i for i, each in enumerate(parameters) if each in states]):
+        state = share(states.get(parameters[number]))
+        if optimizer and not share.is_root:
+            _update(optimizer.state.setdefault(parameters[number], {}), state)
+
+
+def share_optimizers(
+    parameters: Sequence[torch.Tensor], group: dist.ProcessGroup, root: int
+) -> None:
+    """A collective. Copies the state of their optimizers and schedulers from `root` of `group`."""
+    numbers = {each: number for number, each in enumerate(parameters)}
+    found = _find(numbers)
+    if _repeated([name for name, _ in found]):
+        # One of them may be garbage.
+        del found
+        gc.collect()
+        found = _find(numbers)
+    share = _Broadcaster(group, root, parameters[0].device)
+    shared = share([(name, isinstance(each, Optimizer)) for name, each in found])
+    ambiguous = _repeated([name for name, _ in shared]) + _repeated([name for name, _ in found])
+    own: dict[str, Any] = {name: each for name, each in found if name not in ambiguous}
+    for name, is_optimizer in shared:
+        if is_optimizer:
+            _share_optimizer(share, own.get(name), parameters)
+            continue
+        state = share(own[name].state_dict() if name in own else None)
+        if name in own and not share.is_root:
+            own[name].load_state_dict(state)
+    if ambiguous:
+        raise RuntimeError(
+            f"the model has two {ambiguous[0].split()[0]} objects with the same parameters and "
+            "settings, so join() cannot tell which to update from which; delete one, or pass `step`"
+        )
