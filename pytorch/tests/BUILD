@@ -33,6 +33,21 @@ python_test(name = "ddp_training_test")
 python_test(name = "ddp_uneven_test")
 
 python_test(
+    name = "ddp_passes_test",
+    data = ["ddp_test.py"],
+)
+
+python_test(
+    name = "ddp_ecosystem_test",
+    data = ["ddp_test.py"],
+)
+
+python_test(
+    name = "ddp_differential_test",
+    data = ["ddp_programs.py"],
+)
+
+python_test(
     name = "training_test",
     data = ["parallelisms.py"],
 )

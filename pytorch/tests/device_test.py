@@ -8,7 +8,7 @@ import collectives_test
 import torch
 import torch.distributed as dist
 from collectives_test import SIZE
-from ranks import RanksTest, on_ranks
+from ranks import RanksTest, import_before_forking, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
 import plait
@@ -101,6 +101,10 @@ class Streams(RanksTest):
             dist.all_reduce(torch.ones(3))
 
     def check_ddp(self, rank):
+        for as_views in (False, True):
+            self.check_ddp_steps(rank, bucket_cap_mb=0, gradient_as_bucket_view=as_views)
+
+    def check_ddp_steps(self, rank, **arguments):
         class Scales(torch.nn.Module):
             def __init__(self):
                 super().__init__()
@@ -110,7 +114,7 @@ class Streams(RanksTest):
             def forward(self, inputs):
                 return self.weights[rank] * inputs
 
-        model = plait.ddp.DistributedDataParallel(Scales().to(self.device), bucket_cap_mb=0)
+        model = plait.ddp.DistributedDataParallel(Scales().to(self.device), **arguments)
         self.same(model.module.weights[1].detach(), torch.ones(4))
         for step in (1.0, 2.0, 3.0):
             model.zero_grad()
@@ -138,5 +142,6 @@ class Streams(RanksTest):
 
 
 if __name__ == "__main__":
+    import_before_forking()
     install_device()
     unittest.main()

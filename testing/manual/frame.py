@@ -40,7 +40,12 @@ loss_of = torch.nn.functional.mse_loss
 run("ddp.md.1", module=module, optimizer=optimizer, loss_of=loss_of, batches=[batch] * 2)
 run("ddp.md.2", batches=[batch] * (3 * rank))
 assert scope["model"].steps == 5
-run("ddp.md.3", batches=[batch] * 8, loss_of=dying_loss)
-assert scope["model"].steps == 8
+if rank == 0:
+    saved = {"model": module.state_dict(), "optimizer": optimizer.state_dict(), "steps": 98}
+    torch.save(saved, "checkpoint.pt")
+dist.barrier()
+# Its first 98 batches cannot be read.
+run("ddp.md.3", batches=[None] * 98 + [batch] * 3, loss_of=dying_loss)
+assert (scope["model"].steps, torch.load("checkpoint.pt")["steps"]) == (101, 100)
 assert not unread
 print(f"ran all {count} fragments")
