@@ -269,12 +269,13 @@ class Differential(RanksTest):
 
     def check_seeds(self, size):
         """Every third program runs on three ranks, and the others on two."""
-        warnings.simplefilter("ignore")
         gloo = dist.new_group(backend="gloo")
         for seed in range(FIRST_SEED, FIRST_SEED + COUNT):
             if size != (3 if seed % 3 == 0 else 2):
                 continue
             signal.alarm(100)
+            # Each time, since PyTorch's Join resets it.
+            warnings.simplefilter("ignore")
             program = generate(seed, size)
             try:
                 self.check(program, gloo)

@@ -70,6 +70,17 @@ class Passes(ModelTest):
         self.assertEqual(model.steps, 2)
 
     @on_ranks(2)
+    def test_a_hook_is_not_applied_again_by_a_second_pass(self, rank):
+        def summing(state, bucket):
+            return dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+
+        model = self.wrap(Layers(2))
+        model.register_comm_hook(None, summing)
+        for loss in model(None, lambda layers, _: [each.bias.sum() for each in layers]):
+            loss.backward()
+        self.assertEqual([each.bias.grad.tolist() for each in model.module], [[2] * 4] * 2)
+
+    @on_ranks(2)
     def test_a_later_forward_pass_under_no_sync_does_not_cancel_the_step(self, rank):
         ddp = self.wrap(Layers())
 

@@ -147,12 +147,12 @@ class Gradient {
 
   void MarkUsed() { is_used_ = true; }
 
-  // An average that is about to be averaged again. Ranks that have joined add zeros, and `factor`
-  // makes up for those.
-  void Reweigh(double factor) {
+  // A step continues the last, so `grad` may be an average that is about to be averaged again.
+  // Ranks that have joined add zeros, and `factor` makes up for those.
+  void Continue(double factor) {
     if (is_used_ || !grad().defined()) return;
-    grad().mul_(factor);
-    is_used_ = true;
+    if (mode_.as_bucket_view || factor != 1) earlier_ = grad().clone();
+    if (factor != 1) grad().mul_(factor);
   }
 
   // Autograd is about to add to it, in a step. Under reentrant checkpointing that can happen
@@ -206,6 +206,7 @@ class Gradient {
       const at::Tensor& place = Place(reducer);
       if (used || given_) grad() = place;
     }
+    if (!used && earlier_.defined()) Assign(earlier_);
     Reset();
   }
 
@@ -238,6 +239,7 @@ class Gradient {
     given_ = is_used_ = is_new_ = false;
     rows_ = {};
     sent_.reset();
+    earlier_.reset();
     forecast_.Restart();
   }
 
@@ -355,7 +357,8 @@ class Gradient {
   std::vector<int64_t> strides_;
   at::Tensor place_;
   std::pair<at::Tensor, at::Tensor> rows_;
-  at::Tensor sent_;  // What was given, once autograd adds more to `grad`.
+  at::Tensor sent_;     // What was given, once autograd adds more to `grad`.
+  at::Tensor earlier_;  // The last step's average, in case no rank adds to it.
   Forecast forecast_;
   int arrivals_ = 0;
   int expected_ = 1;

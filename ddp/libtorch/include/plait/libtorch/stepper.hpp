@@ -335,8 +335,7 @@ class Stepper {
 
   void ContinueLastStep() {
     reducer_->ContinueLastStep();
-    if (joined_factor_ == 1) return;
-    for (Gradient& gradient : gradients_) gradient.Reweigh(joined_factor_);
+    for (Gradient& gradient : gradients_) gradient.Continue(joined_factor_);
   }
 
   void FinishAfterBackward(const std::shared_ptr<StepGuard>& guard) {
