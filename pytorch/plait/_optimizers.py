@@ -4,6 +4,7 @@ import collections
 import gc
 import io
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -29,6 +30,13 @@ def _candidates(parameter: torch.Tensor) -> list[Any]:
     return [each for each in objects if type(each) in kinds]
 
 
+def _with_parts(name: str, scheduler: LRScheduler) -> _Found:
+    found: _Found = [(name, scheduler)]
+    for number, part in enumerate(getattr(scheduler, "_schedulers", ())):
+        found += _with_parts(f"{name} {number}", part)
+    return found
+
+
 def _find(numbers: dict[torch.Tensor, int]) -> _Found:
     """The optimizers of these parameters and their schedulers, under names that ranks agree on."""
     candidates = _candidates(next(iter(numbers)))
@@ -44,15 +52,31 @@ def _find(numbers: dict[torch.Tensor, int]) -> _Found:
             given = getattr(each, "defaults", {}).items()
             settings = {k: v for k, v in given if isinstance(v, int | float | tuple)}
             names[id(each)] = f"{type(each).__name__} {places} {settings}"
+    found = [(names[id(each)], each) for each in candidates if id(each) in names]
     for each in candidates:
         optimizer = getattr(each, "optimizer", None)
         if isinstance(each, LRScheduler) and id(optimizer) in names:
-            names[id(each)] = f"{type(each).__name__} of {names[id(optimizer)]}"
-    return [(names[id(each)], each) for each in candidates if id(each) in names]
+            found += _with_parts(f"{type(each).__name__} of {names[id(optimizer)]}", each)
+    return found
 
 
 def _repeated(names: Sequence[str]) -> list[str]:
     return [name for name, count in collections.Counter(names).items() if count > 1]
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, dict):
+        return _is_data(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    if isinstance(value, torch.Tensor):
+        return not value.requires_grad and not isinstance(value, torch.nn.Parameter)
+    return value is None or isinstance(value, Number | str)
+
+
+def _data_in(entries: dict[str, Any]) -> dict[str, Any]:
+    """Without functions, parameters and other objects, of which each rank has its own."""
+    return {key: value for key, value in entries.items() if _is_data(value)}
 
 
 def _update(own: dict[str, Any], newer: dict[str, Any]) -> None:
@@ -90,7 +114,7 @@ def _share_optimizer(
     share: _Broadcaster, optimizer: Optimizer | None, parameters: Sequence[torch.Tensor]
 ) -> None:
     groups = optimizer.param_groups if optimizer else []
-    settings = share([{k: v for k, v in group.items() if k != "params"} for group in groups])
+    settings = share([_data_in({k: v for k, v in g.items() if k != "params"}) for g in groups])
     for group, newer in zip(groups, settings, strict=False):
         _update(group, newer)
     states = optimizer.state if optimizer and not isinstance(optimizer, Joinable) else {}
@@ -120,9 +144,8 @@ def share_optimizers(
         if is_optimizer:
             _share_optimizer(share, own.get(name), parameters)
             continue
-        state = share(own[name].state_dict() if name in own else None)
-        if name in own and not share.is_root:
-            own[name].load_state_dict(state)
+        attributes = vars(own[name]) if name in own else {}
+        _update(attributes, share(_data_in(attributes)))
     if ambiguous:
         raise RuntimeError(
             f"the model has two {ambiguous[0].split()[0]} objects with the same parameters and "

@@ -261,12 +261,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """
         replica = self._replica()
         self._join_config = _NOT_IN_JOIN
-        # As in PyTorch, buffers follow the highest rank from here on.
-        replica.set_root(enable)
         if not enable:
+            replica.set_root(False)
             yield
             return
         replica.set_uneven(not divide_by_initial_world_size, throw_on_early_termination)
+        # As in PyTorch, buffers follow the highest rank from here on.
+        replica.set_root(True)
         try:
             yield
             _joining.finish(self, step)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from ranks import RanksTest, fork_ranks, import_before_forking, on_ranks, reserved_port
 from torch import nn
+from torch.optim import lr_scheduler
 
 from plait.ddp import DistributedDataParallel as DDP
 
@@ -64,14 +65,17 @@ class Uneven(RanksTest):
             model = DDP(nn.Linear(1, 1))
             of_weight = torch.optim.Adam([model.module.weight], lr=1.0, betas=(0.5, 0.5))
             of_bias = torch.optim.SGD([model.module.bias], lr=1.0, momentum=0.5)
-            halving = torch.optim.lr_scheduler.ExponentialLR(of_bias, 0.5)
+            # Neither of these can be pickled.
+            halving = lr_scheduler.LambdaLR(of_bias, lambda epoch: 0.5**epoch)
+            of_bias.param_groups[0]["note"] = lambda: None
+            schedule = lr_scheduler.ChainedScheduler([halving])
             if freezes:
                 gc.freeze()
             with model.join():
                 for _ in range((0, 2, 1)[rank]):
                     model.zero_grad()
                     model(torch.ones(1)).backward(torch.tensor([3.0]))
-                    for each in (of_weight, of_bias, halving):
+                    for each in (of_weight, of_bias, schedule):
                         each.step()
             # The averages were 2, and then 1.
             adam = of_weight.state[model.module.weight]
