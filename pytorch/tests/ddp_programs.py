@@ -80,6 +80,9 @@ def generate_step(draw, size, finds_unused, layers, hooks):
         styles = [each for each in styles if each in ("sum", "each loss", "under no_sync")]
     if "sparse" in layers:
         styles = [each for each in styles if each != "gradient penalty"]
+    # There, PyTorch's second broadcast of buffers spoils what the first forward pass has saved.
+    if "norm" in layers and torch.__version__ < "2.14":
+        styles = [each for each in styles if each != "two forwards"]
     # Such a hook's effect depends on the order in which gradients are added and averaged.
     is_order_free = "clamp accumulated" not in hooks and "scale at the accumulator" not in hooks
     if not is_order_free:
