@@ -74,7 +74,16 @@ std::string TitleOf(const std::string& function) {
 int32_t Ref::owner() const { return handle_->name.owner; }
 uint64_t Ref::id() const { return handle_->name.id; }
 bool Ref::is_owner() const { return handle_->owned != nullptr; }
-bool Ref::is_confirmed() const { return is_owner() || handle_->is_counted; }
+
+// PyTorch holds a call back until the references in it are confirmed. Waiting here gives the same
+// answer, and costs the other calls no round trip.
+bool Ref::is_confirmed() const {
+  if (const std::shared_ptr<Worker> worker = handle_->worker.lock()) {
+    worker->scheduler.Await([this] { return !handle_->has_pending_hold; },
+                            detail::DeadlineAfter(worker->options.timeout));
+  }
+  return is_owner() || handle_->is_counted;
+}
 
 Future Ref::Fetch(Timeout timeout) const {
   const auto& creation = handle_->creation;
@@ -245,7 +254,7 @@ void Context::Backward(const Agent& agent, uint64_t id, const std::vector<Variab
 
 Gradients Context::GradientsOf(const Agent& agent, uint64_t id) {
   const std::shared_ptr<detail::ContextState> context = agent.worker_->contexts.Find(id);
-  const std::lock_guard lock(context->mutex);
+  const std::lock_guard lock(context->gradients_mutex);
   return context->gradients;
 }
 

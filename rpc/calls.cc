@@ -28,6 +28,21 @@ Failure Failure::Of(const std::exception_ptr& error) {
   }
 }
 
+Failure Failure::In(const Frame& frame) {
+  const auto status = static_cast<plait_status>(frame.numbers[0]);
+  const bool is_error =
+      status > PLAIT_PENDING && plait_name_format(PLAIT_STATUSES, status) != nullptr;
+  return {is_error ? status : PLAIT_ERROR_SYSTEM, frame.name, frame.bytes};
+}
+
+Frame Failure::ToFrame(Kind frame_kind) const {
+  constexpr size_t kLongestText = 1 << 20;
+  return {.kind = frame_kind,
+          .numbers = {static_cast<uint64_t>(status)},
+          .name = kind.substr(0, kLongestText),
+          .bytes = text.substr(0, kLongestText)};
+}
+
 Failure Calls::Blame(const Call& call, plait_status status, const std::string& why) const {
   return {status, "", call.title + " on " + name_of_(call.peer) + " failed: " + why};
 }

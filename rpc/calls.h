@@ -15,7 +15,13 @@ namespace plait::rpc::detail {
 // Plain data, so that threads share no exception.
 struct Failure {
   static Failure Of(const std::exception_ptr& error);
+  // That of a kFailure or kAbort frame.
+  static Failure In(const Frame& frame);
+
   RemoteError ToError() const { return {status, kind, text}; }
+  Frame ToFrame(Kind frame_kind) const;
+  // With a text that says on which worker it happened.
+  Failure On(const std::string& worker) const { return {status, kind, "on " + worker + ": " + text}; }
 
   plait_status status;
   std::string kind;

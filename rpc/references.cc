@@ -117,8 +117,10 @@ References::Handles References::Receive(int32_t sender, const Frame& frame) {
     if (handle->owned) continue;
     const auto call =
         worker_.NewCall(name.owner, "holding a reference", std::chrono::milliseconds(0));
+    handle->has_pending_hold = true;
     call->when_settled = [handle, unpin, epoch](Call& settled) {
       handle->is_counted = !settled.error;
+      handle->has_pending_hold = false;
     };
     worker_.Ask(call, {Kind::kHold, {name.id}});
   }

@@ -41,6 +41,7 @@ struct Handle {
   const std::shared_ptr<Owned> owned;  // On the owner.
   std::shared_ptr<Call> creation;
   std::atomic<bool> is_counted = false;  // By the owner.
+  std::atomic<bool> has_pending_hold = false;
 };
 
 class References {

@@ -16,18 +16,13 @@ class MessageValue final : public Value {
   Message message_;
 };
 
-Failure From(const Worker& worker, Failure failure) {
-  failure.text.insert(0, "on " + worker.NameOf(worker.self) + ": ");
-  return failure;
-}
-
 }  // namespace
 
 Replier::Replier(Worker& worker, int32_t caller, const Frame& request, std::shared_ptr<Owned> owned)
     : worker_(worker.weak_from_this()),
       caller_(caller),
       call_(request.call),
-      context_(request.context),
+      context_(request.is_constant != 0 ? 0 : request.context),
       owned_(std::move(owned)) {}
 
 Replier::~Replier() {
@@ -58,7 +53,7 @@ void Replier::Send(std::shared_ptr<const Value> result) {
     worker->Send(caller_, {.kind = Kind::kReply, .call = call_, .context = context_},
                  result->Encode());
   } catch (...) {
-    Refuse(*worker, From(*worker, Failure::Of(std::current_exception())));
+    Refuse(*worker, Failure::Of(std::current_exception()).On(worker->NameOf(worker->self)));
   }
 }
 
@@ -67,12 +62,9 @@ void Replier::Refuse(Worker& worker, const Failure& failure) {
     worker.references.Resolve(*std::exchange(owned_, nullptr), nullptr, failure);
     return worker.Tell(caller_, {.kind = Kind::kReply, .call = call_});
   }
-  constexpr size_t kLongestText = 1 << 20;
-  worker.Tell(caller_, {.kind = Kind::kFailure,
-                        .numbers = {static_cast<uint64_t>(failure.status)},
-                        .call = call_,
-                        .name = failure.kind.substr(0, kLongestText),
-                        .bytes = failure.text.substr(0, kLongestText)});
+  Frame frame = failure.ToFrame(Kind::kFailure);
+  frame.call = call_;
+  worker.Tell(caller_, frame);
 }
 
 void Replier::Forward(const Failure& failure) {
@@ -80,7 +72,9 @@ void Replier::Forward(const Failure& failure) {
 }
 
 void Replier::Fail(const Failure& failure) {
-  if (const std::shared_ptr<Worker> worker = Claim()) Refuse(*worker, From(*worker, failure));
+  if (const std::shared_ptr<Worker> worker = Claim()) {
+    Refuse(*worker, failure.On(worker->NameOf(worker->self)));
+  }
 }
 
 }  // namespace plait::rpc::detail

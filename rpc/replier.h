@@ -29,7 +29,7 @@ class Replier {
   const std::weak_ptr<Worker> worker_;
   const int32_t caller_;
   const uint64_t call_;
-  const uint64_t context_;
+  const uint64_t context_;  // 0 if no gradient passes through the reply.
   std::shared_ptr<Owned> owned_;
   std::atomic<bool> is_answered_ = false;
 };

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 namespace plait::rpc::detail {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 constexpr uint64_t kInlineBytes = 4 << 10;
 
 // By kind.
-constexpr auto kFewestNumbers = std::to_array<size_t>({0, 1, 1, 1, 2, 3, 0, 1, 1, 1, 1, 2, 2});
+constexpr auto kFewestNumbers = std::to_array<size_t>({0, 1, 1, 1, 2, 3, 0, 1, 1, 1, 1, 2, 2, 2});
 
 void Require(bool holds, const char* what) {
   if (!holds) throw Error(PLAIT_ERROR_INVALID, std::string("a message has ") + what);
@@ -71,12 +72,50 @@ struct Reader {
   std::string_view rest;
 };
 
+// A tensor is its form, and then 0 and its data, or the number (from 1) of the earlier tensor whose
+// data it shares.
+void WriteTensors(Writer& writer, std::vector<Blob>& blobs, const std::vector<Tensor>& tensors) {
+  std::map<std::pair<const void*, uint64_t>, uint64_t> numbers;
+  writer.Number(tensors.size());
+  for (uint64_t number = 1; number <= tensors.size(); ++number) {
+    const Tensor& tensor = tensors[number - 1];
+    Limit(tensor.bytes, kMaxTensorBytes, "bytes in a tensor");
+    Require(tensor.data || tensor.bytes == 0, "a tensor with null data");
+    writer.Text(tensor.form);
+    if (tensor.shares_data && tensor.bytes != 0 && tensors.size() > 1) {
+      const auto [first, is_new] = numbers.try_emplace({tensor.data.get(), tensor.bytes}, number);
+      if (!is_new) {
+        writer.Number(first->second);
+        continue;
+      }
+    }
+    writer.Number(0);
+    writer.Number(tensor.bytes);
+    if (tensor.bytes > kInlineBytes) {
+      blobs.push_back({tensor.data, tensor.bytes});
+    } else {
+      writer.bytes += std::string_view(static_cast<const char*>(tensor.data.get()), tensor.bytes);
+    }
+  }
+}
+
 void ReadTensors(Reader& reader, std::vector<Blob>& blobs, std::vector<Tensor>& tensors) {
   auto blob = blobs.begin();
   tensors.resize(reader.Count());
-  for (Tensor& tensor : tensors) {
+  std::vector<bool> has_own_data(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    Tensor& tensor = tensors[i];
     tensor.form = reader.Text();
+    if (const uint64_t number = reader.Number(); number != 0) {
+      Require(number <= i && has_own_data[number - 1], "a tensor that shares the data of none");
+      Tensor& first = tensors[number - 1];
+      tensor.data = first.data;
+      tensor.bytes = first.bytes;
+      tensor.shares_data = first.shares_data = true;
+      continue;
+    }
     tensor.bytes = reader.Number();
+    has_own_data[i] = tensor.bytes != 0;
     if (tensor.bytes > kInlineBytes) {
       Require(blob != blobs.end() && blob->bytes == tensor.bytes, "a tensor without its data");
       tensor.data = std::move(blob++->data);
@@ -99,24 +138,13 @@ Packet Encode(const Frame& frame) {
   Writer writer;
   writer.bytes.reserve(256 + frame.bytes.size());
   for (const uint64_t field : {static_cast<uint64_t>(frame.kind), frame.call, frame.depth,
-                               frame.context, frame.message, frame.pin}) {
+                               frame.context, frame.message, frame.is_constant, frame.pin}) {
     writer.Number(field);
   }
   writer.Numbers(frame.numbers);
   writer.Text(frame.name);
   writer.Text(frame.bytes);
-  writer.Number(frame.tensors.size());
-  for (const Tensor& tensor : frame.tensors) {
-    Limit(tensor.bytes, kMaxTensorBytes, "bytes in a tensor");
-    Require(tensor.data || tensor.bytes == 0, "a tensor with null data");
-    writer.Text(tensor.form);
-    writer.Number(tensor.bytes);
-    if (tensor.bytes > kInlineBytes) {
-      packet.blobs.push_back({tensor.data, tensor.bytes});
-    } else {
-      writer.bytes += std::string_view(static_cast<const char*>(tensor.data.get()), tensor.bytes);
-    }
-  }
+  WriteTensors(writer, packet.blobs, frame.tensors);
   writer.Numbers(frame.tracked);
   writer.Number(frame.refs.size());
   for (const RefName& ref : frame.refs) {
@@ -133,7 +161,7 @@ Frame Decode(Packet packet, int32_t workers) {
   const uint64_t kind = reader.Number();
   Require(kind < kFewestNumbers.size(), "an unknown kind");
   Frame frame{static_cast<Kind>(kind)};
-  for (uint64_t* field : {&frame.call, &frame.depth, &frame.context, &frame.message, &frame.pin}) {
+  for (uint64_t* field : {&frame.call, &frame.depth, &frame.context, &frame.message, &frame.is_constant, &frame.pin}) {
     *field = reader.Number();
   }
   Require(CreatorOf(frame.context) < workers, "a context of no worker");
@@ -144,6 +172,8 @@ Frame Decode(Packet packet, int32_t workers) {
   Require(!names_id || CreatorOf(frame.numbers[0]) < workers, "a reference of no worker");
   Require(frame.kind != Kind::kRelease || CreatorOf(frame.numbers[1]) < workers,
           "a context of no worker");
+  const bool names_pass = frame.kind == Kind::kDiscover || frame.kind == Kind::kGradient;
+  Require(!names_pass || CreatorOf(frame.numbers[0]) < workers, "a backward pass of no worker");
   frame.name = reader.Text();
   frame.bytes = reader.Text();
   ReadTensors(reader, packet.blobs, frame.tensors);

@@ -15,7 +15,7 @@
 
 namespace plait::rpc::detail {
 
-constexpr uint64_t kWireVersion = 1;
+constexpr uint64_t kWireVersion = 2;
 constexpr uint64_t kEnvelopeBytes = 16 << 10;
 constexpr uint64_t kMaxHeadBytes = uint64_t{1} << 31;
 constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 40;
@@ -43,6 +43,7 @@ enum class Kind : uint8_t {
   kUnpin,    // The pin.
   kFlushed,  // The lost worker.
   kRelease,  // The snapshot's version, the next id, and then the live ids.
+  kAbort,    // The status, and the backward pass that failed.
   kWave,     // The round, and whether the sender was quiet.
 };
 
@@ -60,6 +61,7 @@ struct Frame {
   uint64_t depth = 0;  // How many calls it is nested in.
   uint64_t context = 0;
   uint64_t message = 0;  // Names it within the context, if a gradient may come back.
+  uint64_t is_constant = 0;  // No gradient passes through this call, or through its reply.
   uint64_t pin = 0;      // The sender keeps the references until this is returned.
   std::string name{};    // Of the function, or of the kind of failure.
   std::string bytes{};

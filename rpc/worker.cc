@@ -89,6 +89,7 @@ void Worker::AskForProgram(const std::shared_ptr<Call>& call, Frame frame, Messa
   scheduler.Yield();
   frame.depth = call->depth = scheduler.depth();
   frame.context = call->context = ContextScope::current();
+  frame.is_constant = frame.context != 0 && options.engine && !options.engine->IsRecording();
   call->is_limited = true;
   call->bytes = message.bytes.size();
   for (const Tensor& tensor : message.tensors) call->bytes += tensor.bytes;
@@ -234,13 +235,8 @@ void Worker::Hear(int32_t peer, Frame frame) {
       }
       return calls.Settle(peer, frame.call, std::move(reply), error);
     }
-    case Kind::kFailure: {
-      const auto status = static_cast<plait_status>(frame.numbers[0]);
-      const bool is_error =
-          status > PLAIT_PENDING && plait_name_format(PLAIT_STATUSES, status) != nullptr;
-      return calls.Settle(peer, frame.call, {},
-                          Failure{is_error ? status : PLAIT_ERROR_SYSTEM, frame.name, frame.bytes});
-    }
+    case Kind::kFailure:
+      return calls.Settle(peer, frame.call, {}, Failure::In(frame));
     case Kind::kDrop:
       return references.OnDrop(peer, frame.numbers[0]);
     case Kind::kUnpin:
@@ -249,6 +245,8 @@ void Worker::Hear(int32_t peer, Frame frame) {
       return references.OnFlushed(peer, static_cast<int32_t>(frame.numbers[0]));
     case Kind::kRelease:
       return contexts.OnRelease(frame.numbers);
+    case Kind::kAbort:
+      return OnAbort(*this, frame);
     default:
       return draining.OnWave(peer, frame.numbers[0], frame.numbers[1] != 0);
   }

@@ -1,6 +1,7 @@
 #include "pytorch/csrc/rpc.h"
 
 #include <pybind11/functional.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "plait/libtorch/rpc.hpp"
@@ -24,12 +25,6 @@ Object Keep(py::object object) {
           }};
 }
 
-// A backward pass that failed in Python leaves its error set on the thread.
-struct CleanGil {
-  CleanGil() { PyErr_Clear(); }
-  py::gil_scoped_acquire held;
-};
-
 rpc::Timeout TimeoutOf(Milliseconds given) { return given ? rpc::Timeout(*given) : std::nullopt; }
 
 rpc::Message FromPython(const PythonMessage& given) {
@@ -43,9 +38,7 @@ rpc::Message FromPython(const PythonMessage& given) {
 }
 
 PythonMessage ToPython(const rpc::Message& message) {
-  Tensors tensors;
-  for (const rpc::Tensor& tensor : message.tensors) tensors.push_back(libtorch::Unpack(tensor));
-  return {message.bytes, std::move(tensors), message.refs};
+  return {message.bytes, libtorch::UnpackAll(message.tensors), message.refs};
 }
 
 PyObject* remote_error = nullptr;
@@ -74,7 +67,9 @@ class PythonValue final : public rpc::Value {
   const py::object& value() const { return *value_; }
 
   rpc::Message Encode() const override {
-    const CleanGil gil;
+    // The caller's mode decides whether a result is recorded, and not that of the answering thread.
+    const c10::InferenceMode ordinary(false);
+    const py::gil_scoped_acquire gil;
     try {
       return FromPython((*encode_)(*value_).cast<PythonMessage>());
     } catch (const py::error_already_set& error) {
@@ -89,6 +84,30 @@ class PythonValue final : public rpc::Value {
   Object value_;
   Object encode_;
 };
+
+// A future's error. Each wait for that future raises a new exception from `make`, since one that
+// was raised before would hold the frames of its traceback, and through them the future.
+class FutureError final : public py::builtin_exception {
+ public:
+  FutureError(const std::string& text, py::object make)
+      : builtin_exception(text), make_(Keep(std::move(make))) {}
+
+  void set_error() const override {
+    const py::object error = (*make_)();
+    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  }
+
+ private:
+  Object make_;
+};
+
+// Python's set_exception only stores a result, so wait_all would not end at the first failure.
+void FailFuture(const torch::jit::PythonFutureWrapper& future, const std::string& text,
+                py::object make) {
+  const std::exception_ptr error = std::make_exception_ptr(FutureError(text, std::move(make)));
+  const py::gil_scoped_release released;
+  future.fut->setError(error);
+}
 
 struct PythonReply {
   rpc::Reply reply;
@@ -106,7 +125,9 @@ struct PythonAgent {
                          .while_waiting = CheckSignals};
     options.functions[""] = [serve = Keep(std::move(serve)), encode = encode](
                                 const rpc::Message& arguments, const rpc::Reply& reply) {
-      const CleanGil gil;
+      // So that a function which turns gradients off does not do so for its thread's next one.
+      const at::AutoGradMode with_gradients(true);
+      const py::gil_scoped_acquire gil;
       auto [bytes, tensors, refs] = ToPython(arguments);
       (*serve)(bytes, tensors, refs, PythonReply{reply, encode});
     };
@@ -156,7 +177,8 @@ void BindHandles(py::module_& module) {
       .def("then", Locked([](const rpc::Future& self, py::object continuation) {
              Waiting([&, run = Keep(std::move(continuation))] {
                self.Then([run](const rpc::Future& /*done*/) {
-                 const CleanGil gil;
+                 const at::AutoGradMode with_gradients(true);
+                 const py::gil_scoped_acquire gil;
                  (*run)();
                });
              });
@@ -165,7 +187,7 @@ void BindHandles(py::module_& module) {
       .def("owner", &rpc::Ref::owner)
       .def("id", &rpc::Ref::id)
       .def("is_owner", &rpc::Ref::is_owner)
-      .def("is_confirmed", &rpc::Ref::is_confirmed)
+      .def("is_confirmed", Unlocked([](const rpc::Ref& self) { return self.is_confirmed(); }))
       .def("fetch", Locked([](const rpc::Ref& self, Milliseconds timeout) {
              return Waiting([&] { return self.Fetch(TimeoutOf(timeout)); });
            }))
@@ -192,7 +214,8 @@ void BindRpc(py::module_& module) {
   using Self = PythonAgent;
   remote_error = PyErr_NewException("plait._C.RemoteError", PyExc_RuntimeError, nullptr);
   module.attr("RemoteError") = py::handle(remote_error);
-  module.def("current_context", rpc::Context::Current);
+  module.def("is_recording", [] { return rpc::Context::Current() != 0 && libtorch::IsRecording(); });
+  module.def("fail_future", Locked(FailFuture));
   BindHandles(module);
   py::class_<Self>(module, "Agent")
       .def(py::init(Locked([](const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,

@@ -2,244 +2,92 @@
 
 #include <utility>
 
+#include "rpc/autograd/pass.h"
 #include "rpc/replier.h"
 #include "rpc/worker.h"
 
 namespace plait::rpc::detail {
-
-using MessageName = std::pair<int32_t, uint64_t>;  // Its sender, and its number there.
-
-// One worker's part. Its context's lock guards it.
-struct Pass {
-  struct Source {
-    std::map<const void*, Leaf> leaves;
-    std::set<MessageName> reaches;
-  };
-  struct Received {
-    std::map<uint64_t, Variable> gradients;  // By index; each that is marked has an entry.
-    uint64_t sources = 0;                    // That have yet to run.
-  };
-
-  uint64_t id = 0;
-  std::unique_ptr<LocalPass> local;
-  std::map<uint64_t, Source> sources;
-  std::map<MessageName, Received> received;
-  uint64_t unfinished = 0;
-  // The root's thread has nothing else to do, and takes this work without a wake-up.
-  bool has_root = false;
-  std::vector<Scheduler::Job> inbox;
-  std::atomic<bool> has_mail = false;
-};
-
 namespace {
 
-constexpr uint64_t kLosses = 0;  // In place of a message's number.
+// Held by a request and by each that it leads to. Its last copy answers the request.
+using Join = std::shared_ptr<void>;
 
-using Outcome = std::optional<Failure>;
-
-// Reports the first failure, or none, when its last copy goes.
-class Join {
- public:
-  explicit Join(std::function<void(const Outcome&)> report) : report_(std::move(report)) {}
-  Join(const Join&) = delete;
-  Join& operator=(const Join&) = delete;
-  ~Join() { report_(error_); }
-
-  void Note(const Outcome& error) {
-    const std::lock_guard lock(mutex_);
-    if (!error_) error_ = error;
-  }
-
-  template <typename Body>
-  void Run(Body body) {
-    try {
-      body();
-    } catch (...) {
-      Note(Failure::Of(std::current_exception()));
-    }
-  }
-
- private:
-  const std::function<void(const Outcome&)> report_;
-  std::mutex mutex_;
-  Outcome error_;
-};
-
-std::shared_ptr<Join> JoinFor(const std::shared_ptr<Replier>& replier) {
-  return std::make_shared<Join>([replier](const Outcome& error) {
-    error ? replier->Fail(*error) : replier->Send(Message{});
-  });
+Join JoinFor(const std::shared_ptr<Pass>& pass, const std::shared_ptr<Replier>& replier) {
+  return {nullptr, [pass, replier](void* /*unused*/) {
+            const std::optional<Failure> failure = pass->failure();
+            failure ? replier->Forward(*failure) : replier->Send(Message{});
+          }};
 }
 
-// A pass as one piece of its work sees it.
-struct Part {
-  Part(Worker& host, uint64_t context_id, uint64_t pass_id)
-      : worker(host), context(host.contexts.Find(context_id)) {
-    std::unique_ptr<LocalPass> local = worker.engine().BeginPass();
-    const std::lock_guard lock(context->mutex);
-    std::shared_ptr<Pass>& known = context->passes[pass_id];
-    if (!known) {
-      known = std::make_shared<Pass>();
-      known->id = pass_id;
-      known->local = std::move(local);
+std::shared_ptr<Pass> FindOrAddPass(ContextState& context, uint64_t id) {
+  const std::lock_guard lock(context.mutex);
+  std::shared_ptr<Pass>& pass = context.passes[id];
+  if (!pass) pass = std::make_shared<Pass>(id, context.id);
+  return pass;
+}
+
+// False if it had failed already.
+bool FailHere(Worker& worker, Pass& pass, const Failure& failure) {
+  std::shared_ptr<void> held = pass.Fail(failure);
+  if (!held) return false;
+  worker.scheduler.Wake();
+  worker.Discard(std::move(held));
+  return true;
+}
+
+void FailEverywhere(Worker& worker, Pass& pass, const Failure& failure) {
+  if (!FailHere(worker, pass, failure)) return;
+  Frame frame = failure.ToFrame(Kind::kAbort);
+  frame.numbers.push_back(pass.id);
+  frame.context = pass.context;
+  worker.TellAll(frame);
+}
+
+// A pass, as one request or its root sees it. A failure of the work fails the pass everywhere.
+struct Participant {
+  Participant(Worker& host, uint64_t context_id, uint64_t pass_id)
+      : worker(host),
+        context(host.contexts.Find(context_id)),
+        pass(FindOrAddPass(*context, pass_id)) {}
+
+  template <typename Work>
+  void Attempt(Work work) const {
+    try {
+      work();
+    } catch (...) {
+      FailEverywhere(worker, *pass,
+                     Failure::Of(std::current_exception()).On(worker.NameOf(worker.self)));
     }
-    pass = known;
   }
 
-  void Ask(int32_t peer, Frame frame, Message message, const std::shared_ptr<Join>& join) const {
+  void Ask(int32_t peer, Frame frame, Message message, const Join& join) const {
     const std::shared_ptr<Call> call = worker.NewCall(peer, "the backward pass", {});
-    call->when_done.emplace_back([join](Call& done) { join->Note(done.error); });
+    call->when_done.emplace_back([&worker = worker, pass = pass, join](Call& done) {
+      if (done.error) FailEverywhere(worker, *pass, *done.error);
+    });
     frame.context = context->id;
     worker.Ask(call, std::move(frame), std::move(message));
   }
 
-  std::vector<Variable> Sent(uint64_t message, std::span<const uint64_t> indices) const {
+  std::map<uint64_t, Variable> Sent(uint64_t message, std::span<const uint64_t> indices) const {
     const std::lock_guard lock(context->mutex);
     const auto sent = context->sent.find(message);
-    if (sent == context->sent.end()) {
-      throw Error(
-          PLAIT_ERROR_INVALID,
-          "an earlier backward pass freed this part of the graph; give that one retain_graph");
-    }
-    std::vector<Variable> variables;
+    std::map<uint64_t, Variable> variables;
     for (const uint64_t index : indices) {
-      if (!variables.emplace_back(sent->second.at(index))) {
-        throw Error(PLAIT_ERROR_INVALID, "that tensor has no gradient");
+      if (sent == context->sent.end() || index >= sent->second.size() || !sent->second[index]) {
+        throw Error(PLAIT_ERROR_INVALID, "a gradient is wanted for a tensor that was not sent");
       }
+      variables.emplace(index, sent->second[index]);
     }
     return variables;
   }
 
-  void Discover(uint64_t number, std::span<const Variable> roots,
-                const std::shared_ptr<Join>& join) const {
-    std::map<MessageName, std::vector<uint64_t>> fresh;
-    std::unique_lock lock(context->mutex);
-    if (!pass->sources.contains(number)) ++pass->unfinished;
-    Pass::Source& source = pass->sources[number];
-    for (const Leaf& leaf : pass->local->Reach(roots)) {
-      if (!source.leaves.emplace(leaf.key, leaf).second || !leaf.port) continue;
-      if (leaf.port->context != context->id) {
-        throw Error(PLAIT_ERROR_INVALID,
-                    "the loss depends on a tensor that was received in another autograd context; "
-                    "detach it");
-      }
-      const MessageName name(leaf.port->worker, leaf.port->message);
-      Pass::Received& received = pass->received[name];
-      if (source.reaches.insert(name).second) ++received.sources;
-      if (received.gradients.emplace(leaf.port->index, nullptr).second) {
-        fresh[name].push_back(leaf.port->index);
-      }
-    }
-    lock.unlock();
-    for (auto& [name, numbers] : fresh) {
+  void Discover(std::optional<uint64_t> message, const std::map<uint64_t, Variable>& roots,
+                const Join& join) const {
+    for (auto& [name, numbers] : pass->Mark(worker.engine(), message, roots)) {
       numbers.insert(numbers.begin(), {pass->id, name.second});
       Ask(name.first, {Kind::kDiscover, std::move(numbers)}, {}, join);
     }
-  }
-
-  Pass::Source Take(uint64_t number, bool retains) const {
-    decltype(context->sent)::node_type freed;
-    const std::lock_guard lock(context->mutex);
-    auto source = pass->sources.extract(number);
-    if (!source) throw Error(PLAIT_ERROR_INVALID, "a gradient came that nothing awaited");
-    if (!retains) freed = context->sent.extract(number);
-    return std::move(source.mapped());
-  }
-
-  void Run(uint64_t number, std::span<const Variable> roots, std::span<const Variable> seeds,
-           bool retains, const std::shared_ptr<Join>& join) const {
-    const Pass::Source source = Take(number, retains);
-    std::vector<Leaf> leaves;
-    for (const auto& [key, leaf] : source.leaves) leaves.push_back(leaf);
-    std::vector<Variable> gradients(leaves.size());
-    if (!roots.empty() && !leaves.empty()) gradients = pass->local->Backward(roots, seeds, leaves);
-
-    std::map<MessageName, Pass::Received> complete;
-    std::unique_lock lock(context->mutex);
-    for (size_t i = 0; i < leaves.size(); ++i) {
-      if (gradients.at(i)) Accumulate(leaves[i], std::move(gradients[i]));
-    }
-    for (const MessageName& name : source.reaches) {
-      if (--pass->received.at(name).sources == 0) complete.insert(pass->received.extract(name));
-    }
-    const bool is_last = --pass->unfinished == 0;
-    lock.unlock();
-    for (const auto& [name, received] : complete) Return(name, received, retains, join);
-    if (is_last) Finish();
-  }
-
-  void Accumulate(const Leaf& leaf, Variable gradient) const {
-    Variable& sum = leaf.port ? pass->received.at({leaf.port->worker, leaf.port->message})
-                                    .gradients.at(leaf.port->index)
-                              : context->gradients.try_emplace(leaf.key, Gradient{leaf.variable})
-                                    .first->second.gradient;
-    sum = worker.engine().Add(sum, std::move(gradient));
-  }
-
-  void Return(const MessageName& name, const Pass::Received& received, bool retains,
-              const std::shared_ptr<Join>& join) const {
-    Frame frame{Kind::kGradient, {pass->id, name.second, retains ? 1U : 0U}};
-    Message message;
-    for (const auto& [index, gradient] : received.gradients) {
-      if (!gradient) continue;
-      frame.numbers.push_back(index);
-      message.tensors.push_back(worker.engine().Export(gradient));
-    }
-    Ask(name.first, std::move(frame), std::move(message), join);
-  }
-
-  // Without the lock, since it may wait for other workers.
-  void Finish() const {
-    worker.scheduler.Yield();
-    std::unique_lock lock(context->mutex);
-    const Gradients before = context->gradients;
-    context->passes.erase(pass->id);
-    lock.unlock();
-    Gradients after = before;
-    pass->local->Finish(after);
-    lock.lock();
-    for (const auto& [key, entry] : after) {
-      const auto old = before.find(key);
-      if (old == before.end() || old->second.gradient != entry.gradient) {
-        context->gradients[key] = entry;
-      }
-    }
-    lock.unlock();
-  }
-
-  std::vector<Scheduler::Job> TakeMail(bool stays) const {
-    const std::lock_guard lock(context->mutex);
-    pass->has_root = stays;
-    pass->has_mail = false;
-    return std::exchange(pass->inbox, {});
-  }
-
-  // Starts a wave, and returns when it is over.
-  void Lead(const std::function<void(const std::shared_ptr<Join>&)>& start) const {
-    struct End {
-      Outcome error;
-      std::atomic<bool> is_known = false;
-    };
-    const auto outcome = std::make_shared<End>();
-    auto join =
-        std::make_shared<Join>([outcome, weak = worker.weak_from_this()](const Outcome& error) {
-          outcome->error = error;
-          outcome->is_known = true;
-          if (const std::shared_ptr<Worker> alive = weak.lock()) alive->scheduler.Wake();
-        });
-    const std::shared_ptr<void> leave(nullptr, [this](void* /*unused*/) {
-      for (Scheduler::Job& job : TakeMail(false)) {
-        worker.scheduler.Submit(Lane::kSystem, 0, std::move(job));
-      }
-    });
-    TakeMail(true);
-    start(join);
-    join.reset();
-    while (!outcome->is_known) {
-      worker.scheduler.Await([&] { return outcome->is_known || pass->has_mail; }, kNever);
-      for (Scheduler::Job& job : TakeMail(true)) std::exchange(job, nullptr)();
-    }
-    if (outcome->error) throw outcome->error->ToError();
   }
 
   Worker& worker;
@@ -247,50 +95,199 @@ struct Part {
   std::shared_ptr<Pass> pass;
 };
 
+// Runs the engine over what was marked on this worker, and carries its gradients in and out.
+class Execution final : Boundary {
+ public:
+  Execution(const Participant& participant, Marks& marks, bool retains, const Join& join)
+      : participant_(participant),
+        worker_(participant.worker),
+        context_(*participant.context),
+        pass_(*participant.pass),
+        marks_(marks),
+        retains_(retains),
+        join_(join) {}
+
+  void Run(std::span<const Variable> losses) {
+    std::vector<std::vector<Variable>> sent;
+    for (const auto& [message, variables] : marks_.sent) {
+      awaited_.emplace(message, sent.size());
+      sent.emplace_back();
+      for (const auto& [index, variable] : variables) sent.back().push_back(variable);
+    }
+    // The program's own backward functions may block, or make calls.
+    worker_.scheduler.Yield();
+    const ContextScope scope(context_.id);
+    marks_.local->Run(losses, sent, retains_, *this);
+    Finish();
+  }
+
+  // What Options::while_waiting threw, if anything.
+  std::exception_ptr interruption() const { return interruption_; }
+
+ private:
+  Arrival Await() override {
+    const Frame frame = NextGradients();
+    const auto awaited = awaited_.extract(frame.numbers[1]);
+    if (!awaited) throw Error(PLAIT_ERROR_INVALID, "a gradient came that nothing awaited");
+    std::map<uint64_t, Variable> given;
+    for (size_t i = 0; i < frame.tensors.size(); ++i) {
+      given.emplace(frame.numbers[3 + i], worker_.engine().Import(frame.tensors[i]));
+    }
+    Arrival arrival{awaited.mapped(), {}};
+    for (const auto& [index, variable] : marks_.sent.at(awaited.key())) {
+      arrival.gradients.push_back(std::move(given[index]));
+    }
+    return arrival;
+  }
+
+  // A death elsewhere fails some request, and so the pass. Only the root's has nobody to notice.
+  Frame NextGradients() {
+    const int32_t root = CreatorOf(pass_.id);
+    try {
+      worker_.scheduler.Await(
+          [&] { return pass_.has_news() || context_.has_ended || worker_.is_lost(root); }, kNever);
+    } catch (...) {
+      interruption_ = std::current_exception();
+      throw Error(PLAIT_ERROR_ABORTED, "the backward pass was interrupted");
+    }
+    if (std::optional<Frame> frame = pass_.TakeGradients()) return std::move(*frame);
+    if (!worker_.is_lost(root)) {
+      throw Error(PLAIT_ERROR_ABORTED, "the autograd context ended during its backward pass");
+    }
+    throw Error(PLAIT_ERROR_PEER_LOST,
+                worker_.NameOf(root) + " stopped, or was lost, during its backward pass");
+  }
+
+  // A message's gradients go back together.
+  void Return(const Port& port, Variable gradient) override {
+    if (port.message == kConstantMessage) return;
+    const MessageName name(port.worker, port.message);
+    returned_[name].emplace(port.index, std::move(gradient));
+    if (--marks_.received.at(name) != 0) return;
+    Frame frame{Kind::kGradient, {pass_.id, port.message, retains_ ? 1U : 0U}};
+    Message message;
+    const auto complete = returned_.extract(name);
+    for (const auto& [index, each] : complete.mapped()) {
+      if (!each) continue;
+      frame.numbers.push_back(index);
+      message.tensors.push_back(worker_.engine().Export(each));
+      // Or an engine that adds to one gradient in place would change another.
+      message.tensors.back().shares_data = false;
+    }
+    participant_.Ask(port.worker, std::move(frame), std::move(message), join_);
+  }
+
+  void Accumulate(const void* key, const Variable& leaf, Variable gradient) override {
+    const std::lock_guard lock(context_.gradients_mutex);
+    const auto before = context_.gradients.find(key);
+    Variable sum = worker_.engine().Add(
+        leaf, before != context_.gradients.end() ? before->second.gradient : nullptr,
+        std::move(gradient));
+    context_.gradients[key] = {leaf, std::move(sum)};
+  }
+
+  // The engine may wait for other workers, so it works on a copy, without the lock.
+  void Finish() {
+    std::unique_lock lock(context_.gradients_mutex);
+    const Gradients before = context_.gradients;
+    lock.unlock();
+    Gradients after = before;
+    marks_.local->Finish(after);
+    lock.lock();
+    for (const auto& [key, entry] : after) {
+      const auto old = before.find(key);
+      if (old == before.end() || old->second.gradient != entry.gradient) {
+        context_.gradients[key] = entry;
+      }
+    }
+    lock.unlock();
+    const std::lock_guard passes_lock(context_.mutex);
+    context_.passes.erase(pass_.id);
+  }
+
+  const Participant& participant_;
+  Worker& worker_;
+  ContextState& context_;
+  Pass& pass_;
+  Marks& marks_;
+  const bool retains_;
+  const Join& join_;
+  std::map<uint64_t, size_t> awaited_;  // Each sent message's place in the engine's list.
+  std::map<MessageName, std::map<uint64_t, Variable>> returned_;
+  std::exception_ptr interruption_;
+};
+
+// Starts a wave from the root, and returns when it is over.
+void RunWave(const Participant& root, const std::function<void(const Join&)>& start) {
+  const auto is_over = std::make_shared<std::atomic<bool>>(false);
+  try {
+    start(Join(nullptr, [is_over, weak = root.worker.weak_from_this()](void* /*unused*/) {
+      *is_over = true;
+      if (const std::shared_ptr<Worker> alive = weak.lock()) alive->scheduler.Wake();
+    }));
+    root.worker.scheduler.Await([&] { return is_over->load(); }, kNever);
+  } catch (...) {
+    FailEverywhere(root.worker, *root.pass,
+                   {PLAIT_ERROR_ABORTED, "", "the backward pass was interrupted"});
+    throw;
+  }
+  if (const std::optional<Failure> failure = root.pass->failure()) throw failure->ToError();
+}
+
 }  // namespace
 
 void Backward(Worker& worker, uint64_t context, const std::vector<Variable>& losses,
               bool retain_graph) {
   static std::atomic<uint64_t> passes = 0;
-  const Part part(worker, context, MakeId(worker.self, ++passes));
-  part.Lead([&](const auto& join) { part.Discover(kLosses, losses, join); });
-  part.Lead([&](const auto& join) { part.Run(kLosses, losses, {}, retain_graph, join); });
+  const Participant root(worker, context, MakeId(worker.self, ++passes));
+  std::map<uint64_t, Variable> numbered;
+  for (const Variable& loss : losses) numbered.emplace(numbered.size(), loss);
+  RunWave(root, [&](const Join& join) {
+    root.Attempt([&] { root.Discover(std::nullopt, numbered, join); });
+  });
+  RunWave(root, [&](const Join& join) {
+    const std::unique_ptr<Marks> marks = root.pass->Start();
+    Execution execution(root, *marks, retain_graph, join);
+    root.Attempt([&] { execution.Run(losses); });
+    if (execution.interruption()) std::rethrow_exception(execution.interruption());
+  });
 }
 
 void OnDiscover(Worker& worker, const Frame& frame, const std::shared_ptr<Replier>& replier) {
-  const Part part(worker, frame.context, frame.numbers[0]);
+  const Participant participant(worker, frame.context, frame.numbers[0]);
   const uint64_t message = frame.numbers[1];
-  const std::shared_ptr<Join> join = JoinFor(replier);
-  join->Run([&] {
-    part.Discover(message, part.Sent(message, std::span(frame.numbers).subspan(2)), join);
+  const Join join = JoinFor(participant.pass, replier);
+  participant.Attempt([&] {
+    participant.Discover(message, participant.Sent(message, std::span(frame.numbers).subspan(2)),
+                         join);
   });
 }
 
 void OnGradient(Worker& worker, Frame frame, const std::shared_ptr<Replier>& replier) {
-  const Part part(worker, frame.context, frame.numbers[0]);
   if (frame.numbers.size() != 3 + frame.tensors.size()) {
     throw Error(PLAIT_ERROR_INVALID, "a gradient is missing");
   }
-  Scheduler::Job job = [part, replier, frame = std::move(frame)] {
-    const std::shared_ptr<Join> join = JoinFor(replier);
-    join->Run([&] {
-      const uint64_t message = frame.numbers[1];
-      std::vector<Variable> seeds;
-      for (const Tensor& tensor : frame.tensors) {
-        seeds.push_back(part.worker.engine().Import(tensor));
-      }
-      part.Run(message, part.Sent(message, std::span(frame.numbers).subspan(3)), seeds,
-               frame.numbers[2] != 0, join);
-    });
-  };
-  std::unique_lock lock(part.context->mutex);
-  if (part.pass->has_root) {
-    part.pass->inbox.push_back(std::move(job));
-    part.pass->has_mail = true;
-    return;
+  const Participant participant(worker, frame.context, frame.numbers[0]);
+  const Join join = JoinFor(participant.pass, replier);
+  const bool retains = frame.numbers[2] != 0;
+  participant.Attempt([&] {
+    std::shared_ptr<Marks> marks = participant.pass->Start();
+    participant.pass->PutGradients(std::move(frame));
+    if (!marks) return;
+    // The job keeps its thread while it waits for gradients. A depth of its own keeps it from
+    // queueing behind other passes, which could be waiting for it by way of another worker.
+    worker.scheduler.Submit(
+        Lane::kSystem, participant.pass->id,
+        [participant, marks = std::move(marks), retains, join] {
+          participant.Attempt([&] { Execution(participant, *marks, retains, join).Run({}); });
+        });
+  });
+}
+
+void OnAbort(Worker& worker, const Frame& frame) {
+  if (const std::shared_ptr<ContextState> context = worker.contexts.TryFind(frame.context)) {
+    FailHere(worker, *FindOrAddPass(*context, frame.numbers[1]), Failure::In(frame));
   }
-  lock.unlock();
-  worker.scheduler.Submit(Lane::kSystem, 0, std::move(job));
 }
 
 }  // namespace plait::rpc::detail

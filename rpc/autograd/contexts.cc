@@ -47,6 +47,7 @@ void Contexts::Apply(std::unique_lock<std::mutex>& lock, int32_t creator, bool t
        each != live_.end() && CreatorOf(each->first) == creator;) {
     const auto entry = each++;
     if (!snapshot.Ends(entry->first)) continue;
+    entry->second->has_ended = true;
     told.merge(entry->second->told);
     ended.push_back(std::move(live_.extract(entry).mapped()));
   }
@@ -58,7 +59,10 @@ void Contexts::Apply(std::unique_lock<std::mutex>& lock, int32_t creator, bool t
         tells_all || peer == creator || peer == worker_.self || worker_.is_lost(creator);
     if (!knows) worker_.Tell(peer, frame);
   }
-  if (!ended.empty()) worker_.Discard(std::make_shared<decltype(ended)>(std::move(ended)));
+  if (ended.empty()) return;
+  // A backward pass may be waiting in one of them.
+  worker_.scheduler.Wake();
+  worker_.Discard(std::make_shared<decltype(ended)>(std::move(ended)));
 }
 
 void Contexts::OnRelease(const std::vector<uint64_t>& numbers) {
@@ -80,9 +84,14 @@ void Contexts::Lose(int32_t peer) {
   if (created_ != 0) Apply(lock, worker_.self, true);
 }
 
-std::shared_ptr<ContextState> Contexts::Find(uint64_t id) const {
+std::shared_ptr<ContextState> Contexts::TryFind(uint64_t id) const {
   const std::lock_guard lock(mutex_);
-  if (const auto found = live_.find(id); found != live_.end()) return found->second;
+  const auto found = live_.find(id);
+  return found != live_.end() ? found->second : nullptr;
+}
+
+std::shared_ptr<ContextState> Contexts::Find(uint64_t id) const {
+  if (std::shared_ptr<ContextState> context = TryFind(id)) return context;
   throw Error(PLAIT_ERROR_NOT_FOUND, "autograd context " + std::to_string(id) +
                                          " has ended, or never reached " +
                                          worker_.NameOf(worker_.self));
@@ -103,9 +112,10 @@ void Contexts::Depart(int32_t receiver, Frame& frame) {
   std::vector<Variable> variables;
   for (const Tensor& tensor : frame.tensors) {
     if (tensor.variable) frame.tracked.push_back(variables.size());
-    variables.push_back(tensor.variable);
+    variables.push_back(tensor.variable ? worker_.engine().Send(tensor.variable) : nullptr);
   }
-  if (frame.tracked.empty()) return;
+  frame.message = kConstantMessage;
+  if (frame.tracked.empty() || frame.is_constant != 0) return;
   const std::lock_guard recording(context->mutex);
   frame.message = ++context->next_number;
   context->sent.emplace(frame.message, std::move(variables));

@@ -5,6 +5,7 @@
 // cannot revive a context. Once any worker is lost, and so perhaps a link, snapshots go to all.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
@@ -14,18 +15,28 @@
 
 namespace plait::rpc::detail {
 
-struct Pass;
+class Pass;
+
+// In place of a message's number, for the arguments of a call that no gradient passes through. As in
+// PyTorch, they still arrive as tensors with a history, which the callee may change in place.
+constexpr uint64_t kConstantMessage = 0;
 
 struct ContextState {
   explicit ContextState(uint64_t name) : id(name) {}
 
   const uint64_t id;
   std::set<int32_t> told;  // Guarded by the table's lock.
+  std::atomic<bool> has_ended = false;
 
+  // Guards the next three.
   std::mutex mutex;
   uint64_t next_number = 0;
   std::map<uint64_t, std::vector<Variable>> sent;  // By message, and then by index.
+  // One that has failed stays, to give its cause to the requests that come late.
   std::map<uint64_t, std::shared_ptr<Pass>> passes;
+
+  // Guards `gradients`. The driver never takes it, so the engine may compute under it.
+  std::mutex gradients_mutex;
   Gradients gradients;
 };
 
@@ -50,6 +61,8 @@ class Contexts {
 
   uint64_t Create();
   void Release(uint64_t id);
+  // Null if it is not known here.
+  std::shared_ptr<ContextState> TryFind(uint64_t id) const;
   // Throws if it is not known here.
   std::shared_ptr<ContextState> Find(uint64_t id) const;
 

@@ -1,14 +1,15 @@
 load("//tools/rules:cc.bzl", "plait_cc_library")
 
-exports_files(
-    ["include/plait/libtorch/rpc.hpp"],
+filegroup(
+    name = "headers",
+    srcs = glob(["include/plait/libtorch/*"]),
     visibility = ["//:project"],
 )
 
-# Only a header, since it is compiled against the program's own libtorch.
+# Only headers, since they are compiled against the program's own libtorch.
 plait_cc_library(
     name = "libtorch",
-    hdrs = ["include/plait/libtorch/rpc.hpp"],
+    hdrs = [":headers"],
     includes = ["include"],
     visibility = ["//visibility:public"],
     deps = [

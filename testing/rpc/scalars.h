@@ -11,6 +11,8 @@ struct ScalarNode {
   double value = 0;
   std::vector<std::shared_ptr<ScalarNode>> factors{};
   std::optional<rpc::Port> port{};
+  std::function<void()> in_backward{};  // Runs once the node has its whole gradient.
+  bool is_freed = false;
 };
 using Scalar = std::shared_ptr<ScalarNode>;
 
@@ -32,38 +34,52 @@ inline Scalar Unpack(const rpc::Tensor& tensor) {
 
 class ScalarPass final : public rpc::LocalPass {
  public:
-  std::vector<rpc::Leaf> Reach(std::span<const rpc::Variable> roots) override {
-    std::vector<rpc::Leaf> leaves;
-    for (const rpc::Variable& root : roots) {
-      Spread(ScalarOf(root), 1,
-             [&](const Scalar& leaf, double) { leaves.push_back({leaf.get(), leaf, leaf->port}); });
-    }
-    return leaves;
+  std::vector<rpc::Port> Reach(std::span<const rpc::Variable> roots) override {
+    std::vector<rpc::Port> ports;
+    for (const rpc::Variable& root : roots) CountUse(ScalarOf(root), ports);
+    return ports;
   }
 
-  std::vector<rpc::Variable> Backward(std::span<const rpc::Variable> roots,
-                                      std::span<const rpc::Variable> seeds,
-                                      std::span<const rpc::Leaf> leaves) override {
-    std::map<const void*, double> sums;
-    for (size_t i = 0; i < roots.size(); ++i) {
-      Spread(ScalarOf(roots[i]), seeds.empty() ? 1 : ScalarOf(seeds[i])->value,
-             [&](const Scalar& leaf, double gradient) { sums[leaf.get()] += gradient; });
+  void Run(std::span<const rpc::Variable> losses, std::span<const std::vector<rpc::Variable>> sent,
+           bool retain_graph, rpc::Boundary& boundary) override {
+    retains_ = retain_graph;
+    for (const rpc::Variable& loss : losses) Give(ScalarOf(loss), 1, boundary);
+    for (size_t left = sent.size(); left != 0; --left) {
+      const auto [message, gradients] = boundary.Await();
+      for (size_t i = 0; i < gradients.size(); ++i) {
+        Give(ScalarOf(sent[message][i]), ScalarOf(gradients[i])->value, boundary);
+      }
     }
-    std::vector<rpc::Variable> gradients;
-    for (const rpc::Leaf& leaf : leaves) {
-      gradients.push_back(sums.contains(leaf.key) ? Number(sums[leaf.key]) : nullptr);
-    }
-    return gradients;
   }
 
  private:
-  static void Spread(const Scalar& node, double gradient,
-                     const std::function<void(const Scalar&, double)>& at_leaf) {
-    if (node->factors.empty()) return at_leaf(node, gradient);
+  struct Sum {
+    int missing = 0;  // The uses whose gradients have yet to come.
+    double gradient = 0;
+  };
+
+  void CountUse(const Scalar& node, std::vector<rpc::Port>& ports) {
+    if (sums_[node].missing++ != 0) return;
+    if (node->port) ports.push_back(*node->port);
+    for (const Scalar& factor : node->factors) CountUse(factor, ports);
+  }
+
+  void Give(const Scalar& node, double gradient, rpc::Boundary& boundary) {
+    Sum& sum = sums_.at(node);
+    sum.gradient += gradient;
+    if (--sum.missing != 0) return;
+    if (node->in_backward) node->in_backward();
+    if (node->port) return boundary.Return(*node->port, Number(sum.gradient));
+    if (node->factors.empty()) return boundary.Accumulate(node.get(), node, Number(sum.gradient));
+    if (node->is_freed) throw Error(PLAIT_ERROR_INVALID, "the graph is freed; use retain_graph");
+    if (!retains_) node->is_freed = true;
     for (const int side : {0, 1}) {
-      Spread(node->factors[side], gradient * node->factors[1 - side]->value, at_leaf);
+      Give(node->factors[side], sum.gradient * node->factors[1 - side]->value, boundary);
     }
   }
+
+  std::map<Scalar, Sum> sums_;
+  bool retains_ = false;
 };
 
 class ScalarEngine final : public rpc::Engine {
@@ -74,7 +90,7 @@ class ScalarEngine final : public rpc::Engine {
     received->port = port;
     return received;
   }
-  rpc::Variable Add(const rpc::Variable& sum, rpc::Variable more) override {
+  rpc::Variable Add(const rpc::Variable& /*leaf*/, const rpc::Variable& sum, rpc::Variable more) override {
     return Number((sum ? ScalarOf(sum)->value : 0) + ScalarOf(more)->value);
   }
   rpc::Tensor Export(const rpc::Variable& gradient) override {

@@ -1,7 +1,7 @@
 """Calls between named workers, in place of torch.distributed.rpc."""
 
 from plait.rpc import functions
-from plait.rpc._agent import Counts, WorkerInfo, counts, get_worker_info, shutdown
+from plait.rpc._agent import Counts, WorkerInfo, counts, get_rpc_timeout, get_worker_info, shutdown
 from plait.rpc._calls import rpc_async, rpc_sync
 from plait.rpc._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 from plait.rpc._references import RRef, remote
@@ -17,6 +17,7 @@ __all__ = [
     "WorkerInfo",
     "counts",
     "functions",
+    "get_rpc_timeout",
     "get_worker_info",
     "init_rpc",
     "is_available",

@@ -32,8 +32,11 @@ class Counts:
 
 
 class Agent:
-    def __init__(self, inner: "native.Agent", rank: int, decoder: "Decoder") -> None:
+    def __init__(
+        self, inner: "native.Agent", rank: int, decoder: "Decoder", timeout: float
+    ) -> None:
         self.inner = inner
+        self.timeout = timeout
         self.decoder = decoder
         self.workers = [WorkerInfo(name, number) for number, name in enumerate(inner.names())]
         self.own = self.workers[rank]
@@ -75,6 +78,11 @@ def call_timeout(seconds: float) -> int | None:
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
     agent = current()
     return agent.own if worker_name is None else agent.workers[agent.number_of(worker_name)]
+
+
+def get_rpc_timeout() -> float:
+    """In seconds, for the calls that give none."""
+    return current().timeout
 
 
 def counts() -> Counts:

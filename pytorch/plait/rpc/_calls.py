@@ -1,6 +1,8 @@
 """Making calls, and serving them."""
 
 import copy
+import functools
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -43,8 +45,8 @@ def _copy_of(error: Exception) -> Exception:
         return bare
 
 
-def _raise_copy(error: Any) -> None:
-    raise _copy_of(error)
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 class Future(torch.futures.Future[Any]):
@@ -63,15 +65,18 @@ class Future(torch.futures.Future[Any]):
         try:
             result = result_of(*self._source.pop())
         except Exception as error:
-            # Frames that it held would keep this future, where the collector cannot see.
-            result = _copy_of(error)
-            self._set_unwrap_func(_raise_copy)
+            self._fail(error)
         except BaseException:
             # The answer is gone, and a later wait must not hang.
-            self._set_unwrap_func(_raise_copy)
-            self.set_result(RuntimeError("reading this call's answer was interrupted"))
+            self._fail(RuntimeError("reading this call's answer was interrupted"))
             raise
-        self.set_result(result)
+        else:
+            self.set_result(result)
+
+    def _fail(self, error: Exception) -> None:
+        # Frames that `error` holds would keep this future, where the collector cannot see.
+        make = functools.partial(_copy_of, _copy_of(error))
+        native.fail_future(self, _printable(repr(error)), make)
 
     def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future[Any]:
         self._has_callbacks = True
@@ -132,7 +137,11 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
 def _fail(reply: "native.Reply", error: BaseException) -> None:
     text = f"{error!r}\n{''.join(traceback.format_exception(error))}"
     kind = f"{type(error).__module__} {type(error).__qualname__}"
-    reply.fail(kind, text.encode(errors="backslashreplace").decode())
+    try:
+        # As in PyTorch. The caller may never ask for the result.
+        print(f"A remote call failed on this worker: {_printable(text)}", file=sys.stderr)
+    finally:
+        reply.fail(kind, _printable(text))
 
 
 def _answer_when_done(future: Any, reply: "native.Reply") -> None:

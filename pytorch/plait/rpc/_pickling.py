@@ -49,8 +49,15 @@ def _named(module: str, name: str) -> NoReturn:
 
 
 @trusted
-def _parameter(tensor: torch.Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor.detach(), tensor.requires_grad)
+def _parameter(data: torch.Tensor, requires_grad: bool, attributes: dict[str, Any]) -> nn.Parameter:
+    parameter = nn.Parameter(data, requires_grad)
+    vars(parameter).update(attributes)
+    return parameter
+
+
+def _travels_beside(tensor: torch.Tensor) -> bool:
+    """The other kinds are pickled."""
+    return not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn)
 
 
 def _name_of(thing: Any) -> _Name:
@@ -69,12 +76,10 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType:
             return NotImplemented
-        if (kind is torch.Tensor or kind is nn.Parameter) and value.layout is torch.strided:
-            if value.is_quantized or value.is_nested:
-                return NotImplemented
+        if (kind is torch.Tensor or kind is nn.Parameter) and _travels_beside(value):
             # Within a context, a parameter's gradient must come back to it.
-            if kind is nn.Parameter and not (value.requires_grad and native.current_context()):
-                return _parameter, (value.detach().requires_grad_(value.requires_grad),)
+            if kind is nn.Parameter and not (value.requires_grad and native.is_recording()):
+                return _parameter, (value.detach(), value.requires_grad, vars(value))
             self.tensors.append(value)
             return _tensor, (len(self.tensors) - 1,)
         if kind is types.BuiltinFunctionType and value.__module__ == "torch":
@@ -82,7 +87,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Reference):
             self.refs.append(value._inner)
             return _reference, (len(self.refs) - 1,)
-        if isinstance(value, torch.Tensor) and value.requires_grad and native.current_context():
+        if isinstance(value, torch.Tensor) and value.requires_grad and native.is_recording():
             raise TypeError(f"RPC cannot carry the gradient of a {value.type()} {kind.__name__}")
         if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule):
             raise NotImplementedError("plait.rpc does not take TorchScript")

@@ -14,6 +14,8 @@ _T = TypeVar("_T")
 class RRef(Reference, Generic[_T]):
     """The value lives until no worker has a reference to it. `RRef(value)` keeps it here."""
 
+    _known_methods: frozenset[str] = frozenset()
+
     def __init__(self, value: _T, type_hint: object = None) -> None:
         self._inner = current().inner.own(value)
 
@@ -90,9 +92,22 @@ class _Proxy:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         ref, call, timeout = self.__parts
-        return lambda *args, **kwargs: call(
-            ref.owner(), _call_method, (ref, name, args, kwargs), timeout=timeout
-        )
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            # Nobody may ever fetch this result, so a misspelt name must fail now, as in PyTorch.
+            if call is remote and name not in ref._known_methods:
+                rpc_sync(ref.owner(), _check_method, (ref, name), timeout=timeout)
+                ref._known_methods |= {name}
+            return call(ref.owner(), _call_method, (ref, name, args, kwargs), timeout=timeout)
+
+        return method
+
+
+@trusted
+def _check_method(ref: RRef[Any], name: str) -> None:
+    value = ref.local_value()
+    current().decoder.check_method(value, name)
+    getattr(value, name)
 
 
 @trusted

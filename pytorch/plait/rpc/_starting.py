@@ -84,4 +84,4 @@ def init_rpc(
         inner = native.Agent(
             name, store, rank, world_size, settings, threads, timeout_ms, serve, encode
         )
-        _agent.running = _agent.Agent(inner, rank, decoder)
+        _agent.running = _agent.Agent(inner, rank, decoder, float(options.rpc_timeout))

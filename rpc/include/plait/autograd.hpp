@@ -20,30 +20,43 @@ struct Port {
   uint64_t index;
 };
 
-// Where a worker's graph ends: at a parameter or, if it has a port, at a received tensor.
-struct Leaf {
-  const void* key;  // The same whenever it is reached.
-  Variable variable;
-  std::optional<Port> port{};
-};
-
 struct Gradient {
   Variable leaf;
   Variable gradient;
 };
-using Gradients = std::map<const void*, Gradient>;  // By the leaf's key.
+using Gradients = std::map<const void*, Gradient>;  // By a key that the engine gives each leaf.
 
-// The local parts of one backward pass on one worker.
+// What lies around one worker's part of a backward pass. Any call may throw to end the pass.
+class Boundary {
+ public:
+  struct Arrival {
+    size_t message;                   // Its place in the `sent` of LocalPass::Run.
+    std::vector<Variable> gradients;  // One for each of its variables there, or null.
+  };
+
+  // Waits for the gradients of any sent message. Call it once for each message, and only when
+  // nothing else can run, since another worker may be waiting for a Return.
+  virtual Arrival Await() = 0;
+  // Gives the whole gradient of a received tensor, or null. Call it once for each port reached.
+  virtual void Return(const Port& port, Variable gradient) = 0;
+  // Adds to a leaf's gradient in the context.
+  virtual void Accumulate(const void* key, const Variable& leaf, Variable gradient) = 0;
+
+ protected:
+  ~Boundary() = default;
+};
+
+// One worker's part of one backward pass. Its methods are called in this order, one at a time.
 class LocalPass {
  public:
   virtual ~LocalPass() = default;
-  // Must not block, or run the program's code.
-  virtual std::vector<Leaf> Reach(std::span<const Variable> roots) = 0;
-  // Each leaf's gradient, or null. With no seeds, the roots are losses. It must leave the graph
-  // usable, and may run on several threads at once.
-  virtual std::vector<Variable> Backward(std::span<const Variable> roots,
-                                         std::span<const Variable> seeds,
-                                         std::span<const Leaf> leaves) = 0;
+  // The ports of the received tensors that `roots` depend on, except those that an earlier call
+  // returned. Must not block, or run the program's code.
+  virtual std::vector<Port> Reach(std::span<const Variable> roots) = 0;
+  // Runs each reached node once, when it has its whole gradient. `losses` and `sent`, which has a
+  // list for each message, together are the roots that Reach was given.
+  virtual void Run(std::span<const Variable> losses, std::span<const std::vector<Variable>> sent,
+                   bool retain_graph, Boundary& boundary) = 0;
   // This worker has all its gradients. It may block, and change them.
   virtual void Finish(Gradients& /*gradients*/) {}
 };
@@ -53,11 +66,15 @@ class Engine {
  public:
   virtual ~Engine() = default;
   virtual std::unique_ptr<LocalPass> BeginPass() = 0;
+  // False where this thread has turned gradients off. No gradient then passes through its calls.
+  virtual bool IsRecording() { return true; }
+  // What the context keeps of a sent tensor's variable, until the context ends.
+  virtual Variable Send(const Variable& variable) { return variable; }
   // The variable of a received tensor. Must not block.
   virtual Variable Receive(const Tensor& tensor, const Port& port) = 0;
 
-  // These are for gradients. `sum` may be null, and must not be changed.
-  virtual Variable Add(const Variable& sum, Variable more) = 0;
+  // These are for gradients. `sum` may be null, and may be changed in place.
+  virtual Variable Add(const Variable& leaf, const Variable& sum, Variable more) = 0;
   virtual Tensor Export(const Variable& gradient) = 0;
   virtual Variable Import(const Tensor& tensor) = 0;
 };

@@ -40,6 +40,8 @@ struct Tensor {
   uint64_t bytes = 0;
   std::string form{};   // Its type and shape, in the framework's own words.
   Variable variable{};  // If set within a context, its gradient comes back.
+  // A message's tensors that set this and have the same memory also share memory on arrival.
+  bool shares_data = false;
 };
 
 // What a reference refers to.
@@ -57,7 +59,8 @@ class Ref {
   int32_t owner() const;
   uint64_t id() const;  // The same for every copy.
   bool is_owner() const;
-  bool is_confirmed() const;  // The owner has counted this copy.
+  // The owner has counted this copy. If the copy came in a message, it waits for the owner's answer.
+  bool is_confirmed() const;
   Future Fetch(Timeout timeout = {}) const;
   // On the owner. Waits until it exists.
   std::shared_ptr<const Value> LocalValue(Timeout timeout = {}) const;

@@ -1,0 +1,264 @@
+// One worker's part of a distributed backward pass, as a single run of libtorch's engine. So nodes,
+// hooks and checkpoints behave as in a local pass. Not for direct use: see plait/libtorch/rpc.hpp.
+//
+// Two kinds of node join the graph to other workers. A ReceivedNode, which runs as soon as it can,
+// returns a gradient. A CallbackNode, which runs when nothing else can, waits for gradients.
+#ifndef PLAIT_LIBTORCH_RPC_PASS_HPP_
+#define PLAIT_LIBTORCH_RPC_PASS_HPP_
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <unordered_set>
+
+#include "plait/autograd.hpp"
+#include "plait/libtorch/replica.hpp"
+
+namespace plait::libtorch::detail {
+
+// The edge is as it was when the tensor was sent, whatever is done to it in place afterwards.
+struct Variable {
+  at::Tensor tensor;
+  torch::autograd::Edge edge{};
+};
+
+inline const Variable& Unwrap(const rpc::Variable& variable) {
+  return *static_cast<const Variable*>(variable.get());
+}
+
+inline rpc::Variable InGraph(const at::Tensor& tensor) {
+  if (!tensor.requires_grad()) return nullptr;
+  return std::make_shared<Variable>(tensor, torch::autograd::impl::gradient_edge(tensor));
+}
+
+inline rpc::Variable Plain(at::Tensor tensor) {
+  return tensor.defined() ? std::make_shared<Variable>(std::move(tensor)) : nullptr;
+}
+
+// An edge to a new node. Which smart pointer holds a node depends on libtorch's version.
+template <typename Node, typename Pointer = decltype(torch::autograd::Edge::function),
+          typename... Arguments>
+torch::autograd::Edge EdgeToNew(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
+    return {Pointer(std::make_shared<Node>(std::forward<Arguments>(arguments)...)), 0};
+  } else {
+    return {Pointer(c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...)), 0};
+  }
+}
+
+// The engine runs only the nodes that lead to a gradient which it was asked for. So every pass asks
+// for this node's, and the nodes below lead to it. It never runs itself.
+struct SinkNode final : torch::autograd::Node {
+  SinkNode() { add_input_metadata(undefined_input()); }
+  std::string name() const override { return "RpcSink"; }
+  std::vector<at::Tensor> apply(std::vector<at::Tensor>&& /*gradients*/) override { return {}; }
+
+  static const torch::autograd::Edge& Shared() {
+    static const auto* const edge = new torch::autograd::Edge(EdgeToNew<SinkNode>());
+    return *edge;
+  }
+};
+
+// The pass that this thread's engine is running, if any.
+struct RunningPass {
+  rpc::Boundary* boundary = nullptr;
+  int graph_task = -1;  // A local pass that a backward function starts has another.
+};
+inline thread_local RunningPass running_pass;
+
+// Where a received tensor's history ends on this worker.
+struct ReceivedNode final : torch::autograd::Node {
+  ReceivedNode(const at::Tensor& tensor, const rpc::Port& from)
+      : Node(UINT64_MAX, {SinkNode::Shared()}), port(from) {
+    add_input_metadata(tensor);
+  }
+  std::string name() const override { return "ReceivedByRpc"; }
+  std::vector<at::Tensor> apply(std::vector<at::Tensor>&& gradients) override {
+    TORCH_CHECK(
+        running_pass.boundary != nullptr &&
+            running_pass.graph_task == torch::autograd::get_current_graph_task_id(),
+        "this gradient must go to another worker; use the backward pass of its autograd context");
+    running_pass.boundary->Return(port, Plain(std::move(gradients[0])));
+    return {at::Tensor()};
+  }
+
+  const rpc::Port port;
+};
+
+// Outputs what `produce` returns. Of the nodes that are ready, the engine runs the one
+// with the highest sequence number, and this has the lowest.
+struct CallbackNode final : torch::autograd::Node {
+  using Produce = std::function<std::vector<at::Tensor>(torch::autograd::edge_list& edges)>;
+
+  CallbackNode(const at::Tensor& seed, torch::autograd::edge_list edges, Produce function)
+      : Node(0, std::move(edges)), produce(std::move(function)) {
+    add_input_metadata(seed);
+  }
+  std::string name() const override { return "DistributedBackward"; }
+  std::vector<at::Tensor> apply(std::vector<at::Tensor>&& /*gradients*/) override {
+    return produce(next_edges());
+  }
+
+  const Produce produce;
+};
+
+class LocalPass final : public rpc::LocalPass {
+ public:
+  std::vector<rpc::Port> Reach(std::span<const rpc::Variable> roots) override {
+    std::vector<rpc::Port> ports;
+    std::vector<const torch::autograd::Edge*> stack;
+    for (const rpc::Variable& root : roots) stack.push_back(&Unwrap(root).edge);
+    while (!stack.empty()) {
+      const torch::autograd::Edge& edge = *stack.back();
+      stack.pop_back();
+      torch::autograd::Node* const node = edge.function.get();
+      if (node == nullptr || !seen_.insert(node).second) continue;
+      // A thread's first node has 0, and would tie with the nodes that wait.
+      if (node->sequence_nr() == 0) node->set_sequence_nr(1);
+      const bool is_leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node) != nullptr;
+      NoteHooks(*node, is_leaf);
+      if (is_leaf) leaves_.push_back(edge);
+      if (const auto* const received = dynamic_cast<ReceivedNode*>(node)) {
+        ports.push_back(received->port);
+        continue;
+      }
+      for (const torch::autograd::Edge& next : node->next_edges()) stack.push_back(&next);
+    }
+    return ports;
+  }
+
+  void Run(std::span<const rpc::Variable> losses, std::span<const std::vector<rpc::Variable>> sent,
+           bool retain_graph, rpc::Boundary& boundary) override {
+    const c10::InferenceMode ordinary(false);
+    const at::NoGradGuard no_grad;
+    // A device's thread could hand a node to this one while it is blocked. The first guard above
+    // undoes this too.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+    const auto restore = c10::make_scope_exit([outer = running_pass] { running_pass = outer; });
+    const at::Tensor seed = at::zeros({});
+
+    const torch::autograd::Edge start =
+        EdgeToNew<CallbackNode>(seed, EdgesOf(losses), [&](torch::autograd::edge_list&) {
+          running_pass = {&boundary, torch::autograd::get_current_graph_task_id()};
+          std::vector<at::Tensor> gradients;
+          for (const rpc::Variable& loss : losses) {
+            gradients.push_back(at::ones_like(Unwrap(loss).tensor));
+          }
+          gradients.resize(losses.size() + 1 + sent.size());
+          return gradients;
+        });
+    // Messages come in any order, so each of these nodes takes the edges of whichever is next. The
+    // engine counted each edge once when it began, and follows a node's edges only after its run.
+    const auto await = [&](torch::autograd::edge_list& edges) {
+      const rpc::Boundary::Arrival arrival = boundary.Await();
+      edges = EdgesOf(sent[arrival.message]);
+      std::vector<at::Tensor> gradients(edges.size());
+      for (size_t i = 0; i < arrival.gradients.size(); ++i) {
+        if (arrival.gradients[i]) gradients[i] = Unwrap(arrival.gradients[i]).tensor;
+      }
+      return gradients;
+    };
+    for (const std::vector<rpc::Variable>& message : sent) {
+      start.function->add_next_edge(EdgeToNew<CallbackNode>(seed, EdgesOf(message), await));
+    }
+    std::vector<at::Tensor> gradients = Execute(start, seed, retain_graph, leaves_);
+
+    if (!has_leaf_hooks_) return Accumulate(gradients, boundary);
+    // Hooks expect to be called by the engine, which also takes over a Python hook's exception.
+    Execute(EdgeToNew<CallbackNode>(seed, EdgesOf({}),
+                                    [&](torch::autograd::edge_list&) {
+                                      Accumulate(gradients, boundary);
+                                      return std::vector<at::Tensor>(1);
+                                    }),
+            seed, false, {});
+  }
+
+  void Finish(rpc::Gradients& gradients) override {
+    // Every rank's in the same order, whichever it met first.
+    std::ranges::sort(replicas_, {}, [](const auto& replica) { return replica->number(); });
+    for (const std::shared_ptr<Replica>& replica : replicas_) {
+      std::map<const void*, std::pair<at::Tensor, at::Tensor>> places;
+      replica->Average([&](const at::Tensor& parameter) -> at::Tensor& {
+        const void* const key = parameter.unsafeGetTensorImpl();
+        const auto own = gradients.find(key);
+        return places
+            .try_emplace(
+                key, parameter,
+                own != gradients.end() ? Unwrap(own->second.gradient).tensor : at::Tensor())
+            .first->second.second;
+      });
+      for (const auto& [key, place] : places) {
+        if (place.second.defined()) gradients[key] = {Plain(place.first), Plain(place.second)};
+      }
+    }
+  }
+
+ private:
+  // Followed by the sink's.
+  static torch::autograd::edge_list EdgesOf(std::span<const rpc::Variable> variables) {
+    torch::autograd::edge_list edges;
+    for (const rpc::Variable& variable : variables) edges.push_back(Unwrap(variable).edge);
+    edges.push_back(SinkNode::Shared());
+    return edges;
+  }
+
+  // Returns the gradients of `leaves`, whose `.grad` it leaves alone.
+  static std::vector<at::Tensor> Execute(const torch::autograd::Edge& root, const at::Tensor& seed,
+                                         bool retain_graph, torch::autograd::edge_list leaves) {
+    leaves.push_back(SinkNode::Shared());
+    // Not Python's override, which would leave a failure set on this thread for its next caller.
+    try {
+      return torch::autograd::Engine::get_default_engine().Engine::execute(
+          {root}, {seed}, retain_graph, false, false, leaves);
+    } catch (const c10::Error& error) {
+      throw std::runtime_error(error.what_without_backtrace());
+    }
+  }
+
+  // Stands in for the leaves' own nodes. Their hooks run as in PyTorch's distributed autograd.
+  void Accumulate(std::vector<at::Tensor>& gradients, rpc::Boundary& boundary) const {
+    for (size_t i = 0; i < leaves_.size(); ++i) {
+      auto& node = static_cast<torch::autograd::AccumulateGrad&>(*leaves_[i].function);
+      std::vector<at::Tensor> inputs(1);
+      inputs[0] = std::move(gradients[i]);
+      for (const auto& hook : node.pre_hooks()) inputs = (*hook)(inputs);
+      if (inputs[0].defined()) {
+        // With no other reference to it, the gradient need not be copied.
+        boundary.Accumulate(node.variable.unsafeGetTensorImpl(), Plain(node.variable),
+                            Plain(has_leaf_hooks_ ? inputs[0] : std::move(inputs[0])));
+      }
+      for (const auto& hook : node.post_hooks()) {
+        if (dynamic_cast<ReplicaHook*>(hook.get()) == nullptr) (*hook)({}, inputs);
+      }
+    }
+  }
+
+  void NoteHooks(const torch::autograd::Node& node, bool is_leaf) {
+    if (is_leaf && !node.pre_hooks().empty()) has_leaf_hooks_ = true;
+    for (const auto& hook : node.post_hooks()) {
+      if (const auto* const own = dynamic_cast<const ReplicaHook*>(hook.get())) {
+        const std::shared_ptr<Replica> replica = own->replica.lock();
+        if (replica && std::ranges::count(replicas_, replica) == 0) replicas_.push_back(replica);
+      } else if (is_leaf) {
+        if (dynamic_cast<torch::autograd::utils::LambdaPostHook*>(hook.get()) != nullptr) {
+          throw Error(PLAIT_ERROR_UNSUPPORTED,
+                      "a parameter has the hook that PyTorch's DistributedDataParallel sets, and "
+                      "its gradient would not be averaged; use Plait's");
+        }
+        has_leaf_hooks_ = true;
+      }
+    }
+  }
+
+  std::unordered_set<torch::autograd::Node*> seen_;
+  torch::autograd::edge_list leaves_;
+  bool has_leaf_hooks_ = false;  // Besides the tensors' own, which the engine runs.
+  std::vector<std::shared_ptr<Replica>> replicas_;
+};
+
+}  // namespace plait::libtorch::detail
+
+#endif  // PLAIT_LIBTORCH_RPC_PASS_HPP_
