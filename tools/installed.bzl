@@ -24,7 +24,7 @@ INSTALLED = SUITE | {
     "//plugins/ucx:libplait_ucx.so": "lib/plait/",
     "//rpc:archive": "lib/libplait_rpc.a",
     "//rpc:headers": "include/plait/",
-    "//rpc/libtorch:include/plait/libtorch/rpc.hpp": "include/plait/libtorch/",
+    "//rpc/libtorch:headers": "include/plait/libtorch/",
     "//tools:gpu_check": "libexec/plait/",
     "//tools/bench:bare_nccl": "libexec/plait/",
     "//tools/command": "bin/plait",
