@@ -261,6 +261,87 @@ TEST(Autograd, TwentyDiamondsSendEachGradientOnce) {
   });
 }
 
+// Passes `scalar` on along `route`, and returns what the last worker gives back: a power of it.
+Scalar Relayed(TestWorker& worker, const Scalar& scalar, int32_t first, const std::string& route) {
+  return Unpack(worker->Call(first, "relay", {route, {Pack(scalar)}}).Wait().tensors[0]);
+}
+
+TEST(Autograd, AFailureEndsThePassOnEveryWorkerAndSpoilsNoOther) {
+  OnWorkers(3, {}, [](TestWorker& worker, const Group& /*beside*/) {
+    const Context context(*worker);
+    const Scalar x = Number(1);
+    const Scalar middle = Relayed(worker, x, 1, {2});
+    const Scalar loss = Relayed(worker, middle, 2, {1});
+    // By now both other workers have started, and wait for more gradients.
+    middle->in_backward = [] { throw std::runtime_error("on purpose"); };
+    EXPECT_TRUE(FailsWith([&] { Context::Backward(*worker, context.id(), {loss}, true); },
+                          PLAIT_ERROR_SYSTEM, {"on purpose"}));
+    middle->in_backward = nullptr;
+    Context::Backward(*worker, context.id(), {loss});
+    EXPECT_EQ(ScalarOf(Context::GradientsOf(*worker, context.id()).at(x.get()).gradient)->value,
+              16);
+  });
+}
+
+// Worker 1 has started, and waits for a gradient that must come through `victim`. A worker that
+// went on waiting would never shut down.
+void LoseAWorkerDuringAPass(int victim) {
+  const Function die = [](const Message& /*given*/, const Reply& /*reply*/) { _exit(0); };
+  EXPECT_TRUE(RunRanks(4, [&](const GroupConfig& config) {
+    TestWorker worker(Group::Create(config), {{{"die", die}}});
+    if (config.rank == 0) {
+      const Context context(*worker);
+      const Scalar middle = Relayed(worker, Number(1), 1, {2, 3});
+      const Scalar loss = Relayed(worker, middle, 1, "");
+      middle->in_backward = [&] {
+        EXPECT_TRUE(
+            FailsWith([&] { worker->Call(victim, "die", {}).Wait(); }, PLAIT_ERROR_PEER_LOST));
+      };
+      EXPECT_TRUE(FailsWith([&] { Context::Backward(*worker, context.id(), {loss}); },
+                            PLAIT_ERROR_PEER_LOST, {"\"w2\""}));
+    }
+    worker->Shutdown();
+  }));
+}
+
+TEST(Autograd, APassEndsIfItsRootDies) { LoseAWorkerDuringAPass(0); }
+TEST(Autograd, APassEndsIfAWorkerInTheMiddleDies) { LoseAWorkerDuringAPass(2); }
+
+TEST(Autograd, MorePassesAtOnceThanADepthHasThreads) {
+  constexpr int kPasses = 80;
+  OnWorkers(2, {}, [](TestWorker& worker, const Group& /*beside*/) {
+    if (worker->self() != 0) return;
+    std::latch all_started(kPasses);
+    std::vector<std::jthread> threads;
+    for (int i = 0; i < kPasses; ++i) {
+      threads.emplace_back([&] {
+        const Context context(*worker);
+        const Scalar x = Number(1);
+        const Scalar middle = Relayed(worker, x, 1, "");
+        // Meanwhile, each pass has a thread waiting on the other worker.
+        middle->in_backward = [&] { all_started.arrive_and_wait(); };
+        Context::Backward(*worker, context.id(), {Relayed(worker, middle, 1, "")});
+        EXPECT_EQ(Context::GradientsOf(*worker, context.id()).size(), 1);
+      });
+    }
+  });
+}
+
+TEST(Agent, OnlyTensorsThatAskForItShareMemoryOnArrival) {
+  OnWorkers(1, {}, [](TestWorker& worker, const Group& /*beside*/) {
+    for (const uint64_t bytes : {8, 1 << 20}) {
+      const Tensor apart{{std::calloc(bytes, 1), std::free}, bytes};
+      const Tensor shared{.data = apart.data, .bytes = bytes, .shares_data = true};
+      const Future echo = worker->Call(0, "echo", {.tensors = {shared, apart, shared, apart}});
+      const std::vector<Tensor>& back = echo.Wait().tensors;
+      EXPECT_EQ(back[0].data, back[2].data);
+      EXPECT_EQ(back[2].bytes, bytes);
+      EXPECT_NE(back[0].data, back[1].data);
+      EXPECT_NE(back[1].data, back[3].data);
+    }
+  });
+}
+
 TEST(Agent, LongUseLeavesItsMemoryAsItWas) {
   OnWorkers(2, {}, [](TestWorker& worker, const Group& beside) {
     const auto heap_after = [&](int contexts) {

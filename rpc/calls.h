@@ -21,7 +21,9 @@ struct Failure {
   RemoteError ToError() const { return {status, kind, text}; }
   Frame ToFrame(Kind frame_kind) const;
   // With a text that says on which worker it happened.
-  Failure On(const std::string& worker) const { return {status, kind, "on " + worker + ": " + text}; }
+  Failure On(const std::string& worker) const {
+    return {status, kind, "on " + worker + ": " + text};
+  }
 
   plait_status status;
   std::string kind;

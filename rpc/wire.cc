@@ -161,7 +161,8 @@ Frame Decode(Packet packet, int32_t workers) {
   const uint64_t kind = reader.Number();
   Require(kind < kFewestNumbers.size(), "an unknown kind");
   Frame frame{static_cast<Kind>(kind)};
-  for (uint64_t* field : {&frame.call, &frame.depth, &frame.context, &frame.message, &frame.is_constant, &frame.pin}) {
+  for (uint64_t* field : {&frame.call, &frame.depth, &frame.context, &frame.message,
+                          &frame.is_constant, &frame.pin}) {
     *field = reader.Number();
   }
   Require(CreatorOf(frame.context) < workers, "a context of no worker");

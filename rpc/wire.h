@@ -60,10 +60,10 @@ struct Frame {
   uint64_t call = 0;
   uint64_t depth = 0;  // How many calls it is nested in.
   uint64_t context = 0;
-  uint64_t message = 0;  // Names it within the context, if a gradient may come back.
+  uint64_t message = 0;      // Names it within the context, if a gradient may come back.
   uint64_t is_constant = 0;  // No gradient passes through this call, or through its reply.
-  uint64_t pin = 0;      // The sender keeps the references until this is returned.
-  std::string name{};    // Of the function, or of the kind of failure.
+  uint64_t pin = 0;          // The sender keeps the references until this is returned.
+  std::string name{};        // Of the function, or of the kind of failure.
   std::string bytes{};
   std::vector<Tensor> tensors{};
   std::vector<uint64_t> tracked{};  // The indices of the tensors that have variables.

@@ -214,7 +214,8 @@ void BindRpc(py::module_& module) {
   using Self = PythonAgent;
   remote_error = PyErr_NewException("plait._C.RemoteError", PyExc_RuntimeError, nullptr);
   module.attr("RemoteError") = py::handle(remote_error);
-  module.def("is_recording", [] { return rpc::Context::Current() != 0 && libtorch::IsRecording(); });
+  module.def("is_recording",
+             [] { return rpc::Context::Current() != 0 && libtorch::IsRecording(); });
   module.def("fail_future", Locked(FailFuture));
   BindHandles(module);
   py::class_<Self>(module, "Agent")

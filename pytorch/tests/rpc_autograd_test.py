@@ -1,7 +1,9 @@
 """plait.autograd, plait.optim and plait.nn."""
 
 import copy
-import random
+import itertools
+import os
+import signal
 import threading
 import unittest
 from concurrent import futures
@@ -10,6 +12,8 @@ import torch
 import torch.distributed as dist
 from ranks import import_before_forking
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 from workers import WorkersTest, on_workers
 
 import plait
@@ -17,35 +21,79 @@ from plait import autograd, rpc
 from plait.nn import RemoteModule
 from plait.optim import DistributedOptimizer
 
-# Each worker has a copy, and uses its own entry.
-WEIGHTS = [
-    torch.full((3,), 0.5 + rank / 7, dtype=torch.double, requires_grad=True) for rank in range(4)
-]
+# Each worker has a copy, and uses its own.
+WEIGHT = torch.full((1,), 10.0, requires_grad=True)
 
 
-def program(seed, depth, here, size, is_remote, *values):
-    """A random graph. Unless `is_remote`, its calls are local."""
-    choices = random.Random(seed)
-    values = [*values, WEIGHTS[here]]
-    for _ in range(choices.randint(1, 5)):
-        left, right = choices.choice(values), choices.choice(values)
-        kind, there = choices.randrange(6 if depth else 3), choices.randrange(size)
-        call = (choices.random(), depth - 1, there, size, is_remote, left, right)
-        if kind < 3:
-            values.append(
-                [torch.mul, torch.add, lambda a, b: a.sin() + b.detach()][kind](left, right)
-            )
-        elif not is_remote:
-            values += program(*call)
-        elif kind == 3:
-            values += rpc.remote(there, program, call).to_here()
-        else:
-            values += rpc.rpc_async(there, program, call).wait()
-    return choices.choices(values, k=2) + [values[-1].tanh()]
+def weighted(tensor):
+    return tensor * WEIGHT
 
 
-def gradient_here(context):
-    return autograd.get_gradients(context).get(WEIGHTS[rpc.get_worker_info().id])
+def weights_gradient(context):
+    return autograd.get_gradients(context).get(WEIGHT)
+
+
+@rpc.functions.async_execution
+def weighted_and_answered_without_gradients(tensor):
+    future, result = torch.futures.Future(), weighted(tensor)
+    torch.set_grad_enabled(False)
+    future.set_result(result)
+    return future
+
+
+class Counted(torch.autograd.Function):
+    """Counts the runs of its backward on this worker, and fails those in `failing`."""
+
+    runs = 0
+    failing = ()
+
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Counted.runs += 1
+        if Counted.runs in Counted.failing:
+            raise ValueError("bad batch")
+        return gradient
+
+
+def counted(tensor):
+    return Counted.apply(tensor)
+
+
+def count_runs(failing=()):
+    runs, Counted.runs, Counted.failing = Counted.runs, 0, failing
+    return runs
+
+
+def relay(tensor, *route):
+    result = counted(tensor)
+    return rpc.rpc_sync(route[0], relay, (result, *route[1:])) if route else result
+
+
+def interrupt_in_backward(tensor, process):
+    def hook(_):
+        os.kill(process, signal.SIGINT)
+        gate.wait(30)
+
+    result = tensor * 2
+    result.register_hook(hook)
+    return result
+
+
+gate = threading.Event()
+
+
+def open_gate():
+    gate.set()
+
+
+def gradient_of(leaf, make_loss):
+    with autograd.context() as context:
+        autograd.backward(context, [make_loss().sum()])
+        return autograd.get_gradients(context).get(leaf)
 
 
 def raise_in_backward(tensor):
@@ -55,24 +103,131 @@ def raise_in_backward(tensor):
 
 
 class Gradients(WorkersTest):
-    def check_graph(self, seed, size):
-        x = torch.randn(3, dtype=torch.double, requires_grad=True)
+    @on_workers(2)
+    def test_a_call_with_gradients_off_is_a_constant(self):
+        x = torch.ones(1, requires_grad=True)
+        calls = [
+            lambda: rpc.rpc_sync("w1", weighted, (x,)),
+            lambda: rpc.rpc_async("w1", weighted, (x,)).wait(),
+            lambda: rpc.remote("w1", weighted, (x,)).to_here(),
+            lambda: rpc.rpc_sync("w1", torch.relu_, (x,)),
+            lambda: made_with_gradients.to_here(),
+        ]
+        for mode, call in itertools.product([torch.no_grad, torch.inference_mode], calls):
+            with autograd.context() as context:
+                made_with_gradients = rpc.remote("w1", weighted, (x,))
+                with mode():
+                    target = call()
+                autograd.backward(context, [3 * x + target])
+                self.assertEqual(autograd.get_gradients(context)[x].item(), 3)
+                self.assertIsNone(rpc.rpc_sync("w1", weights_gradient, (context,)))
 
-        def loss(is_remote):
-            return sum(program(seed, 3, 0, size, is_remote, x)[1:]).sum()
+    @on_workers(2, num_worker_threads=1)
+    def test_the_grad_mode_of_the_answering_thread_does_not_matter(self):
+        x = torch.ones(1, requires_grad=True)
+        call = ("w1", weighted_and_answered_without_gradients, (x,))
+        for _ in range(10):
+            self.assertEqual(gradient_of(x, lambda: rpc.rpc_sync(*call)).item(), 10)
 
-        expected = torch.autograd.grad(loss(False), [x, *WEIGHTS[:size]], allow_unused=True)
+    @on_workers(2)
+    def test_each_node_of_48_residual_blocks_runs_once(self):
+        x = torch.ones(1, requires_grad=True)
+
+        def blocks():
+            hidden = x
+            for _ in range(48):
+                hidden = counted(hidden)
+                hidden = hidden + rpc.rpc_sync("w1", counted, (hidden,))
+            return hidden
+
+        self.assertEqual(gradient_of(x, blocks).item(), 2**48)
+        self.assertEqual([count_runs(), rpc.rpc_sync("w1", count_runs)], [48, 48])
+
+    @on_workers(2)
+    def test_hooks_see_the_whole_gradient_once(self):
+        x, seen = torch.ones(1, requires_grad=True), []
+        hidden = x * 1
+        hidden.register_hook(lambda gradient: seen.append(gradient.item()) or gradient.clamp(max=1))
+        accumulator = hidden.grad_fn.next_functions[0][0]
+        accumulator.register_prehook(lambda gradients: (gradients[0] * 5,))
+        accumulator.register_hook(lambda _, gradients: seen.append(gradients[0].item()))
+
+        def loss():
+            rpc.rpc_sync("w1", weighted, (hidden,))  # It reaches no loss.
+            return hidden + rpc.rpc_sync("w1", weighted, (hidden,))
+
+        self.assertEqual((gradient_of(x, loss).item(), seen), (5, [11, 5]))
+
+    @on_workers(2)
+    def test_no_two_gradients_share_memory(self):
+        x, y = (torch.ones(2, 2, requires_grad=True) for _ in range(2))
         with autograd.context() as context:
-            autograd.backward(context, [loss(True)])
-            actual = [autograd.get_gradients(context).get(x)]
-            actual += [rpc.rpc_sync(each, gradient_here, (context,)) for each in range(size)]
-        torch.testing.assert_close(actual, list(expected), msg=lambda text: f"seed {seed}: {text}")
-        self.assertIsNone(x.grad)
+            total = rpc.rpc_sync("w1", torch.clone, (x.view(4) + y.view(4),))
+            autograd.backward(context, [(total * 2).sum()])
+            autograd.backward(context, [x.sum()])
+            gradients = autograd.get_gradients(context)
+        self.assertEqual((gradients[x].sum().item(), gradients[y].sum().item()), (12, 8))
 
-    @on_workers(4, num_worker_threads=2)
-    def test_random_graphs_at_once_match_one_process(self):
-        with futures.ThreadPoolExecutor(3) as pool:
-            list(pool.map(self.check_graph, range(150), [2, 3, 4] * 50))
+    @on_workers(2)
+    def test_a_checkpoint_around_calls_is_recomputed_once(self):
+        x, runs = torch.full((1,), 2.0, requires_grad=True), []
+
+        def block(tensor):
+            runs.append(None)
+            return rpc.rpc_sync("w1", weighted, (tensor.square(),)).square()
+
+        gradient = gradient_of(x, lambda: checkpoint(block, x, use_reentrant=False))
+        self.assertEqual((gradient.item(), len(runs)), (3200, 2))
+
+    @on_workers(3)
+    def test_a_failed_pass_names_its_worker_and_spoils_no_later_one(self):
+        x = torch.ones(1, requires_grad=True)
+        for worker in ("w0", "w1", "w2"):
+            with autograd.context() as context:
+                loss = relay(x, "w1", "w2")
+                rpc.rpc_sync(worker, count_runs, ([2],))
+                autograd.backward(context, [loss], retain_graph=True)
+                with self.assertRaisesRegex(RuntimeError, f'(?s)on worker "{worker}".*bad batch'):
+                    autograd.backward(context, [loss], retain_graph=True)
+                for _ in range(4):
+                    autograd.backward(context, [loss], retain_graph=True)
+                self.assertEqual(autograd.get_gradients(context)[x].item(), 5)
+
+    @on_workers(2)
+    def test_ctrl_c_ends_a_pass_that_waits_for_a_gradient(self):
+        x = torch.ones(1, requires_grad=True)
+        with self.assertRaises(KeyboardInterrupt):
+            gradient_of(x, lambda: rpc.rpc_sync("w1", interrupt_in_backward, (x, os.getpid())))
+        rpc.rpc_sync("w1", open_gate)
+        self.assertEqual(gradient_of(x, lambda: rpc.rpc_sync("w1", weighted, (x,))).item(), 10)
+
+    @on_workers(2)
+    def test_sparse_tensors_and_sparse_gradients(self):
+        dense = torch.tensor([[0.0, 2.0], [3.0, 0.0]])
+        x = dense.to_sparse().requires_grad_()
+        gradient = gradient_of(x, lambda: torch.sparse.sum(rpc.rpc_sync("w1", torch.mul, (x, x))))
+        self.assertTrue(gradient.is_sparse)
+        self.same(gradient.to_dense(), 2 * dense)
+
+        table = dense.requires_grad_()
+        call = ("w1", nn.functional.embedding, (torch.tensor([1, 1]), table), {"sparse": True})
+        gradient = gradient_of(table, lambda: rpc.rpc_sync(*call))
+        self.assertTrue(gradient.is_sparse)
+        self.same(gradient.to_dense(), torch.tensor([[0.0, 0.0], [2.0, 2.0]]))
+
+    @on_workers(2)
+    def test_a_pass_frees_its_activations_and_only_those(self):
+        x = torch.ones(1, requires_grad=True)
+        with autograd.context() as context:
+            hidden = x.exp()
+            memory = StorageWeakRef(hidden.untyped_storage())
+            first, second = rpc.rpc_sync("w1", tuple, ([hidden, x * 2],))
+            del hidden
+            self.assertFalse(memory.expired())
+            autograd.backward(context, [first])
+            self.eventually(memory.expired)
+            autograd.backward(context, [second])
+            torch.testing.assert_close(autograd.get_gradients(context)[x], x.exp() + 2)
 
     @on_workers(2)
     def test_a_parameter_is_sent_while_another_thread_uses_it(self):
@@ -80,13 +235,13 @@ class Gradients(WorkersTest):
 
         def use():
             while not done.is_set():
-                WEIGHTS[0].sin()
+                WEIGHT.sin()
 
         with futures.ThreadPoolExecutor(1) as pool:
             pool.submit(use)
             try:
                 for _ in range(500):
-                    self.assertEqual(rpc.rpc_sync("w1", len, (WEIGHTS[0],)), 3)
+                    self.assertEqual(rpc.rpc_sync("w1", len, (WEIGHT,)), 1)
             finally:
                 done.set()
 
@@ -149,6 +304,16 @@ class Training(WorkersTest):
             reference.step()
         torch.testing.assert_close([ref.to_here() for ref in refs], list(alone.parameters()))
         self.assertFalse(remote[0].eval().get_module_rref().to_here().training)
+
+    @on_workers(1)
+    def test_a_step_leaves_grad_alone(self):
+        x = torch.ones(1, requires_grad=True)
+        own = x.grad = torch.full((1,), 7.0)
+        with autograd.context() as context:
+            autograd.backward(context, [2 * x])
+            DistributedOptimizer(torch.optim.SGD, [rpc.RRef(x)], 0.25).step(context)
+        self.assertIs(x.grad, own)
+        self.assertEqual((x.item(), own.item()), (0.5, 7))
 
     @on_workers(3, everyone=True)
     def test_plait_ddp_averages_and_stock_ddp_is_refused(self, rank):

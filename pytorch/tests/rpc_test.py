@@ -102,6 +102,53 @@ def add_through(ref, amount):
     return ref.rpc_sync().add(amount)
 
 
+def increment_first(first, *others):
+    first.add_(1)
+    return first, *others
+
+
+class Tensors(WorkersTest):
+    @on_workers(2)
+    def test_strides_and_shared_storage_are_kept(self):
+        image = torch.zeros(2, 3, 40, 40).contiguous(memory_format=torch.channels_last)
+        for sent in (image, image[1:], torch.ones(4, 4)[:, 1:3], torch.ones(1).expand(5)):
+            self.assertEqual(rpc.rpc_sync("w1", echo, (sent,))[0].stride(), sent.stride())
+        for flat in (torch.zeros(4), torch.zeros(1 << 16)):
+            sent = (flat, flat[1:], flat.view(torch.int32))
+            whole, part, bits = rpc.rpc_sync("w1", increment_first, sent)
+            self.same(part, flat[1:] + 1)
+            self.same(bits, whole.view(torch.int32))
+            self.assertIs(part.untyped_storage(), whole.untyped_storage())
+            self.assertEqual(part.storage_offset(), 1)
+
+    @on_workers(2)
+    def test_a_small_view_travels_without_its_large_storage(self):
+        large = torch.arange(1 << 16)
+        for view in (large[5:8], large[::10000]):
+            (back,) = rpc.rpc_sync("w1", echo, (view,))
+            self.same(back, view)
+            self.assertEqual(back.untyped_storage().nbytes(), view.nbytes)
+
+    @on_workers(2, allow=[echo])
+    def test_sparse_layouts(self):
+        dense = torch.eye(4, 6).flip(1)
+        for sent in (
+            dense.to_sparse(),
+            dense.to_sparse(1),
+            (0 * dense).to_sparse(),
+            dense.to_sparse_csr(),
+            dense.expand(2, 4, 6).to_sparse_csc(),
+            dense.to_sparse_bsr((2, 3)),
+            dense.to_sparse_bsc((2, 3)),
+        ):
+            torch.testing.assert_close(rpc.rpc_sync("w1", echo, (sent,))[0], sent)
+        for wrong in (
+            torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False),
+            torch.sparse_csr_tensor([0, 1], [9], [1.0], (1, 2), check_invariants=False),
+        ):
+            self.assertRaisesRegex(Exception, "index", rpc.rpc_sync, "w1", echo, (wrong,))
+
+
 class Calls(WorkersTest):
     @on_workers(2)
     def test_values_and_tensors(self):
@@ -162,6 +209,14 @@ class Calls(WorkersTest):
         future = rpc.rpc_async("w1", Interrupting)
         self.eventually(future.done)
         self.assertRaisesRegex(RuntimeError, "interrupted", future.wait)
+
+    @on_workers(2, rpc_timeout=45)
+    def test_wait_all_ends_at_the_first_failure(self):
+        self.assertEqual(rpc.get_rpc_timeout(), 45)
+        futures = [rpc.rpc_async("w1", block), rpc.rpc_async("w1", fail, ("lost",))]
+        self.assertRaisesRegex(KeyError, "lost", torch.futures.wait_all, futures)
+        self.assertFalse(futures[0].done())
+        rpc.rpc_sync("w1", open_gate)
 
     @on_workers(2)
     def test_a_failed_future_keeps_no_references(self):
@@ -230,6 +285,8 @@ class References(WorkersTest):
         self.assertEqual(rpc.rpc_sync("w2", add_through, (ref, 4)), 10)
         self.assertEqual(ref.to_here().total, 10)
         self.eventually(ref.confirmed_by_owner)
+        self.assertTrue(rpc.rpc_sync("w2", rpc.RRef.confirmed_by_owner, (ref,)))
+        self.assertRaisesRegex(AttributeError, "typo", ref.remote().typo)
         self.assertRaisesRegex(RuntimeError, 'on worker "w1"; fetch it', ref.local_value)
         self.assertRaisesRegex(RuntimeError, "only as part of an RPC", pickle.dumps, ref)
         self.eventually(lambda: rpc.rpc_sync("w1", rpc.counts).values == 1)

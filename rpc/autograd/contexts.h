@@ -17,8 +17,8 @@ namespace plait::rpc::detail {
 
 class Pass;
 
-// In place of a message's number, for the arguments of a call that no gradient passes through. As in
-// PyTorch, they still arrive as tensors with a history, which the callee may change in place.
+// In place of a message's number, for the arguments of a call that no gradient passes through. As
+// in PyTorch, they still arrive as tensors with a history, which the callee may change in place.
 constexpr uint64_t kConstantMessage = 0;
 
 struct ContextState {

@@ -38,7 +38,8 @@ class Pass {
   // TakeGradients would return a frame, or throw.
   bool has_news() const { return has_news_; }
 
-  // Only the first failure counts. For that one, returns what the pass held, for the caller to free.
+  // Only the first failure counts. For that one, returns what the pass held, for the caller to
+  // free.
   std::shared_ptr<void> Fail(const Failure& failure);
   std::optional<Failure> failure() const;
 

@@ -90,7 +90,8 @@ class ScalarEngine final : public rpc::Engine {
     received->port = port;
     return received;
   }
-  rpc::Variable Add(const rpc::Variable& /*leaf*/, const rpc::Variable& sum, rpc::Variable more) override {
+  rpc::Variable Add(const rpc::Variable& /*leaf*/, const rpc::Variable& sum,
+                    rpc::Variable more) override {
     return Number((sum ? ScalarOf(sum)->value : 0) + ScalarOf(more)->value);
   }
   rpc::Tensor Export(const rpc::Variable& gradient) override {

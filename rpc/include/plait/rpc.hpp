@@ -59,7 +59,8 @@ class Ref {
   int32_t owner() const;
   uint64_t id() const;  // The same for every copy.
   bool is_owner() const;
-  // The owner has counted this copy. If the copy came in a message, it waits for the owner's answer.
+  // The owner has counted this copy. If the copy came in a message, it waits for the owner's
+  // answer.
   bool is_confirmed() const;
   Future Fetch(Timeout timeout = {}) const;
   // On the owner. Waits until it exists.

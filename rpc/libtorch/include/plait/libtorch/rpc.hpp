@@ -42,7 +42,9 @@ inline std::vector<at::Tensor> UnpackAll(std::span<const rpc::Tensor> tensors) {
 }
 
 // False under NoGradGuard and InferenceMode.
-inline bool IsRecording() { return at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled(); }
+inline bool IsRecording() {
+  return at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled();
+}
 
 // For rpc::Options.
 class Engine final : public rpc::Engine {
@@ -70,8 +72,12 @@ class Engine final : public rpc::Engine {
                     rpc::Variable more) override {
     const at::NoGradGuard no_grad;
     at::Tensor total = sum ? detail::Unwrap(sum).tensor : at::Tensor();
+    const at::Tensor& gradient = detail::Unwrap(more).tensor;
+    // libtorch keeps a gradient uncopied if it has no more references than this. It does not look
+    // at the storage, which another leaf's gradient or a message on its way may share.
+    const size_t references = gradient.has_storage() && gradient.storage().use_count() == 1 ? 1 : 0;
     torch::autograd::AccumulateGrad::accumulateGrad(
-        detail::Unwrap(leaf).tensor, total, detail::Unwrap(more).tensor, 1,
+        detail::Unwrap(leaf).tensor, total, gradient, references,
         [&](at::Tensor&& replacement) { total = std::move(replacement); });
     return detail::Plain(std::move(total));
   }
@@ -89,8 +95,7 @@ inline void Backward(const rpc::Agent& agent, uint64_t context,
                      const std::vector<at::Tensor>& losses, bool retain_graph = false) {
   std::vector<rpc::Variable> variables;
   for (const at::Tensor& loss : losses) {
-    TORCH_CHECK(loss.numel() == 1, "a loss must be one number, but has the shape ",
-                      loss.sizes());
+    TORCH_CHECK(loss.numel() == 1, "a loss must be one number, but has the shape ", loss.sizes());
     variables.push_back(detail::InGraph(loss));
   }
   rpc::Context::Backward(agent, context, variables, retain_graph);

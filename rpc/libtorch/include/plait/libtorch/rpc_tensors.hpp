@@ -112,10 +112,9 @@ inline rpc::Tensor Encode(const at::Tensor& tensor) {
                     "RPC has no device maps, and takes CPU tensors; this one is on ",
                     tensor.device());
   const bool is_sparse = IsSparse(tensor.layout());
-  TORCH_CHECK_VALUE(
-      (is_sparse || tensor.layout() == at::kStrided) && !tensor.is_nested() &&
-          !tensor.is_quantized(),
-      "RPC takes strided and sparse tensors, and none that is nested or quantized");
+  TORCH_CHECK_VALUE((is_sparse || tensor.layout() == at::kStrided) && !tensor.is_nested() &&
+                        !tensor.is_quantized(),
+                    "RPC takes strided and sparse tensors, and none that is nested or quantized");
   FormWriter writer;
   writer.Number(static_cast<int64_t>(tensor.layout()));
   writer.Number(tensor.requires_grad());
