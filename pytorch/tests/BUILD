@@ -28,6 +28,20 @@ python_test(
     data = ["workers.py"],
 )
 
+python_test(
+    name = "rpc_differential_test",
+    data = [
+        "rpc_graphs.py",
+        "rpc_messages.py",
+        "workers.py",
+    ],
+)
+
+python_test(
+    name = "rpc_upstream_test",
+    data = ["rpc_upstream_tests.txt"],
+)
+
 python_test(name = "ddp_training_test")
 
 python_test(name = "ddp_uneven_test")
