@@ -224,7 +224,16 @@ class Program:
             if "on purpose" not in str(error):
                 raise
             return True
+        finally:
+            if not self.is_remote:
+                self.everywhere(self.separate_gradients)
         return False
+
+    def separate_gradients(self, worker):
+        """PyTorch can leave two leaves' `.grad` on one memory, and its next pass adds to both."""
+        for leaf in self.state(worker).leaves:
+            if leaf.grad is not None:
+                leaf.grad = leaf.grad.clone()
 
     def observe(self):
         """Runs the program from worker 0, and returns all that it can see."""
