@@ -34,7 +34,7 @@ enum class Kind : uint8_t {
   kCreate,    // The reference.
   kFetch,     // The reference.
   kHold,      // The reference.
-  kDiscover,  // The pass, the message, and then the indices of its tensors.
+  kDiscover,  // The pass, and then a message and an index in it for each tensor.
   kGradient,  // The pass, the message, whether to keep the graph, and then the indices.
   // Those above are answered by one of the next two.
   kReply,

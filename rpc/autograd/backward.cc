@@ -1,5 +1,6 @@
 #include "rpc/autograd/backward.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "rpc/autograd/pass.h"
@@ -69,24 +70,33 @@ struct Participant {
     worker.Ask(call, std::move(frame), std::move(message));
   }
 
-  std::map<uint64_t, Variable> Sent(uint64_t message, std::span<const uint64_t> indices) const {
+  // `pairs` has a message and an index for each tensor.
+  SentVariables Sent(std::span<const uint64_t> pairs) const {
     const std::lock_guard lock(context->mutex);
-    const auto sent = context->sent.find(message);
-    std::map<uint64_t, Variable> variables;
-    for (const uint64_t index : indices) {
+    SentVariables variables;
+    for (size_t i = 0; i + 1 < pairs.size(); i += 2) {
+      const auto sent = context->sent.find(pairs[i]);
+      const uint64_t index = pairs[i + 1];
       if (sent == context->sent.end() || index >= sent->second.size() || !sent->second[index]) {
         throw Error(PLAIT_ERROR_INVALID, "a gradient is wanted for a tensor that was not sent");
       }
-      variables.emplace(index, sent->second[index]);
+      variables[pairs[i]].emplace(index, sent->second[index]);
     }
     return variables;
   }
 
-  void Discover(std::optional<uint64_t> message, const std::map<uint64_t, Variable>& roots,
+  // One request names many messages, since a deep graph may reach thousands at once.
+  void Discover(std::span<const Variable> losses, const SentVariables& sent,
                 const Join& join) const {
-    for (auto& [name, numbers] : pass->Mark(worker.engine(), message, roots)) {
-      numbers.insert(numbers.begin(), {pass->id, name.second});
-      Ask(name.first, {Kind::kDiscover, std::move(numbers)}, {}, join);
+    constexpr size_t kMostTensors = kMaxItems / 4;
+    for (const auto& [sender, ports] : pass->Mark(worker.engine(), losses, sent)) {
+      for (size_t begin = 0; begin < ports.size(); begin += kMostTensors) {
+        Frame frame{Kind::kDiscover, {pass->id}};
+        for (size_t i = begin; i < std::min(begin + kMostTensors, ports.size()); ++i) {
+          frame.numbers.insert(frame.numbers.end(), {ports[i].message, ports[i].index});
+        }
+        Ask(sender, std::move(frame), {}, join);
+      }
     }
   }
 
@@ -240,11 +250,7 @@ void Backward(Worker& worker, uint64_t context, const std::vector<Variable>& los
               bool retain_graph) {
   static std::atomic<uint64_t> passes = 0;
   const Participant root(worker, context, MakeId(worker.self, ++passes));
-  std::map<uint64_t, Variable> numbered;
-  for (const Variable& loss : losses) numbered.emplace(numbered.size(), loss);
-  RunWave(root, [&](const Join& join) {
-    root.Attempt([&] { root.Discover(std::nullopt, numbered, join); });
-  });
+  RunWave(root, [&](const Join& join) { root.Attempt([&] { root.Discover(losses, {}, join); }); });
   RunWave(root, [&](const Join& join) {
     const std::unique_ptr<Marks> marks = root.pass->Start();
     Execution execution(root, *marks, retain_graph, join);
@@ -255,11 +261,9 @@ void Backward(Worker& worker, uint64_t context, const std::vector<Variable>& los
 
 void OnDiscover(Worker& worker, const Frame& frame, const std::shared_ptr<Replier>& replier) {
   const Participant participant(worker, frame.context, frame.numbers[0]);
-  const uint64_t message = frame.numbers[1];
   const Join join = JoinFor(participant.pass, replier);
   participant.Attempt([&] {
-    participant.Discover(message, participant.Sent(message, std::span(frame.numbers).subspan(2)),
-                         join);
+    participant.Discover({}, participant.Sent(std::span(frame.numbers).subspan(1)), join);
   });
 }
 

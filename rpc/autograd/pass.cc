@@ -10,28 +10,28 @@ void Pass::ThrowIfFailed() const {
   if (failure_) throw failure_->ToError();
 }
 
-std::map<MessageName, std::vector<uint64_t>> Pass::Mark(Engine& engine,
-                                                        std::optional<uint64_t> message,
-                                                        const std::map<uint64_t, Variable>& roots) {
-  std::vector<Variable> variables;
-  for (const auto& [index, variable] : roots) variables.push_back(variable);
-
+std::map<int32_t, std::vector<Port>> Pass::Mark(Engine& engine, std::span<const Variable> losses,
+                                                const SentVariables& sent) {
+  std::vector<Variable> roots(losses.begin(), losses.end());
   const std::lock_guard lock(mutex_);
   ThrowIfFailed();
   if (!marks_) throw Error(PLAIT_ERROR_INVALID, "the backward pass has started already");
   if (!marks_->local) marks_->local = engine.BeginPass();
-  if (message) marks_->sent[*message].insert(roots.begin(), roots.end());
-  std::map<MessageName, std::vector<uint64_t>> fresh;
-  for (const Port& port : marks_->local->Reach(variables)) {
+  for (const auto& [message, variables] : sent) {
+    for (const auto& [index, variable] : variables) {
+      if (marks_->sent[message].emplace(index, variable).second) roots.push_back(variable);
+    }
+  }
+  std::map<int32_t, std::vector<Port>> fresh;
+  for (const Port& port : marks_->local->Reach(roots)) {
     if (port.message == kConstantMessage) continue;
     if (port.context != context) {
       throw Error(PLAIT_ERROR_INVALID,
                   "the loss depends on a tensor that was received in another autograd context; "
                   "detach it");
     }
-    const MessageName name(port.worker, port.message);
-    ++marks_->received[name];
-    fresh[name].push_back(port.index);
+    ++marks_->received[{port.worker, port.message}];
+    fresh[port.worker].push_back(port);
   }
   return fresh;
 }

@@ -12,12 +12,13 @@
 namespace plait::rpc::detail {
 
 using MessageName = std::pair<int32_t, uint64_t>;  // Its sender, and its number there.
+using SentVariables = std::map<uint64_t, std::map<uint64_t, Variable>>;  // By message and index.
 
 // What discovery has marked.
 struct Marks {
   std::unique_ptr<LocalPass> local;
-  std::map<uint64_t, std::map<uint64_t, Variable>> sent;  // By message, and then by index.
-  std::map<MessageName, size_t> received;                 // How many tensors of each.
+  SentVariables sent;
+  std::map<MessageName, size_t> received;  // How many tensors of each.
 };
 
 // Thread-safe. Once it has failed, Mark, Start and TakeGradients throw the failure.
@@ -25,10 +26,10 @@ class Pass {
  public:
   Pass(uint64_t pass_id, uint64_t context_id) : id(pass_id), context(context_id) {}
 
-  // Marks some tensors of a sent message, by index, or the losses if there is no `message`. Returns
-  // the indices of the received tensors that are marked for the first time.
-  std::map<MessageName, std::vector<uint64_t>> Mark(Engine& engine, std::optional<uint64_t> message,
-                                                    const std::map<uint64_t, Variable>& roots);
+  // Marks what `losses` and `sent` depend on. Returns the received tensors that are new among that,
+  // by their senders.
+  std::map<int32_t, std::vector<Port>> Mark(Engine& engine, std::span<const Variable> losses,
+                                            const SentVariables& sent);
   // Ends discovery. Only the first call gets the marks, and its caller must run the engine.
   std::unique_ptr<Marks> Start();
 
