@@ -194,6 +194,16 @@ class Gradients(WorkersTest):
                 self.assertEqual(autograd.get_gradients(context)[x].item(), 5)
 
     @on_workers(2)
+    def test_a_failed_pass_keeps_no_activations(self):
+        with autograd.context() as context:
+            hidden = torch.ones(1, requires_grad=True).exp()
+            memory = StorageWeakRef(hidden.untyped_storage())
+            loss = raise_in_backward(rpc.rpc_sync("w1", torch.neg, (hidden,)))
+            self.assertRaisesRegex(RuntimeError, "by zero", autograd.backward, context, [loss])
+        del hidden, loss
+        self.eventually(memory.expired)
+
+    @on_workers(2)
     def test_ctrl_c_ends_a_pass_that_waits_for_a_gradient(self):
         x = torch.ones(1, requires_grad=True)
         with self.assertRaises(KeyboardInterrupt):

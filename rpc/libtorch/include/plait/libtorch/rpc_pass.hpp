@@ -161,9 +161,15 @@ class LocalPass final : public rpc::LocalPass {
       }
       return gradients;
     };
+    torch::autograd::edge_list waiting;
     for (const std::vector<rpc::Variable>& message : sent) {
-      start.function->add_next_edge(EdgeToNew<CallbackNode>(seed, EdgesOf(message), await));
+      waiting.push_back(EdgeToNew<CallbackNode>(seed, EdgesOf(message), await));
+      start.function->add_next_edge(waiting.back());
     }
+    // A failure leaves them in this thread's queue, where they would keep the graph alive.
+    const auto unlink = c10::make_scope_exit([&] {
+      for (const torch::autograd::Edge& edge : waiting) edge.function->next_edges().clear();
+    });
     std::vector<at::Tensor> gradients = Execute(start, seed, retain_graph, leaves_);
 
     if (!has_leaf_hooks_) return Accumulate(gradients, boundary);
