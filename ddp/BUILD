@@ -21,6 +21,14 @@ plait_cc_library(
     deps = ["//core:headers"],
 )
 
+# Not installed. The PyTorch backend has the same need, for stock DDP's buckets.
+plait_cc_library(
+    name = "fork_copies",
+    hdrs = ["fork_copies.h"],
+    visibility = ["//pytorch:__pkg__"],
+    deps = [":ddp"],
+)
+
 plait_archive(
     name = "archive",
     library = "ddp",

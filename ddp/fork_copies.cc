@@ -14,7 +14,8 @@ class ForkCopies {
  public:
   static ForkCopies& Get() {
     static ForkCopies* const self = [] {
-      pthread_atfork([] { Get().BeforeFork(); }, [] { Get().InParent(); }, [] { Get().InChild(); });
+      pthread_atfork([] { Get().BeforeFork(); }, [] { Get().mutex_.unlock(); },
+                     [] { Get().InChild(); });
       return new ForkCopies;
     }();
     return *self;
@@ -27,7 +28,8 @@ class ForkCopies {
 
   void Remove(void* memory) {
     const std::lock_guard lock(mutex_);
-    ranges_.erase(memory);
+    const auto node = ranges_.extract(memory);
+    if (node && node.mapped().copy != MAP_FAILED) munmap(node.mapped().copy, node.mapped().bytes);
   }
 
  private:
@@ -36,21 +38,19 @@ class ForkCopies {
     void* copy = MAP_FAILED;
   };
 
-  // The parent makes the copies, since it may write again before the child has run.
+  // The parent makes the copies, since it may write again before the child has run. It keeps them,
+  // so that children which start together, as a DataLoader's do, share the same pages.
   void BeforeFork() {
     mutex_.lock();
     for (auto& [memory, range] : ranges_) {
-      range.copy = mmap(nullptr, range.bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-      if (range.copy != MAP_FAILED) std::memcpy(range.copy, memory, range.bytes);
+      if (range.copy == MAP_FAILED) {
+        range.copy =
+            mmap(nullptr, range.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      }
+      if (range.copy != MAP_FAILED && std::memcmp(range.copy, memory, range.bytes) != 0) {
+        std::memcpy(range.copy, memory, range.bytes);
+      }
     }
-  }
-
-  void InParent() {
-    for (const auto& [memory, range] : ranges_) {
-      if (range.copy != MAP_FAILED) munmap(range.copy, range.bytes);
-    }
-    mutex_.unlock();
   }
 
   void InChild() {

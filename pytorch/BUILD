@@ -13,6 +13,7 @@ plait_cc_library(
     ),
     deps = [
         "//core:headers",
+        "//ddp:fork_copies",
         "//ddp/libtorch",
         "//rpc/libtorch",
         "@plait_torch//:library",

@@ -234,7 +234,8 @@ void Backend::shutdown() {
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
   if (!options.device().is_cpu()) return at::empty({size}, options);
-  return SharedTensor({size}, c10::typeMetaToScalarType(options.dtype()));
+  // Stock DDP may make its gradients views of this.
+  return SharedTensor({size}, c10::typeMetaToScalarType(options.dtype()), /*copy_on_fork=*/true);
 }
 
 void Backend::startCoalescing() {

@@ -37,7 +37,9 @@ Group MakeInterruptibly(std::function<Group()> make, const Group* parent) {
 
 std::exception_ptr DistributedError(plait_status status, const std::string& message,
                                     const Group* group) {
-  const std::vector<int32_t> lost = group != nullptr ? group->LostRanks() : std::vector<int32_t>();
+  // A refused call says nothing of the others, and in a forked child the group cannot be asked.
+  const bool asks = group != nullptr && status != PLAIT_ERROR_INVALID;
+  const std::vector<int32_t> lost = asks ? group->LostRanks() : std::vector<int32_t>();
   return std::make_exception_ptr(c10::DistBackendError(
       {__func__, __FILE__, __LINE__},
       c10::str("Plait ", plait_name_format(PLAIT_STATUSES, status), " error",

@@ -67,11 +67,12 @@ class PythonReplica {
       return result;
     };
     const auto around = [weak = group_](c10::function_ref<void()> call) {
-      Translated([&] {
-        const std::shared_ptr<const Group> group = weak->lock();
+      const std::shared_ptr<const Group> group = weak->lock();
+      const auto checked = [&] {
         if (!group) throw Error(PLAIT_ERROR_ABORTED, "the model's process group was destroyed");
         call();
-      });
+      };
+      Translated(checked, group.get());
     };
     const std::shared_ptr<const Group> group = backend.group();
     *group_ = group;

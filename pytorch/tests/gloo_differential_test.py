@@ -1,6 +1,6 @@
 """Random calls, on Plait and on PyTorch's Gloo backend. Both give the same values.
 
-SEEDS in the environment is how many to try.
+PLAIT_TEST_PROGRAMS in the environment is how many to try.
 """
 
 import os
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ranks import RanksTest, on_ranks
 
 SIZE = 3
-SEEDS = int(os.environ.get("SEEDS", "300"))
+SEEDS = int(os.environ.get("PLAIT_TEST_PROGRAMS", "300"))
 FLOATS = (torch.half, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 SHAPES = ((), (1,), (5,), (2, 3), (3, 1, 4), (70, 300))

@@ -1,5 +1,6 @@
 """Making groups, and choosing what they run on."""
 
+import functools
 import os
 import tempfile
 import unittest
@@ -82,17 +83,22 @@ class Groups(RanksTest):
             group.allreduce([tensor])
 
     def test_stock_ddp_has_shared_buckets_unless_told_otherwise(self):
+        def child(layer, step, number):
+            self.same(layer.weight.grad, torch.full((1, 3), 0.5 + step))
+            layer.zero_grad(set_to_none=False)
+
         def body(rank):
             os.environ.update(environment)
             store = dist.FileStore(f"{directory}/store")
             dist.init_process_group("plait", store=store, rank=rank, world_size=2)
             layer = torch.nn.Linear(3, 1)
             model = torch.nn.parallel.DistributedDataParallel(layer, gradient_as_bucket_view=True)
-            for _ in range(3):
+            for step in range(3):
                 model.zero_grad()
-                model(torch.ones(3) * rank).backward()
-                self.same(layer.weight.grad, torch.full((1, 3), 0.5))
+                model(torch.ones(3) * (rank + step)).backward()
                 self.assertEqual(is_shared(layer.weight.grad.data_ptr()), not environment)
+                self.assertEqual(fork_ranks(2, functools.partial(child, layer, step)), [0, 0])
+                self.same(layer.weight.grad, torch.full((1, 3), 0.5 + step))
 
         for environment in ({}, {"DDP_DISABLE_COMM_MEM": "1"}):
             with self.subTest(environment), tempfile.TemporaryDirectory() as directory:

@@ -188,7 +188,8 @@ class Failures(RanksTest):
         stock = torch.nn.parallel.DistributedDataParallel(
             torch.nn.Linear(1, 1), process_group=groups[0]
         )
-        losses = [model(torch.ones(1)).sum() for model in (stock,)]
+        own = plait.ddp.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=groups[1])
+        losses = [model(torch.ones(1)).sum() for model in (stock, own)]
         self.meet("created")
         if rank == 2:
             os.kill(os.getpid(), signal.SIGKILL)
