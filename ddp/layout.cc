@@ -15,16 +15,20 @@ uint64_t PaddedBytes(const Bucket& bucket) {
 }  // namespace
 
 std::vector<Bucket> Layout::Plan(std::span<const Parameter> parameters,
-                                 std::span<const size_t> order, uint64_t bucket_bytes) {
+                                 std::span<const size_t> order, const Rules& rules) {
   std::vector<Bucket> buckets;
   for (const size_t number : order) {
     const Parameter& parameter = parameters[number];
     Bucket bucket{.type = parameter.type};
-    const auto latest = std::find_if(buckets.rbegin(), buckets.rend(), [&](const Bucket& each) {
+    const auto fits = [&](const Bucket& each) {
       return each.type == parameter.type &&
              parameters[each.parameters[0]].complex == parameter.complex;
-    });
-    if (latest != buckets.rend() && latest->count * plait_type_size(bucket.type) < bucket_bytes) {
+    };
+    const auto latest = std::find_if(buckets.rbegin(), buckets.rend(), fits);
+    const bool is_first =
+        latest != buckets.rend() && std::none_of(latest + 1, buckets.rend(), fits);
+    if (latest != buckets.rend() && latest->count * plait_type_size(bucket.type) <
+                                        (is_first ? rules.first_bytes : rules.bytes)) {
       // It now fills up after all the others.
       bucket = std::move(*latest);
       buckets.erase(std::next(latest).base());
@@ -36,7 +40,7 @@ std::vector<Bucket> Layout::Plan(std::span<const Parameter> parameters,
   for (size_t i = 0; i < buckets.size(); ++i) {
     // So that one of an odd size does not put the others off their cache lines.
     std::ranges::stable_partition(buckets[i].parameters, [&](size_t number) {
-      return BytesOf(parameters[number]) % 64 == 0;
+      return rules.keeps_order || BytesOf(parameters[number]) % 64 == 0;
     });
     buckets[i].index = i;
     buckets[i].is_last = i + 1 == buckets.size();

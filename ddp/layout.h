@@ -16,9 +16,15 @@ struct Layout {
     std::optional<size_t> bucket;
   };
 
+  struct Rules {
+    uint64_t first_bytes;  // At which each type's first bucket closes.
+    uint64_t bytes;        // Likewise for the rest.
+    bool keeps_order;      // Within a bucket, even if that puts gradients off their cache lines.
+  };
+
   // Buckets for the parameters in `order`, in the order that they fill up. They have no memory yet.
   static std::vector<Bucket> Plan(std::span<const Parameter> parameters,
-                                  std::span<const size_t> order, uint64_t bucket_bytes);
+                                  std::span<const size_t> order, const Rules& rules);
   // In one new allocation, whose contents are undefined.
   static Layout Make(std::span<const Parameter> parameters, std::vector<Bucket> plan,
                      const Memory& memory);

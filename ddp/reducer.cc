@@ -15,6 +15,11 @@ uint64_t BucketBytes(const Options& options) {
   return options.provider != nullptr ? kDeviceBucketBytes : kHostBucketBytes;
 }
 
+Layout::Rules PyTorchRules(const Options& options) {
+  if (options.bucket_bytes != 0) return {options.bucket_bytes, options.bucket_bytes, true};
+  return {uint64_t{1} << 20, uint64_t{25} << 20, true};
+}
+
 [[noreturn]] void Refuse(const Parameter& parameter, const char* why) {
   throw Error(PLAIT_ERROR_INVALID, "the gradient of \"" + parameter.name + "\" " + why);
 }
@@ -31,21 +36,21 @@ uint64_t HashOfSizes(std::span<const std::span<std::byte>> tensors) {
 
 Reducer::State::State(const Group& group, std::vector<Parameter> described, Options options)
     : parameters(std::move(described)),
-      bucket_bytes(BucketBytes(options)),
+      own_rules{BucketBytes(options), BucketBytes(options), false},
+      pytorch_rules(PyTorchRules(options)),
       memory(options.provider, options.device, options.copy_on_fork),
       link(group, memory, std::move(options.while_waiting), std::move(options.observer)),
       reports(parameters.size()),
       gathered(parameters.size()),
       given(parameters.size()) {
-  identity = Verify(link, parameters, bucket_bytes);
+  identity = Verify(link, parameters, own_rules.bytes);
   // Until a step has shown better, the guess is that a backward pass meets them in reverse.
   std::vector<size_t> order;
   for (size_t i = parameters.size(); i-- > 0;) {
     if (!parameters[i].frozen && parameters[i].row == 0) order.push_back(i);
   }
-  Guarded([&] {
-    Adopt(Layout::Make(parameters, Layout::Plan(parameters, order, bucket_bytes), memory));
-  });
+  Guarded(
+      [&] { Adopt(Layout::Make(parameters, Layout::Plan(parameters, order, own_rules), memory)); });
 }
 
 const Parameter& Reducer::State::Find(size_t parameter) const {

@@ -79,7 +79,8 @@ class Reducer::State {
   void Adopt(Layout fresh);
 
   const std::vector<Parameter> parameters;
-  const uint64_t bucket_bytes;
+  const Layout::Rules own_rules;
+  const Layout::Rules pytorch_rules;
   const Memory memory;
   Link link;
   RollCall roll_call{link};

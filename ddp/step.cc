@@ -174,7 +174,8 @@ void Reducer::State::Rearrange(void* stream) {
     if (layout.slots[i].data) order.push_back(i);
   }
   std::ranges::stable_sort(order, {}, [&](size_t i) { return reports[i].position; });
-  std::vector<Bucket> plan = Layout::Plan(parameters, order, bucket_bytes);
+  std::vector<Bucket> plan = Layout::Plan(
+      parameters, order, hook && hook->wants_pytorch_buckets() ? pytorch_rules : own_rules);
   if (!layout.Follows(plan)) MoveTo(std::move(plan), stream);
 }
 

@@ -49,6 +49,8 @@ class PythonHook final : public ddp::Hook {
     std::exchange(finishers_[bucket.index], nullptr)();
   }
 
+  bool wants_pytorch_buckets() const override { return true; }
+
  private:
   const Replica& replica_;
   const Starter start_;
@@ -117,10 +119,10 @@ void BindReplica(py::module_& module) {
              self->BeforeForward(buffers);
              return at::sequence_number::peek();
            }))
-      .def("after_forward",
-           Unlocked([](Self& self, uint64_t first_node, const Tensors& outputs, bool syncs) {
-             self->AfterForward(first_node, outputs, syncs);
+      .def("after_forward", Unlocked([](Self& self, uint64_t first_node, const Tensors& outputs) {
+             self->AfterForward(first_node, outputs);
            }))
+      .def("set_syncs", [](Self& self, bool syncs) { self->syncs() = syncs; })
       .def("expect_step", Unlocked([](Self& self) { self->ExpectStep(); }))
       .def("buffers_are_due", [](Self& self) { return self->buffers_are_due(); })
       .def("set_buffers_are_due", [](Self& self, bool due) { self->set_buffers_are_due(due); })

@@ -110,6 +110,13 @@ class _Broadcaster:
         return torch.load(io.BytesIO(data), {device: str(self._device)}, weights_only=False)
 
 
+def _custom_state_dict(optimizer: Optimizer | None) -> dict[str, Any]:
+    """Empty unless its class may save more than `state` and `param_groups`."""
+    if optimizer is None or isinstance(optimizer, Joinable):
+        return {}
+    return optimizer.state_dict() if type(optimizer).state_dict is not Optimizer.state_dict else {}
+
+
 def _share_optimizer(
     share: _Broadcaster, optimizer: Optimizer | None, parameters: Sequence[torch.Tensor]
 ) -> None:
@@ -123,6 +130,10 @@ def _share_optimizer(
         state = share(states.get(parameters[number]))
         if optimizer and not share.is_root:
             _update(optimizer.state.setdefault(parameters[number], {}), state)
+    saved = _custom_state_dict(optimizer)
+    extras = share({k: v for k, v in saved.items() if k not in ("state", "param_groups")})
+    if optimizer and extras and not share.is_root:
+        optimizer.load_state_dict(saved | extras)
 
 
 def share_optimizers(
@@ -146,8 +157,12 @@ def share_optimizers(
             continue
         attributes = vars(own[name]) if name in own else {}
         _update(attributes, share(_data_in(attributes)))
-    if ambiguous:
+    # Every rank fails, or the others would go on without it.
+    reporter = torch.tensor([group.rank() if ambiguous else -1]).to(parameters[0].device)
+    dist.all_reduce(reporter, dist.ReduceOp.MAX, group)
+    if (rank := int(reporter.cpu())) >= 0:
+        kind = _Broadcaster(group, rank, parameters[0].device)(ambiguous)[0].split()[0]
         raise RuntimeError(
-            f"the model has two {ambiguous[0].split()[0]} objects with the same parameters and "
-            "settings, so join() cannot tell which to update from which; delete one, or pass `step`"
+            f"rank {rank} has two {kind} objects with the same parameters and settings, so join() "
+            "cannot tell which to update from which; delete one, or pass `step`"
         )

@@ -134,6 +134,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
         self.process_group = process_group or dist.group.WORLD
+        self._native: native.Replica | None = None
         self.require_backward_grad_sync = True
         if forward_sync_buffers is None:
             self.forward_sync_buffers = self._shares_buffers = broadcast_buffers is not False
@@ -152,7 +153,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.device = self._tensors.parameters[0][1].device
         self.device_type = self.device.type
         self.parameters_to_ignore = self._tensors.ignored
-        self._native: native.Replica | None = None
         replica = self._replica()
         if init_sync:
             replica.broadcast_state(self._tensors.buffers() if self._shares_buffers else [])
@@ -168,6 +168,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self.gradient_as_bucket_view,
                 self.find_unused_parameters or self.static_graph,
             )
+            self._native.set_syncs(self.require_backward_grad_sync)
             self.process_group = self.process_group or dist.group.WORLD
         return self._native
 
@@ -177,6 +178,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @property
     def reducer(self) -> _Reducer:  # type: ignore[override]
         return _Reducer(self)
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """False under `no_sync`. Accelerate and Lightning set it themselves."""
+        return bool(vars(self)["require_backward_grad_sync"])
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, syncs: bool) -> None:
+        vars(self)["require_backward_grad_sync"] = syncs
+        if self._native is not None:
+            self._native.set_syncs(bool(syncs))
 
     @property
     def require_forward_param_sync(self) -> bool:
@@ -241,8 +253,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @_disable_dynamo
     def _after_forward(self, first_node: int, result: object) -> None:
-        syncs = self.require_backward_grad_sync
-        self._replica().after_forward(first_node, tensors_in(result), syncs)
+        self._replica().after_forward(first_node, tensors_in(result))
 
     @contextlib.contextmanager
     def join(

@@ -34,6 +34,21 @@ class Passes(ModelTest):
     wrap = DDP
 
     @on_ranks(2)
+    def test_a_further_pass_under_no_sync_stays_on_its_rank(self, rank):
+        model = self.wrap(nn.Linear(1, 1, bias=False))
+        weight = nn.init.ones_(model.module.weight)
+        hidden = model(torch.tensor([1.0 + rank]))
+        with model.no_sync():
+            # As in PyTorch, the first is a step all the same.
+            hidden.backward(retain_graph=True)
+            self.assertEqual(weight.grad, 1.5)
+            model.zero_grad()
+            if rank == 1:
+                hidden.backward(retain_graph=True)
+            model(hidden).backward()
+        self.assertEqual((weight.grad, model.steps), ((2, 6)[rank], 1))
+
+    @on_ranks(2)
     def test_a_second_loss_that_the_output_does_not_show(self, rank):
         model = self.wrap(Layers(), bucket_cap_mb=0)
         for second in (

@@ -317,6 +317,35 @@ class Hooks(ModelTest):
         self.assertEqual(power.iter, 4)
 
     @on_ranks(2)
+    def test_power_sgd_gives_pytorchs_gradients(self, rank):
+        gloo = dist.new_group(backend="gloo")
+        results = []
+        for wrap, group in ((DDP, None), (nn.parallel.DistributedDataParallel, gloo)):
+            torch.manual_seed(0)
+            # Two buckets, with gradients of odd sizes among them.
+            widths = (3, 400, 500, 603, 3)
+            module = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+            model = wrap(module, process_group=group)
+            state = powerSGD_hook.PowerSGDState(group, 1, 2, min_compression_rate=0.5)
+            buckets = []
+
+            def hook(state, bucket, buckets=buckets):
+                buckets.append([each.shape for each in bucket.gradients()])
+                # On Gloo, the collectives of two buckets would cross.
+                future = powerSGD_hook.powerSGD_hook(state, bucket)
+                future.wait()
+                return future
+
+            model.register_comm_hook(state, hook)
+            for step in range(4):
+                buckets.clear()
+                model.zero_grad()
+                model(torch.arange(3.0) + rank + step).square().sum().backward()
+            results.append((buckets, [each.grad for each in module.parameters()]))
+        self.assertEqual(results[0][0], results[1][0])
+        torch.testing.assert_close(results[0][1], results[1][1])
+
+    @on_ranks(2)
     def test_buckets_start_during_backward_in_the_order_of_arrival(self, rank):
         events = []
 

@@ -84,10 +84,33 @@ class Uneven(RanksTest):
             self.assertEqual((of_bias.param_groups[0]["lr"], halving.last_epoch), (0.25, 2))
 
     @on_ranks(2)
+    def test_what_an_optimizer_adds_to_its_state_dict_catches_up_too(self, rank):
+        class Counting(torch.optim.SGD):
+            count = 0
+
+            def state_dict(self):
+                return super().state_dict() | {"count": self.count}
+
+            def load_state_dict(self, state):
+                self.count = state["count"]
+                super().load_state_dict(state)
+
+        model = DDP(nn.Linear(1, 1))
+        optimizer = Counting(model.parameters(), momentum=0.5)
+        with model.join():
+            for _ in range(2 * rank):
+                model.zero_grad()
+                model(torch.ones(1)).backward(torch.tensor([4.0]))
+                optimizer.step()
+                optimizer.count += 1
+        self.assertEqual(optimizer.count, 2)
+        self.assertEqual(optimizer.state[model.module.bias]["momentum_buffer"], 3)
+
+    @on_ranks(2)
     def test_optimizers_that_look_the_same_are_reported(self, rank):
         model = DDP(nn.Linear(1, 1))
-        optimizers = [torch.optim.Adam(model.parameters()) for _ in range(2)]
-        with self.assertRaisesRegex(RuntimeError, "two Adam objects"), model.join():
+        optimizers = [torch.optim.Adam(model.parameters()) for _ in range(2 - rank)]
+        with self.assertRaisesRegex(RuntimeError, "rank 0 has two Adam objects"), model.join():
             for _ in range(rank):
                 model(torch.ones(1)).backward()
                 optimizers[0].step()

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import os
 import signal
 import threading
@@ -31,6 +32,14 @@ def weighted(tensor):
 
 def weights_gradient(context):
     return autograd.get_gradients(context).get(WEIGHT)
+
+
+def apply_kept(layer, tensor):
+    return layer.local_value()(tensor)
+
+
+def kept_gradient(layer, context):
+    return autograd.get_gradients(context)[layer.local_value().weight]
 
 
 @rpc.functions.async_execution
@@ -238,6 +247,20 @@ class Gradients(WorkersTest):
             self.eventually(memory.expired)
             autograd.backward(context, [second])
             torch.testing.assert_close(autograd.get_gradients(context)[x], x.exp() + 2)
+
+    @on_workers(2)
+    def test_a_module_arrives_with_parameters_of_its_own(self):
+        layers, x = nn.Sequential(nn.Linear(1, 1)), torch.tensor([3.0])
+        with autograd.context() as context:
+            kept = rpc.remote("w1", operator.getitem, (layers, 0))
+            fetched = kept.to_here()
+            alone = rpc.rpc_sync("w1", operator.mul, (layers[0].bias, 5))
+            loss = rpc.rpc_sync("w1", apply_kept, (kept, x)) + fetched(2 * x) + alone
+            autograd.backward(context, [loss])
+            self.assertEqual(rpc.rpc_sync("w1", kept_gradient, (kept, context)), 3)
+            gradients = autograd.get_gradients(context)
+            self.assertEqual((gradients[fetched.weight], gradients[layers[0].bias]), (6, 5))
+            self.assertNotIn(layers[0].weight, gradients)
 
     @on_workers(2)
     def test_a_parameter_is_sent_while_another_thread_uses_it(self):

@@ -70,6 +70,9 @@ class Hook {
   virtual std::optional<Op> Start(const Bucket& bucket, int32_t divisor, void* stream) = 0;
   // Leaves the average in the bucket. The operation that Start returned is complete.
   virtual void Finish(const Bucket& bucket, void* stream) = 0;
+  // For a hook whose result depends on the buckets' contents. From the second step on, they are
+  // then those that PyTorch's DistributedDataParallel would make.
+  virtual bool wants_pytorch_buckets() const { return false; }
 };
 
 // What a step does once some ranks have joined.

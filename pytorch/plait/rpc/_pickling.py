@@ -71,14 +71,18 @@ def _name_of(thing: Any) -> _Name:
 class _Pickler(pickle.Pickler):
     tensors: list[torch.Tensor]
     refs: list["native.Ref"]
+    # The ids of parameters that travel within a module or an optimizer, and so become its leaves.
+    owned: set[int]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType:
             return NotImplemented
         if (kind is torch.Tensor or kind is nn.Parameter) and _travels_beside(value):
-            # Within a context, a parameter's gradient must come back to it.
-            if kind is nn.Parameter and not (value.requires_grad and native.is_recording()):
+            # Within a context, the gradient of a parameter that is sent alone comes back to it.
+            if kind is nn.Parameter and (
+                id(value) in self.owned or not (value.requires_grad and native.is_recording())
+            ):
                 return _parameter, (value.detach(), value.requires_grad, vars(value))
             self.tensors.append(value)
             return _tensor, (len(self.tensors) - 1,)
@@ -87,8 +91,16 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Reference):
             self.refs.append(value._inner)
             return _reference, (len(self.refs) - 1,)
-        if isinstance(value, torch.Tensor) and value.requires_grad and native.is_recording():
-            raise TypeError(f"RPC cannot carry the gradient of a {value.type()} {kind.__name__}")
+        if isinstance(value, nn.Module):
+            self.owned.update(map(id, vars(value).get("_parameters", {}).values()))
+        if isinstance(value, torch.optim.Optimizer):
+            self.owned.update(id(each) for group in value.param_groups for each in group["params"])
+        is_tracked = isinstance(value, torch.Tensor) and value.requires_grad
+        if is_tracked and id(value) not in self.owned and native.is_recording():
+            raise TypeError(
+                f"RPC cannot carry the gradient of this {kind.__name__}, which is not a plain "
+                "dense or sparse torch.Tensor; convert or detach it"
+            )
         if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule):
             raise NotImplementedError("plait.rpc does not take TorchScript")
         return NotImplemented
@@ -97,7 +109,7 @@ class _Pickler(pickle.Pickler):
 def encode(value: object) -> Message:
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
-    pickler.tensors, pickler.refs = [], []
+    pickler.tensors, pickler.refs, pickler.owned = [], [], set()
     pickler.dump(value)
     return file.getvalue(), pickler.tensors, pickler.refs
 

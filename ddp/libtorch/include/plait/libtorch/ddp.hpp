@@ -70,13 +70,13 @@ class DistributedDataParallel {
   class NoSync {
    public:
     explicit NoSync(DistributedDataParallel& model)
-        : syncs_(model.syncs_), before_(std::exchange(syncs_, false)) {}
+        : syncs_(model.replica_->syncs()), before_(syncs_.exchange(false)) {}
     NoSync(const NoSync&) = delete;
     NoSync& operator=(const NoSync&) = delete;
     ~NoSync() { syncs_ = before_; }
 
    private:
-    bool& syncs_;
+    std::atomic<bool>& syncs_;
     bool before_;
   };
 
@@ -106,7 +106,7 @@ class DistributedDataParallel {
     auto result = module_->forward(std::forward<Inputs>(inputs)...);
     std::vector<at::Tensor> outputs;
     detail::CollectTensors(result, outputs);
-    replica_->AfterForward(first_node, outputs, syncs_);
+    replica_->AfterForward(first_node, outputs);
     return result;
   }
 
@@ -132,7 +132,6 @@ class DistributedDataParallel {
 
   Holder module_;
   bool broadcasts_buffers_;
-  bool syncs_ = true;
   std::shared_ptr<detail::Replica> replica_;
 };
 

@@ -77,11 +77,13 @@ class Replica {
     stepper_.Locked([&] { Broadcast(stepper_.reducer(), buffers, device()); });
   }
 
-  // `first_node` is autograd's sequence number from before the pass. `syncs` is false under
-  // no_sync.
-  void AfterForward(uint64_t first_node, const Tensors& outputs, bool syncs) {
-    buffers_are_due_ = at::GradMode::is_enabled() && syncs;
-    if (at::GradMode::is_enabled()) last_syncs_ = stepper_.WatchGraph(first_node, outputs, syncs);
+  // False under no_sync.
+  std::atomic<bool>& syncs() { return stepper_.syncs(); }
+
+  // `first_node` is autograd's sequence number from before the pass.
+  void AfterForward(uint64_t first_node, const Tensors& outputs) {
+    buffers_are_due_ = at::GradMode::is_enabled() && syncs();
+    if (at::GradMode::is_enabled()) last_syncs_ = stepper_.WatchGraph(first_node, outputs);
   }
 
   // The next backward pass is a step, even if its forward pass was under no_sync.

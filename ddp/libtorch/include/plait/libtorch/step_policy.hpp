@@ -2,7 +2,7 @@
 //
 // A backward pass that reaches a parameter is a step in any of these cases:
 //
-//   - It goes through the graph of a forward pass outside no_sync.
+//   - It goes through the graph of a forward pass outside no_sync, and is outside no_sync itself.
 //   - It is the first since such a forward pass, whatever its graph.
 //   - The passes since that forward pass have all left this parameter out, and no optimizer has
 //     changed the model yet.

@@ -5,6 +5,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
@@ -92,6 +93,8 @@ class Stepper {
   ddp::Reducer& reducer() { return *reducer_; }
   std::vector<Gradient>& gradients() { return gradients_; }
   StepPolicy& policy() { return policy_; }
+  // False under no_sync.
+  std::atomic<bool>& syncs() { return syncs_; }
 
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
 
@@ -126,10 +129,10 @@ class Stepper {
   }
 
   // After a forward pass that made a graph. Returns whether that can lead to a step.
-  bool WatchGraph(uint64_t first_node, const Tensors& outputs, bool syncs) {
+  bool WatchGraph(uint64_t first_node, const Tensors& outputs) {
     const Lock lock(mutex_);
     for (const auto& [node, key] : std::exchange(leaf_hooks_, {})) node->del_post_hook(key);
-    if (!WatchParameters() || !syncs) {
+    if (!WatchParameters() || !syncs_) {
       policy_.AfterLocalForward();
       return false;
     }
@@ -288,7 +291,7 @@ class Stepper {
     if (CurrentPass() == nullptr) return;
     if (CurrentPass()->exec_info_.empty()) {
       const Lock lock = AwaitTurn();
-      if (!step_) BeginStep(forward);
+      if (!step_ && (syncs_ || policy_.is_armed())) BeginStep(forward);
     } else if (at::GradMode::is_enabled()) {
       // It is for chosen inputs, and builds a graph that may have no node of the forward pass.
       const Lock lock(mutex_);
@@ -317,6 +320,7 @@ class Stepper {
   bool IsInStep() const { return step_ && step_->pass.IsCurrent(); }
 
   void BeginStepIfSynced() {
+    if (!syncs_) return;
     if (policy_.ReachesSyncedForward()) return BeginStep();
     if (CurrentPass()->reentrant_depth_ == 0) return;
     // A reentrant checkpoint's graph is made anew, and the forward pass's node is in the outer one.
@@ -389,6 +393,7 @@ class Stepper {
   const pid_t process_ = getpid();
   std::weak_ptr<Replica> owner_;
   std::weak_ptr<Stepper> self_;
+  std::atomic<bool> syncs_ = true;
 
   // Guards all that follows. It is recursive, since a hook may ask for the number of steps.
   std::recursive_mutex mutex_;
