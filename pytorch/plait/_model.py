@@ -14,7 +14,7 @@ class ModelTensors:
     """A tied tensor comes once. A module may add or replace buffers, but not parameters."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+        self._ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
         parameters: dict[torch.Tensor, Named] = {}
         self._parameter_places: list[tuple[str, Mapping[str, Any], str, torch.Tensor]] = []
         self._buffer_owners: list[tuple[str, Mapping[str, torch.Tensor | None]]] = []
@@ -22,7 +22,7 @@ class ModelTensors:
             prefix += "." if prefix else ""
             is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
             for key, tensor in module._parameters.items():
-                if tensor is None or prefix + key in self.ignored:
+                if tensor is None or prefix + key in self._ignored:
                     continue
                 if nn.parameter.is_lazy(tensor):
                     raise ValueError(f'"{prefix}{key}" has no shape yet; run the model once first')
@@ -37,7 +37,7 @@ class ModelTensors:
             tensor: prefix + key
             for prefix, owner in self._buffer_owners
             for key, tensor in owner.items()
-            if prefix + key not in self.ignored
+            if prefix + key not in self._ignored
         }
         return [(name, tensor, False) for tensor, name in found.items() if tensor is not None]
 

@@ -24,6 +24,7 @@ from plait._shrinking import shrink, successor
 __all__ = ["DistributedDataParallel", "Timings"]
 
 _Device = int | str | torch.device
+_PYTORCH_BUCKET_BYTES = 25 << 20
 _NOT_IN_JOIN = _JoinConfig(enable=False, throw_on_early_termination=False, is_first_joinable=False)
 
 
@@ -143,7 +144,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.broadcast_buffers = self.forward_sync_buffers
         self._bucket_bytes = _bucket_bytes(bucket_cap_mb)
         # torch.compile splits its graph at this size, so that buckets start during the pass.
-        self.bucket_bytes_cap = self._bucket_bytes or 25 << 20
+        self.bucket_bytes_cap = self._bucket_bytes or _PYTORCH_BUCKET_BYTES
         self._compression = compression
         self._earlier_steps = 0
         self._has_hook = False
@@ -152,7 +153,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise ValueError("the model has no parameters to train")
         self.device = self._tensors.parameters[0][1].device
         self.device_type = self.device.type
-        self.parameters_to_ignore = self._tensors.ignored
+        self.parameters_to_ignore = self._tensors._ignored
         replica = self._replica()
         if init_sync:
             replica.broadcast_state(self._tensors.buffers() if self._shares_buffers else [])
@@ -228,7 +229,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        # What a model that was saved at 1518c1d lacks.
+        added = {
+            "_earlier_steps": 0,
+            "_join_config": _NOT_IN_JOIN,
+            "bucket_bytes_cap": state["_bucket_bytes"] or _PYTORCH_BUCKET_BYTES,
+            "device_type": state["device"].type,
+            "dim": 0,
+            "gradient_as_bucket_view": False,
+            "parameters_to_ignore": state["_tensors"]._ignored,
+            "static_graph": False,
+        }
+        nn.Module.__setstate__(self, added | state)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.profiler.record_function("DistributedDataParallel.forward"):

@@ -53,7 +53,10 @@ python_test(
 
 python_test(
     name = "ddp_ecosystem_test",
-    data = ["ddp_test.py"],
+    data = [
+        "ddp_saved_at_1518c1d.pt",
+        "ddp_test.py",
+    ],
 )
 
 python_test(

@@ -2,6 +2,7 @@
 
 import copy
 import unittest
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,14 @@ Stock = nn.parallel.DistributedDataParallel
 
 
 class Ecosystem(ModelTest):
+    @on_ranks(2)
+    def test_a_wrapped_model_that_an_earlier_release_saved_trains_on(self, rank):
+        path = Path(__file__).with_name("ddp_saved_at_1518c1d.pt")
+        model = torch.load(path, weights_only=False)
+        self.assertEqual(vars(DDP(nn.Linear(2, 1))).keys() - vars(model).keys(), set())
+        model(torch.full((2,), 2.0 * rank)).backward()
+        self.assertEqual((model.module.weight.grad.tolist(), model.steps), ([[1, 1]], 1))
+
     @on_ranks(2)
     def test_checkpoints_have_the_bare_models_keys(self, rank):
         model, bare = DDP(Layers()), Layers()
