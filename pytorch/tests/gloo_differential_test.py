@@ -5,6 +5,7 @@ PLAIT_TEST_PROGRAMS in the environment is how many to try.
 
 import os
 import random
+import signal
 import unittest
 
 import torch
@@ -137,6 +138,7 @@ class BesideGloo(RanksTest):
     def test_random_calls(self, rank):
         gloo = dist.new_group(backend="gloo")
         for seed in range(SEEDS):
+            signal.alarm(100)
             # Gloo mistreats most layouts, so it gets the same values in plain tensors.
             judge = Call(seed, rank, gloo, [torch.clone])
             call = Call(seed, rank, None, LAYOUTS)
