@@ -1,6 +1,7 @@
 """Builds the one benchmark for each library, and runs it with that library's best settings."""
 
 import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -66,11 +67,19 @@ def on_processors(processors: Sequence[int]) -> Iterator[None]:
 class Field:
     def __init__(self, work: Path) -> None:
         self._work = work
-        self._openmpi = _conda_prefix("openmpi-5.0.11", "openmpi=5.0.11")
-        self._mpich = _conda_prefix("mpich-5.0.2", "mpich=5.0.2")
-        self._intel = _conda_prefix(
-            "impi-2021.18.1", "python=3.13", "pip", "pip:impi-devel==2021.18.1"
-        )
+
+    # Each is installed on first use, since the PyTorch and RPC comparisons need none.
+    @functools.cached_property
+    def _openmpi(self) -> Path:
+        return _conda_prefix("openmpi-5.0.11", "openmpi=5.0.11")
+
+    @functools.cached_property
+    def _mpich(self) -> Path:
+        return _conda_prefix("mpich-5.0.2", "mpich=5.0.2")
+
+    @functools.cached_property
+    def _intel(self) -> Path:
+        return _conda_prefix("impi-2021.18.1", "python=3.13", "pip", "pip:impi-devel==2021.18.1")
 
     def build(self) -> None:
         work = self._work
