@@ -6,3 +6,7 @@ PLAIT_1.0 {
 PLAIT_1.1 {
   global: plait_group_lost_ranks; plait_request_set_timeout;
 } PLAIT_1.0;
+
+PLAIT_1.2 {
+  global: plait_deadline_ns; plait_group_key;
+} PLAIT_1.1;

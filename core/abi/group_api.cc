@@ -96,6 +96,10 @@ plait_status plait_group_translate(const plait_group* from, int32_t rank, const 
       [&] { *NotNull(translated, "translated") = GroupOf(from).Translate(rank, GroupOf(to)); });
 }
 
+plait_status plait_group_key(const plait_group* group, uint8_t* key) {
+  return Guard([&] { std::ranges::copy(GroupOf(group).Key(), NotNull(key, "key")); });
+}
+
 plait_status plait_group_lost_ranks(const plait_group* group, int32_t* ranks, int32_t* count) {
   return Guard([&] {
     const std::vector<int> lost = GroupOf(group).LostRanks();

@@ -3,11 +3,17 @@
 #include "core/abi/sized.h"
 #include "core/memory/heap.h"
 #include "core/operation/tables.h"
+#include "core/os/clock.h"
 #include "core/registry/registry.h"
 
 using namespace plait::core;
 
 const char* plait_version(void) { return "0.1.0"; }
+
+uint64_t plait_deadline_ns(uint64_t timeout_ms) {
+  const Time end = timeout_ms == 0 ? Clock::now() : After(timeout_ms);
+  return end.time_since_epoch().count();
+}
 
 const char* plait_error_message(void) { return LastError().c_str(); }
 

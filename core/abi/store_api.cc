@@ -3,6 +3,7 @@
 
 #include "core/abi/handles.h"
 #include "core/abi/sized.h"
+#include "core/registry/options.h"
 
 using namespace plait::core;
 
@@ -34,8 +35,10 @@ plait_status MakeStore(plait_store** out, Make make) {
 plait_status plait_store_open(const plait_store_config* config, plait_store** store) {
   return MakeStore(store, [&] {
     const plait_store_config fields = ReadSized(config, "plait_store_config");
-    return OpenStore(StoreUrl::Parse(NotNull(fields.url, "url")), fields.serve != 0,
-                     TimeoutOrDefault(fields.timeout_ms));
+    return OpenStore(StoreUrl::Parse(NotNull(fields.url, "url")),
+                     {.timeout_ms = TimeoutOrDefault(fields.timeout_ms),
+                      .serve = fields.serve != 0,
+                      .secret = Secret(CoreOptionFromEnvironment("auth") != 0)});
   });
 }
 

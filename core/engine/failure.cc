@@ -204,7 +204,7 @@ std::vector<Engine::Verdict> Engine::Losses(const Board& board) const {
   for (const Notice& notice : board.notices()) {
     const bool severed =
         notice.kind == Kind::kSevered && (notice.index == -1 || notice.index == membership_.rank);
-    const bool died = notice.kind == Kind::kDead && board.Died(notice.rank);
+    const bool died = board.IsLoss(notice);
     if (notice.rank == membership_.rank || !(severed || died)) continue;
     if (auto cause = board.TransferCause(membership_.rank, notice.rank)) {
       losses.push_back({*std::move(cause), notice.rank});

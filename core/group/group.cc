@@ -7,47 +7,12 @@
 
 #include "core/abi/guard.h"
 #include "core/engine/wait.h"
+#include "core/group/world.h"
 #include "core/health/survivors.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
 namespace {
-
-// Where the other ranks will find this one, unless joining shows that loopback will not do.
-Address ListeningAddress(const Blueprint& blueprint, const Store* store) {
-  const std::string_view interface = blueprint.options.Text("interface");
-  if (!interface.empty()) return Address::OfInterface(interface);
-  if (store != nullptr) {
-    if (const std::optional<Address> route = store->route()) return *route;
-    if (const std::optional<std::string> host = MasterHost()) return Address::RouteTo({*host, 0});
-  }
-  return Address::OfInterface("127.0.0.1");
-}
-
-Place PlaceOf(const plait_group_config& config) {
-  if (config.size == 0 && config.rank == 0) return PlaceFromEnvironment();
-  CheckPlace(config.rank, config.size, "rank", "size");
-  return {config.rank, config.size};
-}
-
-StoreUrl RendezvousOf(const plait_group_config& config, Place place) {
-  const std::string folded = Fold(OrEmpty(config.rendezvous));
-  StoreUrl url = folded.empty() || folded == "env://" ? StoreUrl{StoreFromEnvironment(place.size)}
-                                                      : StoreUrl::Parse(config.rendezvous);
-  if (url.tcp && url.tcp->port == 0 && place.size > 1) {
-    Fail(PLAIT_ERROR_INVALID, "the other ranks cannot find port 0 of ", Quote(url.tcp->host),
-         "; name a port, or serve a store first and pass its address on");
-  }
-  return url;
-}
-
-// Without a launcher's word, the ranks that listen on one address are taken to share a host.
-int LocalRank(const Job& job, int rank) {
-  if (const std::optional<int> told = LocalRankFromEnvironment()) return *told;
-  const auto host = [](std::string_view address) { return address.substr(0, address.rfind(':')); };
-  return static_cast<int>(
-      std::ranges::count(std::span(job.addresses).first(rank), host(job.addresses[rank]), host));
-}
 
 std::shared_ptr<Roster> RosterOf(const Roster& parent, std::span<const int32_t> ranks,
                                  uint64_t id) {
@@ -82,36 +47,18 @@ auto WithPrefix(const std::string& prefix, Function function) {
 std::unique_ptr<Group> Group::Create(const plait_group_config& config,
                                      std::shared_ptr<Store> store) {
   Blueprint blueprint = Blueprint::ForWorld(config);
-  const Place place = PlaceOf(config);
+  const Launch launch = LaunchOf(config);
   if (store && !Trim(OrEmpty(config.rendezvous)).empty()) {
     Fail(PLAIT_ERROR_INVALID, "both a store and the rendezvous ", Quote(config.rendezvous),
          " are given; pass one");
   }
   const std::string prefix =
-      Cat("cannot create group ", Quote(blueprint.name), " on rank ", place.rank, ": ");
+      Cat("cannot create group ", Quote(blueprint.name), " on rank ", launch.place.rank, ": ");
   return WithPrefix(prefix, [&] {
+    const ClockKeeper clock_keeper;
     const Deadline deadline = Deadline::In(blueprint.timeout_ms);
-    std::function<std::shared_ptr<Store>()> open;
-    if (!store) {
-      open = [&, url = RendezvousOf(config, place)] {
-        return OpenStore(url, place.rank == 0, TimeoutUntil(deadline.at));
-      };
-      if (place.size > 1) store = open();
-    }
-    std::shared_ptr<Mesh> mesh;
-    const auto listen = [&](const Address& host) {
-      mesh = std::make_shared<Mesh>(host);
-      return mesh->hub().address();
-    };
-    const Address host = ListeningAddress(blueprint, store.get());
-    const bool fixed = *blueprint.options.Text("interface") != '\0';
-    const Job job = JoinJob({blueprint.name, place, deadline.timeout_ms, deadline.at, host, fixed,
-                             listen, std::move(store), open});
-    mesh->Start(job, place.rank);
-    blueprint.device.local_rank = LocalRank(job, place.rank);
-    std::vector<int> members(place.size);
-    std::iota(members.begin(), members.end(), 0);
-    auto roster = std::make_shared<Roster>(mesh, job.id | 1, std::move(members), place.rank);
+    std::shared_ptr<Roster> roster =
+        JoinWorld(config, launch, std::move(store), deadline, blueprint);
     return std::make_unique<Group>(std::move(blueprint), std::move(roster), deadline);
   });
 }
@@ -120,6 +67,7 @@ Group::Group(Blueprint blueprint, std::shared_ptr<Roster> roster, const Deadline
     : blueprint_(std::move(blueprint)),
       roster_(std::move(roster)),
       engine_(blueprint_.Build(roster_, deadline)) {
+  roster_->AwaitSentinels();
   // Groups made from this one choose anew, unless they too are sure to be on one host.
   if (&backend() == blueprint_.backend->near()) blueprint_.backend = &backend();
 }
@@ -232,6 +180,8 @@ std::unique_ptr<Group> Group::Shrink(const plait_group_config& config) {
 std::vector<int> Group::LostRanks() const {
   return roster_->Read([](const Board& board) { return board.Lost(Clock::now()); });
 }
+
+std::string Group::Key() const { return Sign(roster_->mesh()->key(), Encode(roster_->id())); }
 
 int Group::Translate(int rank, const Group& to) const {
   if (roster_->mesh() != to.roster_->mesh()) {

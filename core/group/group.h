@@ -29,6 +29,8 @@ class Group {
   std::unique_ptr<Group> Split(int32_t color, int32_t key, const plait_group_config& config);
   std::unique_ptr<Group> Shrink(const plait_group_config& config);
   std::vector<int> LostRanks() const;
+  // PLAIT_KEY_BYTES long.
+  std::string Key() const;
   int Translate(int rank, const Group& to) const;
 
   int rank() const { return roster_->rank(); }

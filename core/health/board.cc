@@ -30,12 +30,23 @@ const Notice* Board::Find(Kind kind, int rank, int index) const {
 }
 
 bool Board::Gone(int rank) const {
+  return Ceased(rank) || Find(Kind::kUnreachable, rank, 0) != nullptr ||
+         Find(Kind::kUnreachable, rank, 1) != nullptr;
+}
+
+bool Board::Ceased(int rank) const {
   return std::ranges::any_of(std::array{Kind::kDead, Kind::kEnded, Kind::kLeft},
                              [&](Kind kind) { return Find(kind, rank) != nullptr; });
 }
 
 bool Board::Died(int rank) const {
   return Find(Kind::kDead, rank) != nullptr && Find(Kind::kLeft, rank) == nullptr;
+}
+
+bool Board::IsLoss(const Notice& notice) const {
+  if (notice.kind == Kind::kDead) return Died(notice.rank);
+  return notice.kind == Kind::kUnreachable && notice.index == 0 && !Died(notice.rank) &&
+         Find(Kind::kLeft, notice.rank) == nullptr;
 }
 
 bool Board::AnyGone() const {
@@ -52,12 +63,13 @@ std::vector<int> Board::Lost(Time now) const {
   return lost;
 }
 
-// The first notice is the root of the trouble. Later ones can only make it certain sooner.
+// Of the losses and the notices that apply, the first is the root of the trouble. Later ones can
+// only make it certain sooner.
 template <typename Predicate>
 std::optional<Cause> Board::FirstCause(Predicate applies) const {
   std::optional<Cause> cause;
   for (const Notice& notice : notices_) {
-    if ((notice.kind == Kind::kDead && !Died(notice.rank)) || !applies(notice)) continue;
+    if (!IsLoss(notice) && !applies(notice)) continue;
     if (!cause) {
       cause = Explain(notice);
     } else if (notice.kind == Kind::kFailed) {
@@ -71,7 +83,7 @@ std::optional<Cause> Board::CollectiveCause(int64_t sequence) const {
   return FirstCause([&](const Notice& notice) {
     const bool stopped =
         notice.kind == Kind::kLeft || notice.kind == Kind::kFailed || notice.kind == Kind::kOverdue;
-    return notice.kind == Kind::kDead || (stopped && notice.sequence < sequence);
+    return stopped && notice.sequence < sequence;
   });
 }
 
@@ -90,8 +102,13 @@ std::optional<Cause> Board::TransferCause(int self, int peer) const {
     if (const Notice* severed = Find(Kind::kSevered, peer, index)) return Explain(*severed);
   }
   if (Died(peer)) return Explain(*Find(Kind::kDead, peer));
+  for (const int end : {peer, self}) {
+    const Notice* unreachable = Find(Kind::kUnreachable, end);
+    if (unreachable != nullptr && IsLoss(*unreachable)) return Explain(*unreachable);
+  }
   const Notice* left = Find(Kind::kLeft, peer);
   if (left == nullptr) left = Find(Kind::kEnded, peer);
+  if (left == nullptr) left = Find(Kind::kUnreachable, peer, 1);
   if (left == nullptr) return std::nullopt;
   // It may well have left because of some other trouble.
   const std::optional<Cause> trouble = GroupCause();
@@ -102,8 +119,7 @@ std::optional<Cause> Board::TransferCause(int self, int peer) const {
 
 std::optional<Cause> Board::GroupCause() const {
   std::optional<Cause> cause = FirstCause([](const Notice& notice) {
-    return notice.kind == Kind::kDead || notice.kind == Kind::kFailed ||
-           notice.kind == Kind::kOverdue;
+    return notice.kind == Kind::kFailed || notice.kind == Kind::kOverdue;
   });
   if (cause) cause->certain = std::max(cause->certain, cause->worded + kDeathGrace);
   return cause;
@@ -116,6 +132,10 @@ Cause Board::Explain(const Notice& notice) const {
       return {PLAIT_ERROR_PEER_LOST,
               Cat("rank ", notice.rank, " died; see its output for why, or shrink the group"),
               heard, heard + kDeathGrace};
+    case Kind::kUnreachable:
+      // Proof of its death may be on the way, from a rank that saw more.
+      return {PLAIT_ERROR_PEER_LOST, Cat("rank ", notice.rank, " ", notice.reason),
+              heard + kDeathGrace, heard + kDeathGrace};
     case Kind::kLeft:
       return {PLAIT_ERROR_PEER_LOST,
               Cat("rank ", notice.rank, " ", notice.reason,

@@ -30,8 +30,13 @@ class Board {
   // In the order heard.
   const std::deque<Notice>& notices() const { return notices_; }
 
+  // It will take no further part in the group.
   bool Gone(int rank) const;
+  // It is gone for certain, and not just from this side of the network.
+  bool Ceased(int rank) const;
   bool Died(int rank) const;
+  // Whether it reports a death or a lost connection, and nothing better is known of that rank.
+  bool IsLoss(const Notice& notice) const;
   bool AnyGone() const;
   // Those that are gone, or that had not answered a roll call in time.
   std::vector<int> Lost(Time now) const;

@@ -1,8 +1,10 @@
 // The control mesh: this process's connections to the other ranks of its job, shared by a world and
-// all the groups made from it. A connection is made when a group first needs it, by either side.
-// It needs neither the store nor a plugin. Here ranks are numbered within the job.
+// all the groups made from it. A connection is made when a group first needs it, by either side,
+// and made again if it breaks, with no message lost or repeated. The mesh needs neither the store
+// nor a plugin. Here ranks are numbered within the job.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -10,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "core/health/liveness.h"
+#include "core/health/outbox.h"
 #include "core/net/hub.h"
 #include "core/rendezvous/join.h"
 
@@ -21,7 +25,8 @@ class Mesh final : Hub::Handler {
   class Channel {
    public:
     virtual void OnMessage(int sender, std::string_view message) = 0;
-    virtual void OnDeath(int rank) = 0;
+    // A rank that was unreachable may later prove dead. `why` explains the former.
+    virtual void OnLoss(int rank, Fate fate, const std::string& why) = 0;
     // Returns when it next wants to run.
     virtual Time OnTick(Time now) = 0;
 
@@ -32,8 +37,9 @@ class Mesh final : Hub::Handler {
   explicit Mesh(const Address& address) : hub_(address) {}
   ~Mesh() { hub_.Stop(); }
 
-  void Start(const Job& job, int rank);
+  void Start(const Job& job, int rank, const Secret& secret);
   Hub& hub() { return hub_; }
+  const std::string& key() const { return key_; }
 
   // The rest need the hub's lock.
 
@@ -46,18 +52,36 @@ class Mesh final : Hub::Handler {
   void Watch(int rank);
   bool Linked(int rank) const;
   // Whether it has ever answered.
-  bool Met(int rank) const { return peers_[rank].met; }
+  bool Met(int rank) const;
+  // Whether this process would have proof of its death.
+  bool CanProveDeath(int rank) const;
 
  private:
+  // A frame begins with one of these.
+  enum class Frame : uint8_t {
+    kHello,     // The sender's rank. The first frame each way on a link that carries messages.
+    kSentinel,  // The sender's rank and the kind. The only frame each way on a sentinel.
+    kMessage,   // An acknowledgement, the message's number, its group, and the message.
+    kAcknowledgement,
+  };
   struct Peer {
-    Address address;
-    std::vector<LinkId> links{};  // Messages go on the first, which keeps them in order.
-    // Sent on a link that has not answered yet, and sent again if that dial is interrupted.
-    std::vector<std::string> unconfirmed{};
-    bool confirmed = false;
+    std::vector<LinkId> links;  // Messages go on the first.
+    std::array<LinkId, kSentinels.size()> sentinels{};
+    Outbox outbox;
+    Inbox inbox;
+    Liveness liveness;
+    Fate reported = Fate::kAlive;
+    std::string why_lost;
     bool met = false;
-    bool dead = false;
+    bool over_tcp = false;
     Time redial_at = kNever;
+    Clock::duration sentinel_pause{};
+    Time sentinels_at;  // When the next may be dialed.
+  };
+  struct LinkInfo {
+    int rank;
+    std::optional<Sentinel> sentinel;
+    bool answered = false;
   };
   struct Detached {
     uint64_t group;
@@ -71,15 +95,21 @@ class Mesh final : Hub::Handler {
   };
 
   void OnFrame(LinkId link, std::string_view frame) override;
-  void OnEnd(LinkId link, Ending ending) override;
+  void OnEnd(LinkId id, const Link& link) override;
   Time OnTick(Time now) override;
-  void Dial(int rank);
+  void OnHello(LinkId link, int rank);
+  void OnSentinel(LinkId link, int rank, Sentinel sentinel);
+  void Deliver(int sender, uint64_t group, std::string_view message);
   void Adopt(int rank, LinkId link);
+  void AdoptSentinel(int rank, Sentinel sentinel, LinkId link);
+  Time Tend(int rank, Peer& peer, Time now);
 
   int rank_ = 0;
-  std::vector<Peer> peers_;
-  std::map<LinkId, int> link_ranks_;
-  std::set<int> redials_;
+  std::string key_;
+  std::vector<std::string> addresses_;
+  std::map<int, Peer> peers_;  // Those that either side has dialed.
+  std::map<LinkId, LinkInfo> links_;
+  std::set<int> unsettled_;  // Peers with something to dial or to decide.
   std::map<uint64_t, Channel*> channels_;
   std::deque<Early> early_;
   std::deque<Detached> detached_;

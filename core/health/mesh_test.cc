@@ -1,4 +1,3 @@
-#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <csignal>
@@ -13,13 +12,12 @@ using namespace std::chrono_literals;
 
 constexpr int kRanks = 32;
 
-int TcpConnections() {
+int Connections() {
   int count = 0;
   for (int fd = 3; fd < 1024; ++fd) {
-    sockaddr_in peer{};
+    sockaddr_storage peer{};
     socklen_t length = sizeof(peer);
-    const bool connected = getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &length) == 0;
-    if (connected && peer.sin_family == AF_INET) ++count;
+    if (getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &length) == 0) ++count;
   }
   return count;
 }
@@ -28,7 +26,7 @@ TEST(Mesh, DeathReachesRanksThatAreNotNeighbors) {
   const auto result = RunRanks(kRanks, [](const GroupConfig& config) {
     const Group world = Group::Create(config);
     // 2 log2 N - 1 neighbors, and either side may have dialed.
-    EXPECT_LE(TcpConnections(), 2 * 9);
+    EXPECT_LE(Connections(), 2 * 9);
     world.Barrier();
     if (config.rank == 5) std::raise(SIGKILL);
     EXPECT_TRUE(FailsWith(

@@ -14,9 +14,12 @@ namespace plait::core {
 
 struct Notice {
   enum class Kind : uint8_t {
-    kDead,      // Its process is gone, with no goodbye. Another rank reports this.
-    kEnded,     // Likewise, but its goodbye may have been lost, since its neighbors left too.
-    kLeft,      // It destroyed the group, or exited.
+    kDead,   // Its process is gone, with no goodbye. Another rank reports this.
+    kEnded,  // Likewise, but its goodbye may have been lost, since its neighbors left too.
+    kLeft,   // It destroyed the group, or exited. `ranks` is the outcome of a shrink, if any.
+    // Another rank's connections to it are rejected, which proves no death. `index` is 1 if its
+    // goodbye may have been lost, as in kEnded.
+    kUnreachable,
     kFailed,    // It can finish no more collectives.
     kOverdue,   // As kFailed, because its deadline passed. Every rank answers with kPresent.
     kPresent,   // It is responsive.

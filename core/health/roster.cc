@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/net/shortage.h"
 #include "core/os/per_process.h"
 
 namespace plait::core {
@@ -17,6 +18,7 @@ constexpr size_t kFragmentBytes = size_t{1} << 20;
 constexpr auto kRepairDelay = 200ms;
 // A member may have finished creating this group just before it began to shrink the parent.
 constexpr auto kShrinkerGrace = 200ms;
+constexpr auto kSentinelPatience = 2s;
 
 // A process that exits without destroying its groups still says goodbye, so that the ranks which
 // are finishing its last collective do not take it for dead. It does so after the application's
@@ -94,6 +96,8 @@ void Roster::Leave(const char* how) {
   Notice notice = Own(Kind::kLeft);
   notice.reason = how;
   const auto lock = mesh_->hub().Lock();
+  // A rank that was left out must not take this for a reason to go on without the rest.
+  if (const Notice* decision = board_.Find(Kind::kDecision, rank_)) notice.ranks = decision->ranks;
   // Whoever would see this process's connections close must hear it first.
   for (int member = 0; member < size(); ++member) {
     if (mesh_->Linked(members_[member])) Befriend(member);
@@ -138,10 +142,13 @@ void Roster::Spread(Notice notice, int heard_from) {
   const std::string encoded = EncodeNotice(notice);
   if (!board_.Add(std::move(notice))) return;
   for (const int neighbor : neighbors_) {
-    if (neighbor != heard_from && !board_.Gone(neighbor)) Send(neighbor, Message::kNotice, encoded);
+    // One that another rank cannot reach may still hear this one, and so learn that it is out.
+    if (neighbor == heard_from || board_.Ceased(neighbor)) continue;
+    Send(neighbor, Message::kNotice, encoded);
   }
   if (kind == Kind::kOverdue) Spread(Own(Kind::kPresent));
-  if (kind == Kind::kDead || kind == Kind::kEnded || kind == Kind::kLeft) {
+  if (kind == Kind::kDead || kind == Kind::kEnded || kind == Kind::kLeft ||
+      kind == Kind::kUnreachable) {
     repair_at_ = std::min(repair_at_, Clock::now() + kRepairDelay);
   }
   if (listener_) listener_(kind);
@@ -178,13 +185,25 @@ void Roster::OnMessage(int sender, std::string_view message) {
   }
 }
 
-void Roster::OnDeath(int job_rank) {
+void Roster::OnLoss(int job_rank, Fate fate, const std::string& why) {
   const auto member = ranks_by_job_rank_.find(job_rank);
-  if (member == ranks_by_job_rank_.end() || board_.Gone(member->second)) return;
-  const bool was_watched = !new_neighbors_.contains(member->second) || mesh_->Met(job_rank);
-  Spread({.kind = was_watched ? Kind::kDead : Kind::kEnded,
-          .rank = member->second,
-          .reason = "died or left the group"});
+  if (member == ranks_by_job_rank_.end() || board_.Ceased(member->second)) return;
+  const int rank = member->second;
+  const bool was_watched = !new_neighbors_.contains(rank) || mesh_->Met(job_rank);
+  if (fate == Fate::kDead) {
+    Spread({.kind = was_watched ? Kind::kDead : Kind::kEnded,
+            .rank = rank,
+            .reason = "died or left the group"});
+  } else if (was_watched) {
+    Spread({.kind = Kind::kUnreachable,
+            .rank = rank,
+            .reason = Cat("died or is cut off: rank ", rank_, " cannot connect to it, as ", why)});
+  } else {
+    Spread({.kind = Kind::kUnreachable,
+            .rank = rank,
+            .index = 1,
+            .reason = "died, left the group or is cut off"});
+  }
 }
 
 // Closes the ring around the members that are gone, so that the rest stay connected.
@@ -233,6 +252,15 @@ void Roster::CheckCreation(const Deadline& deadline) {
   AwaitCreation(lock, deadline, [&] { return Clock::now() < deadline.at && !CreationCause(); });
 }
 
+void Roster::AwaitSentinels() {
+  auto lock = mesh_->hub().Lock();
+  mesh_->hub().Await(lock, Clock::now() + kSentinelPatience, [&] {
+    return std::ranges::all_of(neighbors_, [&](int rank) {
+      return board_.Gone(rank) || mesh_->CanProveDeath(members_[rank]);
+    });
+  });
+}
+
 std::optional<Cause> Roster::CreationCause() const {
   std::optional<Cause> cause = board_.CreationCause();
   if (cause || parent_ == nullptr) return cause;
@@ -258,6 +286,9 @@ void Roster::AwaitCreation(std::unique_lock<std::mutex>& lock, const Deadline& d
     const std::optional<Cause> cause = CreationCause();
     const Time now = Clock::now();
     if (cause && now >= cause->certain) throw Error(cause->status, cause->message);
+    if (const auto shortage = LastingShortage(); shortage && !cause) {
+      Fail(PLAIT_ERROR_LIMIT, "rank ", rank_, " ", *shortage);
+    }
     if (!cause && now >= deadline.at) {
       Notice overdue = Own(Kind::kOverdue);
       overdue.reason = Cat("rank ", rank_, " timed out after ", deadline.timeout_ms, " ms");
@@ -269,7 +300,7 @@ void Roster::AwaitCreation(std::unique_lock<std::mutex>& lock, const Deadline& d
     };
     const size_t known = heard();
     mesh_->hub().Await(lock, cause ? cause->certain : deadline.at,
-                       [&] { return done() || heard() != known; });
+                       [&] { return done() || heard() != known || (!cause && LastingShortage()); });
   }
 }
 

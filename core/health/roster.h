@@ -77,12 +77,14 @@ class Roster final : Mesh::Channel {
   std::vector<std::string> AllgatherAmong(std::span<const int> ranks, std::string blob,
                                           const Deadline& deadline);
   void CheckCreation(const Deadline& deadline);
+  // Briefly, so that a death just after creation can be proven.
+  void AwaitSentinels();
 
  private:
   enum class Message : uint8_t { kNotice, kFragment, kLastFragment };
 
   void OnMessage(int sender, std::string_view message) override;
-  void OnDeath(int job_rank) override;
+  void OnLoss(int job_rank, Fate fate, const std::string& why) override;
   Time OnTick(Time now) override;
 
   Notice Own(Notice::Kind kind) const;

@@ -2,7 +2,8 @@
 // same, it decides. Otherwise it goes on with what the proposals share, less those who are gone or
 // silent. Sets only get smaller, so this ends. A rank that hears a decision from a member of its
 // own set adopts it: the decider will propose no more, so no other set that includes it can win.
-// Two sets that exclude each other cannot both hold a majority.
+// Two sets that exclude each other cannot both hold a majority of the ranks that are not proven
+// to have ceased. A rank that is only unreachable is in no proposal, but counts against it.
 #include "core/health/survivors.h"
 
 #include <algorithm>
@@ -13,6 +14,9 @@ namespace {
 
 using Kind = Notice::Kind;
 using Ranks = std::vector<int>;
+
+// How long proof of a death may come after the news that the rank is unreachable.
+constexpr auto kEvidencePatience = 500ms;
 
 bool Contains(const Ranks& ranks, int rank) { return std::ranges::binary_search(ranks, rank); }
 
@@ -34,10 +38,11 @@ const Notice* FindDecision(const Board& board, const Ranks& proposal) {
 struct Tally {
   Ranks ranks;
   bool decided;
+  bool adopted = false;
 };
 
 Tally Count(const Board& board, const Ranks& proposal, int round) {
-  if (const Notice* decision = FindDecision(board, proposal)) return {decision->ranks, true};
+  if (const Notice* decision = FindDecision(board, proposal)) return {decision->ranks, true, true};
   Tally tally{proposal, true};
   for (const int rank : proposal) {
     const Notice* theirs = board.Find(Kind::kProposal, rank, round);
@@ -52,18 +57,34 @@ Tally Count(const Board& board, const Ranks& proposal, int round) {
   return tally;
 }
 
+// Those outside the tally that may be alive.
+Ranks Unheard(const Board& board, const Tally& tally, int size) {
+  Ranks unheard;
+  for (int rank = 0; rank < size; ++rank) {
+    if (!board.Ceased(rank) && !Contains(tally.ranks, rank)) unheard.push_back(rank);
+  }
+  return unheard;
+}
+
+bool HasMajority(const Board& board, const Tally& tally, int size) {
+  // Whoever decided first has checked.
+  return tally.adopted || Unheard(board, tally, size).size() < tally.ranks.size();
+}
+
 void CheckStanding(const Board& board, const Tally& tally, int self, int size) {
   const auto excludes_self = [&](const Notice& notice) {
-    return notice.kind == Kind::kDecision && !Contains(notice.ranks, self);
+    const bool has_outcome =
+        notice.kind == Kind::kDecision || (notice.kind == Kind::kLeft && !notice.ranks.empty());
+    return has_outcome && !Contains(notice.ranks, self);
   };
   if (!Contains(tally.ranks, self) || std::ranges::any_of(board.notices(), excludes_self)) {
-    Fail(PLAIT_ERROR_NOT_MEMBER, "the other ranks went on without this one, which answered late");
+    Fail(PLAIT_ERROR_NOT_MEMBER, "the other ranks went on without this one, which ",
+         board.Gone(self) ? "they could not reach" : "answered late");
   }
-  Ranks unheard = NotGone(board, size);
-  std::erase_if(unheard, [&](int rank) { return Contains(tally.ranks, rank); });
-  if (!tally.decided && unheard.size() >= tally.ranks.size()) {
-    Fail(PLAIT_ERROR_TIMEOUT, NameRanks(unheard), " did not call shrink and may be alive, so ",
-         NameRanks(tally.ranks), " cannot go on: that needs a majority of the living");
+  if (!HasMajority(board, tally, size)) {
+    Fail(PLAIT_ERROR_TIMEOUT, NameRanks(Unheard(board, tally, size)),
+         " did not call shrink and may be alive, so ", NameRanks(tally.ranks),
+         " cannot go on: that needs a majority of the living");
   }
 }
 
@@ -86,6 +107,9 @@ std::vector<int> AgreeOnSurvivors(Roster& roster, uint64_t timeout_ms) {
              std::ranges::all_of(proposal, [&](int rank) {
                return board.Gone(rank) || board.Find(Kind::kProposal, rank, round) != nullptr;
              });
+    });
+    roster.Await(Clock::now() + kEvidencePatience, [&](const Board& board) {
+      return HasMajority(board, Count(board, proposal, round), roster.size());
     });
     roster.Read([&](const Board& board) {
       tally = Count(board, proposal, round);

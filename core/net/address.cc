@@ -20,6 +20,9 @@
 namespace plait::core {
 namespace {
 
+// Often enough that a firewall or NAT does not forget an idle connection.
+constexpr int kKeepaliveSeconds = 15;
+
 bool IsNumeric(const std::string& host) {
   in6_addr parsed{};
   return inet_pton(AF_INET, host.c_str(), &parsed) == 1 || host.find(':') != std::string::npos;
@@ -182,6 +185,22 @@ bool Address::loopback() const {
   return host == "::1" || host.starts_with("127.") || host.starts_with("::ffff:127.");
 }
 
+bool Address::wildcard() const {
+  const std::string host = host_port().host;
+  return host == "::" || host == "0.0.0.0";
+}
+
+bool Address::own() const {
+  const std::string host = host_port().host;
+  // All of 127.0.0.0/8 is always there, but IPv6 may be off.
+  if ((loopback() && host != "::1") || wildcard()) return true;
+  bool found = false;
+  ForEachInterface([&](const ifaddrs& entry, socklen_t length) {
+    found |= Address(entry.ifa_addr, length).host_port().host == host;
+  });
+  return found;
+}
+
 Descriptor Address::Socket(int type) const {
   Descriptor socket(
       [&] { return ::socket(storage_.ss_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
@@ -189,6 +208,10 @@ Descriptor Address::Socket(int type) const {
     const int on = 1;
     setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
     setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
+    for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
+      setsockopt(socket.get(), IPPROTO_TCP, option, &kKeepaliveSeconds, sizeof(kKeepaliveSeconds));
+    }
     const int off = 0;
     if (storage_.ss_family == AF_INET6) {
       setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
@@ -197,17 +220,21 @@ Descriptor Address::Socket(int type) const {
   return socket;
 }
 
-Descriptor Address::Listen() const {
+Descriptor Address::Bind() const {
   Descriptor socket = Socket(SOCK_STREAM);
-  if (socket && bind(socket.get(), raw(), length_) == 0 && listen(socket.get(), SOMAXCONN) == 0) {
-    return socket;
-  }
+  if (!socket) FailWithErrno("cannot listen on ", ToString());
+  if (bind(socket.get(), raw(), length_) != 0) FailToListen(*this);
+  return socket;
+}
+
+void FailToListen(const Address& address) {
   const int error = errno;
-  Fail(error == EADDRNOTAVAIL ? PLAIT_ERROR_INVALID : PLAIT_ERROR_SYSTEM, "cannot listen on ",
-       ToString(), ": ", ErrorText(error),
-       error == EADDRINUSE      ? "; choose another port, and check that only one process is rank 0"
-       : error == EADDRNOTAVAIL ? "; use an address of this host"
-                                : "");
+  const std::string problem = Cat("cannot listen on ", address.ToString(), ": ", ErrorText(error));
+  if (error == EADDRNOTAVAIL) Fail(PLAIT_ERROR_INVALID, problem, "; use an address of this host");
+  if (error != EADDRINUSE) Fail(PLAIT_ERROR_SYSTEM, problem);
+  if (address.host_port().port == 0) Fail(PLAIT_ERROR_LIMIT, problem, "; ", kOutOfPorts);
+  Fail(PLAIT_ERROR_SYSTEM, problem,
+       "; choose another port, and check that only one process is rank 0");
 }
 
 Descriptor Address::Dial() const {

@@ -49,9 +49,14 @@ class Address {
   HostPort host_port() const;
   std::string ToString() const { return host_port().ToString(); }
   bool loopback() const;
+  // Whether it stands for every address of this host.
+  bool wildcard() const;
+  // Whether it is one of this host's.
+  bool own() const;
 
-  // Both are non-blocking. Dial is empty, with errno set, if it failed at once.
-  Descriptor Listen() const;
+  // Both are non-blocking, and their connections have keepalive. The caller of Bind then listens.
+  // Dial is empty, with errno set, if it failed at once.
+  Descriptor Bind() const;
   Descriptor Dial() const;
 
  private:
@@ -63,5 +68,11 @@ class Address {
   sockaddr_storage storage_{};
   socklen_t length_;
 };
+
+// Throws for the failure in errno.
+[[noreturn]] void FailToListen(const Address& address);
+
+constexpr std::string_view kOutOfPorts =
+    "no port is free (widen the sysctl net.ipv4.ip_local_port_range)";
 
 }  // namespace plait::core

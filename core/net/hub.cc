@@ -3,10 +3,11 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <atomic>
 #include <exception>
 #include <utility>
 
+#include "core/net/local_socket.h"
+#include "core/net/shortage.h"
 #include "core/os/process.h"
 
 namespace plait::core {
@@ -18,15 +19,15 @@ constexpr int kMaxUnproven = 256;
 
 }  // namespace
 
+// The Unix socket listens first, so that whoever finds the TCP one can find that too.
 Hub::Hub(const Address& address)
-    : listener_(address.Listen()), address_(Address::OfSocket(listener_)) {}
+    : listener_(address.Bind()),
+      address_(Address::OfSocket(listener_)),
+      local_listener_(ListenLocally(address_)) {
+  if (listen(listener_.get(), SOMAXCONN) != 0) FailToListen(address);
+}
 
 void Hub::Start(Credentials credentials, Handler& handler) {
-  static std::atomic<bool> warned = false;
-  if (credentials.secret.empty() && !address_.loopback() && !warned.exchange(true)) {
-    Warn(Cat("listening on ", address_.ToString(), " with no secret, so anyone who can reach it ",
-             "can join the job; set PLAIT_JOB_SECRET to the same value on every rank"));
-  }
   credentials_ = std::move(credentials);
   handler_ = &handler;
   thread_ = StartThread("plait-control", [this] { Serve(); });
@@ -41,6 +42,8 @@ void Hub::Stop() {
   }
   bell_.Ring();
   thread_.join();
+  // In this order, since whoever finds the port free may bind both.
+  local_listener_ = {};
   listener_ = {};
   links_.clear();
 }
@@ -64,6 +67,16 @@ void Hub::Send(LinkId link, std::string_view frame) {
   if (!found->second.link.flushed()) bell_.Ring();
 }
 
+void Hub::Drop(LinkId link) {
+  if (Link* const found = Find(link)) found->Drop();
+  bell_.Ring();
+}
+
+Link* Hub::Find(LinkId link) {
+  const auto found = links_.find(link);
+  return found != links_.end() ? &found->second.link : nullptr;
+}
+
 void Hub::Serve() {
   std::vector<pollfd> polled;
   std::vector<LinkId> ids;
@@ -74,7 +87,9 @@ void Hub::Serve() {
       changed_.notify_all();
       const bool accepting = Clock::now() >= accept_after_;
       if (!accepting) wake = std::min(wake, accept_after_);
-      polled = {{bell_.fd(), POLLIN, 0}, {accepting ? listener_.get() : -1, POLLIN, 0}};
+      polled = {{bell_.fd(), POLLIN, 0},
+                {accepting ? listener_.get() : -1, POLLIN, 0},
+                {accepting ? local_listener_.get() : -1, POLLIN, 0}};
       ids.clear();
       for (const auto& [id, entry] : links_) {
         polled.push_back({entry.link.fd(), entry.link.events(), 0});
@@ -85,9 +100,10 @@ void Hub::Serve() {
       lock.lock();
       if (polled[0].revents != 0) bell_.Clear();
       for (size_t i = 0; i < ids.size(); ++i) {
-        if (polled[i + 2].revents != 0) Deliver(ids[i], links_.at(ids[i]).link);
+        if (polled[i + 3].revents != 0) Deliver(ids[i], links_.at(ids[i]).link);
       }
-      if (polled[1].revents != 0) Accept(Clock::now());
+      if (polled[1].revents != 0) Accept(listener_, Clock::now());
+      if (polled[2].revents != 0) Accept(local_listener_, Clock::now());
     } catch (const std::exception& error) {
       // Out of memory or descriptors. The pause keeps a lasting shortage from spinning a core.
       Warn(Cat("the control thread failed, and will try again: ", error.what()));
@@ -96,14 +112,20 @@ void Hub::Serve() {
   }
 }
 
-void Hub::Accept(Time now) {
+void Hub::Accept(const Descriptor& listener, Time now) {
   Descriptor socket(
-      [&] { return accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
+      [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
   if (!socket) {
-    if (WarnIfOutOfDescriptors()) accept_after_ = now + 50ms;
+    if (NoteShortage(errno)) accept_after_ = now + 50ms;
     return;
   }
-  links_.emplace(next_id_++, Entry{Link(std::move(socket), credentials_), now + kProofPatience});
+  const bool local = &listener == &local_listener_;
+  if (local && !PeerIsOwnUser(socket)) return;
+  const Reach reach = local                                  ? Reach::kOwnUser
+                      : Address::OfSocket(socket).loopback() ? Reach::kLoopback
+                                                             : Reach::kNetwork;
+  links_.emplace(next_id_++,
+                 Entry{Link(std::move(socket), reach, credentials_), now + kProofPatience});
 }
 
 void Hub::Deliver(LinkId id, Link& link) {
@@ -130,10 +152,11 @@ Time Hub::Sweep(Time now) {
       if (excess-- > 0 || now >= entry.prove_by) entry.link.Drop();
       wake = std::min(wake, entry.prove_by);
     }
-    if (const Ending ending = entry.link.ending(); ending != Ending::kNone) {
-      const LinkId ended = id;
-      item = links_.erase(item);
-      handler_->OnEnd(ended, ending);
+    if (entry.link.ending() != Ending::kNone) {
+      const auto ended = links_.extract(item++);
+      // The peer must not take this close for the end of the process.
+      ended.mapped().link.ResetOnClose(false);
+      handler_->OnEnd(ended.key(), ended.mapped().link);
     } else {
       ++item;
     }

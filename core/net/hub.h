@@ -20,7 +20,8 @@ class Hub {
   class Handler {
    public:
     virtual void OnFrame(LinkId link, std::string_view frame) = 0;
-    virtual void OnEnd(LinkId link, Ending ending) = 0;
+    // `link` is closed after this.
+    virtual void OnEnd(LinkId id, const Link& link) = 0;
     // Runs after every event. Returns when it next wants to run.
     virtual Time OnTick(Time /*now*/) { return kNever; }
 
@@ -42,10 +43,16 @@ class Hub {
   LinkId Dial(const Address& address);
   // Does nothing if the link has ended.
   void Send(LinkId link, std::string_view frame);
+  void Drop(LinkId link);
+  // Null if it has ended.
+  Link* Find(LinkId link);
   // Waits until `done` holds, looking after each event. False if the deadline came first.
   template <typename Predicate>
   bool Await(std::unique_lock<std::mutex>& lock, Time deadline, Predicate done) {
-    return changed_.wait_until(lock, deadline, done);
+    // The standard library would overflow as it converts kNever from Plait's clock to its own.
+    if (deadline != kNever) return changed_.wait_until(lock, deadline, done);
+    changed_.wait(lock, done);
+    return true;
   }
   void AwaitFlush(std::unique_lock<std::mutex>& lock);
 
@@ -56,12 +63,14 @@ class Hub {
   };
 
   void Serve();
-  void Accept(Time now);
+  void Accept(const Descriptor& listener, Time now);
   void Deliver(LinkId id, Link& link);
   Time Sweep(Time now);
 
+  ClockKeeper clock_keeper_;
   Descriptor listener_;
   Address address_;
+  Descriptor local_listener_;
   Doorbell bell_;
   Credentials credentials_;
   Handler* handler_ = nullptr;

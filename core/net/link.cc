@@ -3,27 +3,50 @@
 #include <poll.h>
 
 #include <array>
-#include <atomic>
 #include <iterator>
 #include <utility>
 
+#include "core/net/local_socket.h"
+#include "core/net/shortage.h"
 #include "core/os/process.h"
 
 namespace plait::core {
 
-Link::Link(Descriptor accepted, Credentials credentials)
-    : session_(Role::kListener, std::move(credentials)), socket_(std::move(accepted)) {
+Link::Link(Descriptor accepted, Reach reach, const Credentials& credentials)
+    : session_(Role::kListener, credentials.realm),
+      secret_(credentials.secret),
+      socket_(std::move(accepted)),
+      reach_(reach) {
   Flush();
 }
 
-Link::Link(const Address& address, Credentials credentials)
-    : session_(Role::kDialer, std::move(credentials)), socket_(address.Dial()) {
+Link::Link(const Address& address, const Credentials& credentials)
+    : session_(Role::kDialer, credentials.realm, credentials.caller),
+      secret_(credentials.secret),
+      dialed_(address),
+      socket_(DialLocally(address)),
+      reach_(Reach::kOwnUser) {
+  // EAGAIN means that the local listener is there, but busy.
+  if (!socket_ && errno != EAGAIN) {
+    reach_ = address.loopback() ? Reach::kLoopback : Reach::kNetwork;
+    socket_ = address.Dial();
+  }
   if (socket_) {
     Flush();
-  } else {
-    WarnIfOutOfDescriptors();
-    session_.End(errno == ECONNREFUSED ? Ending::kRefused : Ending::kInterrupted);
+    return;
   }
+  const int error = errno;
+  // An IPv6 address that this host has no use for gives the same error as a lack of ports.
+  const bool lacks_ipv6 = error == EADDRNOTAVAIL && address.ToString().starts_with('[');
+  if (const auto shortage = lacks_ipv6 ? std::nullopt : NoteShortage(error)) {
+    own_fault_.emplace(PLAIT_ERROR_LIMIT, *shortage);
+  }
+  session_.End(error == ECONNREFUSED ? Ending::kRefused : Ending::kInterrupted);
+}
+
+void Link::ResetOnClose(bool reset) const {
+  const linger at_once{.l_onoff = reset ? 1 : 0, .l_linger = 0};
+  setsockopt(fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
 }
 
 short Link::events() const { return blocked_ ? POLLIN | POLLOUT : POLLIN; }
@@ -46,6 +69,7 @@ void Link::Flush() {
     } else {
       // Any other error is left for a read to find, after the peer's last words.
       if (errno == ECONNREFUSED) session_.End(Ending::kRefused);
+      if (errno != EPIPE && errno != ECONNRESET && !heard_) session_.End(Ending::kInterrupted);
       break;
     }
   }
@@ -60,18 +84,45 @@ void Link::Pump(std::vector<std::string>& frames) {
   for (int reads = 0; reads < 64 && ending() == Ending::kNone; ++reads) {
     const ssize_t got = recv(fd(), buffer.data(), buffer.size(), 0);
     if (got > 0) {
+      if (!heard_ && SwitchToLocal()) break;
+      if (!std::exchange(heard_, true)) ChooseSecret();
       session_.Receive({buffer.data(), static_cast<size_t>(got)}, frames);
     } else if (got < 0 && errno == EAGAIN) {
       break;
-    } else if (got < 0 && errno == ECONNREFUSED) {
-      session_.End(Ending::kRefused);
     } else {
-      // Only the peer's own kernel proves a hang-up. A network that times out proves nothing.
-      const bool closed = got == 0 || errno == ECONNRESET;
-      session_.End(proven() && closed ? Ending::kHungUp : Ending::kInterrupted);
+      session_.End(got == 0                ? Ending::kClosed
+                   : errno == ECONNRESET   ? Ending::kReset
+                   : errno == ECONNREFUSED ? Ending::kRefused
+                                           : Ending::kInterrupted);
     }
   }
   Flush();
+}
+
+// The listener may have opened between the two tries of the dial.
+bool Link::SwitchToLocal() {
+  if (!dialed_ || reach_ == Reach::kOwnUser) return false;
+  Descriptor local = DialLocally(*dialed_);
+  if (!local) return false;
+  socket_ = std::move(local);
+  reach_ = Reach::kOwnUser;
+  session_.Greet();
+  written_ = 0;
+  return true;
+}
+
+void Link::ChooseSecret() {
+  try {
+    session_.SetSecret(secret_.For(reach_));
+  } catch (const Error& error) {
+    own_fault_ = error;
+    // The handshake still runs, so that the peer hears of a refusal and does not wait.
+    session_.SetSecret(RandomBytes(kSignatureBytes));
+  }
+}
+
+void Link::CheckOwnSide() const {
+  if (own_fault_ && ending() != Ending::kNone) Fail(own_fault_->status(), own_fault_->what());
 }
 
 bool Link::PumpUntil(Time deadline) {
@@ -97,27 +148,22 @@ std::optional<std::string> Link::AwaitFrame(Time deadline) {
   return frame;
 }
 
-bool WarnIfOutOfDescriptors() {
-  static std::atomic<bool> warned = false;
-  const int error = errno;
-  if (error != EMFILE && error != ENFILE) return false;
-  if (!warned.exchange(true)) {
-    Warn(Cat("connections to other ranks are held up: ", ErrorText(error)));
-  }
-  errno = error;
-  return true;
-}
-
-std::string_view Explain(Ending ending) {
-  switch (ending) {
+std::string Link::Explain() const {
+  if (own_fault_) return own_fault_->what();
+  switch (ending()) {
     case Ending::kNone:
       return "it does not answer";
     case Ending::kRefused:
       return "nothing listens there";
     case Ending::kStranger:
-      return "it is another program or another job; check the port and PLAIT_JOB_SECRET";
+      return "it is another program or another job; check the port";
     case Ending::kOtherVersion:
       return "it speaks another version of Plait's protocol; use one release on every rank";
+    case Ending::kWrongSecret:
+      return reach_ == Reach::kLoopback
+                 ? "it is another user's; choose another port or, to share a job, set "
+                   "PLAIT_JOB_SECRET to the same long random text on every rank"
+                 : Cat("the two have no secret in common; ", kSecretAdvice);
     default:
       return "the connection was lost";
   }

@@ -1,35 +1,32 @@
 #include "core/net/session.h"
 
-#include <utility>
-
-#include <sodium.h>
-
+#include "core/net/secret.h"
 #include "core/net/wire.h"
 #include "core/os/process.h"
+#include "core/text/hash.h"
 
 namespace plait::core {
 namespace {
 
+// A greeting is the magic, a byte each for the wire version and the role, the realm's hash, the
+// caller, and the nonce.
 constexpr std::string_view kMagic = "PLAIT\n";
 constexpr size_t kNonceBytes = 24;
-constexpr size_t kGreetingBytes = kMagic.size() + 2 + kNonceBytes;
-constexpr size_t kProofBytes = crypto_auth_hmacsha256_BYTES;
-
-const unsigned char* Unsigned(std::string_view bytes) {
-  return reinterpret_cast<const unsigned char*>(bytes.data());
-}
+constexpr size_t kHeaderBytes = kMagic.size() + 2;
+constexpr size_t kGreetingBytes = kHeaderBytes + sizeof(uint64_t) + sizeof(Caller) + kNonceBytes;
 
 }  // namespace
 
-Credentials Credentials::For(std::string realm) {
-  return {std::move(realm), Environment("PLAIT_JOB_SECRET").value_or("")};
+Session::Session(Role role, std::string realm, Caller caller)
+    : role_(role), realm_(std::move(realm)), caller_(caller) {
+  Greet();
 }
 
-Session::Session(Role role, Credentials credentials)
-    : role_(role), credentials_(std::move(credentials)), nonce_(RandomBytes(kNonceBytes)) {
+void Session::Greet() {
+  nonce_ = RandomBytes(kNonceBytes);
   output_ = kMagic;
-  output_ += {static_cast<char>(kCoreWireVersion), static_cast<char>(role)};
-  output_ += nonce_;
+  output_ += {static_cast<char>(kCoreWireVersion), static_cast<char>(role_)};
+  output_ += Encode(Hash(realm_), caller_.job, caller_.rank) + nonce_;
 }
 
 void Session::Send(std::string_view frame) {
@@ -56,30 +53,37 @@ void Session::Receive(std::string_view bytes, std::vector<std::string>& frames) 
 
 size_t Session::ReadGreeting(std::string_view input) {
   if (!kMagic.starts_with(input.substr(0, kMagic.size()))) End(Ending::kStranger);
-  if (input.size() < kGreetingBytes) return 0;
+  if (input.size() < kHeaderBytes) return 0;
   if (input[kMagic.size()] != kCoreWireVersion) End(Ending::kOtherVersion);
   // Dialing a free port on this host can connect the socket to itself.
   if (input[kMagic.size() + 1] == static_cast<char>(role_)) End(Ending::kRefused);
+  if (input.size() < kGreetingBytes) return 0;
+  Reader reader(input.substr(kHeaderBytes));
+  if (reader.Number() != Hash(realm_)) End(Ending::kStranger);
   if (ending_ != Ending::kNone) return 0;
-  peer_nonce_ = input.substr(kGreetingBytes - kNonceBytes, kNonceBytes);
-  if (role_ == Role::kDialer) output_ += Proof(role_);
+  const Caller caller{reader.Number(), reader.Number()};
+  peer_nonce_ = reader.rest().substr(0, kNonceBytes);
+  if (role_ == Role::kListener) caller_ = caller;
+  if (role_ == Role::kDialer) output_ += Sign(secret_, Challenge(role_));
   stage_ = Stage::kProof;
   return kGreetingBytes;
 }
 
 size_t Session::ReadProof(std::string_view input) {
-  if (input.size() < kProofBytes) return 0;
+  if (input.size() < kSignatureBytes) return 0;
   const Role peer = role_ == Role::kDialer ? Role::kListener : Role::kDialer;
-  const bool right = crypto_verify_32(Unsigned(input), Unsigned(Proof(peer))) == 0;
+  const bool right = Verify(secret_, Challenge(peer), input.substr(0, kSignatureBytes));
   // A stranger learns that it was refused, and gets nothing to guess the secret from.
-  if (role_ == Role::kListener) output_ += right ? Proof(role_) : std::string(kProofBytes, '\0');
+  if (role_ == Role::kListener) {
+    output_ += right ? Sign(secret_, Challenge(role_)) : std::string(kSignatureBytes, '\0');
+  }
   if (!right) {
-    End(Ending::kStranger);
+    End(Ending::kWrongSecret);
     return 0;
   }
   stage_ = Stage::kFrames;
   output_ += std::exchange(held_, {});
-  return kProofBytes;
+  return kSignatureBytes;
 }
 
 size_t Session::ReadFrame(std::string_view input, std::vector<std::string>& frames) {
@@ -92,16 +96,9 @@ size_t Session::ReadFrame(std::string_view input, std::vector<std::string>& fram
   return sizeof(uint64_t) + bytes;
 }
 
-std::string Session::Proof(Role prover) const {
+std::string Session::Challenge(Role prover) const {
   const bool mine = prover == role_;
-  const std::string claim =
-      Encode(prover, credentials_.realm, mine ? nonce_ : peer_nonce_, mine ? peer_nonce_ : nonce_);
-  crypto_auth_hmacsha256_state state;
-  crypto_auth_hmacsha256_init(&state, Unsigned(credentials_.secret), credentials_.secret.size());
-  crypto_auth_hmacsha256_update(&state, Unsigned(claim), claim.size());
-  std::string proof(kProofBytes, '\0');
-  crypto_auth_hmacsha256_final(&state, reinterpret_cast<unsigned char*>(proof.data()));
-  return proof;
+  return Encode(prover, realm_, mine ? nonce_ : peer_nonce_, mine ? peer_nonce_ : nonce_);
 }
 
 }  // namespace plait::core

@@ -6,36 +6,53 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace plait::core {
 
 // Covers the handshake and everything that the core sends, to a store, a peer or through a plugin.
-constexpr uint8_t kCoreWireVersion = 1;
+constexpr uint8_t kCoreWireVersion = 2;
 constexpr uint64_t kMaxFrameBytes = (uint64_t{129} << 20);
 
-struct Credentials {
-  // With the secret from PLAIT_JOB_SECRET.
-  static Credentials For(std::string realm);
-
-  std::string realm;  // What the listener serves. Sets jobs apart even where they have no secret.
-  std::string secret;
+// Who a dialer says that it is. It proves nothing, and serves only to explain a refusal.
+struct Caller {
+  uint64_t job = 0;  // A hash of what the ranks of a job have in common.
+  uint64_t rank = 0;
 };
 
 enum class Role : uint8_t { kDialer = 'd', kListener = 'l' };
 
 enum class Ending : uint8_t {
   kNone,
-  kRefused,       // Nothing listens there.
+  kRefused,       // Nothing listens there, or a firewall says so.
   kStranger,      // It is not Plait, is another job, or broke the protocol.
   kOtherVersion,  // It is a Plait with another wire version.
-  kInterrupted,   // During the handshake, or by the network; another try may work.
-  kHungUp,        // By the peer, after the handshake.
+  kWrongSecret,   // The two ends have no secret in common.
+  kInterrupted,   // By the network, or for lack of a resource. Another try may work.
+  kClosed,        // With a FIN, from the peer or from a proxy.
+  kReset,         // With a RST, from the peer or from a firewall.
 };
+
+// Something answers there, but is not the peer.
+constexpr bool IsMismatch(Ending ending) {
+  return ending == Ending::kStranger || ending == Ending::kOtherVersion ||
+         ending == Ending::kWrongSecret;
+}
+// The peer may well answer another dial.
+constexpr bool IsBreak(Ending ending) {
+  return ending == Ending::kInterrupted || ending == Ending::kClosed || ending == Ending::kReset;
+}
 
 class Session {
  public:
-  Session(Role role, Credentials credentials);
+  // `realm` is what the listener serves.
+  Session(Role role, std::string realm, Caller caller = {});
+
+  // Call it before the first Receive.
+  void SetSecret(std::string secret) { secret_ = std::move(secret); }
+  // Begins again, for another socket. Call it before the first Receive.
+  void Greet();
 
   // Held back until the peer has proven itself.
   void Send(std::string_view frame);
@@ -48,6 +65,8 @@ class Session {
   bool flushed() const { return output_.empty() && held_.empty(); }
   bool proven() const { return stage_ == Stage::kFrames; }
   Ending ending() const { return ending_; }
+  // On a listener, once the dialer has greeted it.
+  const Caller& caller() const { return caller_; }
 
  private:
   enum class Stage : uint8_t { kGreeting, kProof, kFrames };
@@ -56,10 +75,13 @@ class Session {
   size_t ReadGreeting(std::string_view input);
   size_t ReadProof(std::string_view input);
   size_t ReadFrame(std::string_view input, std::vector<std::string>& frames);
-  std::string Proof(Role prover) const;
+  // What `prover` signs.
+  std::string Challenge(Role prover) const;
 
   Role role_;
-  Credentials credentials_;
+  std::string realm_;
+  Caller caller_;
+  std::string secret_;
   Stage stage_ = Stage::kGreeting;
   Ending ending_ = Ending::kNone;
   std::string nonce_;

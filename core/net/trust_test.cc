@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <fstream>
 
 #include "core/net/hub.h"
 #include "core/net/wire.h"
@@ -49,6 +50,8 @@ bool IsDropped(int fd) {
 
 TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
   EXPECT_TRUE(RunRanks(2, [](const GroupConfig& config) {
+    setenv("PLAIT_JOB_SECRET", "theirs", 1);
+    const Secret theirs;
     setenv("PLAIT_JOB_SECRET", "ours", 1);
     Store store = Store::Serve("tcp://127.0.0.1:0");
     const Group world = Group::Create(config);
@@ -58,11 +61,11 @@ TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
     for (const Address& address : listeners) {
       ASSERT_TRUE(address.loopback()) << address.ToString();
       EXPECT_TRUE(IsDropped(Say(address, "GET / HTTP/1.0\r\n\r\n").get()));
-      EXPECT_TRUE(IsDropped(Say(address, "PLAIT\n\1d" + std::string(500, '\xff')).get()));
-      for (const Credentials& other_job : {Credentials{"store", "theirs"}, {"mesh 1", "ours"}}) {
+      EXPECT_TRUE(IsDropped(Say(address, "PLAIT\n\2d" + std::string(500, '\xff')).get()));
+      for (const Credentials& other_job : {Credentials{"store", theirs}, {"mesh 1"}}) {
         Link link(address, other_job);
         EXPECT_FALSE(link.AwaitProof(After(30000)));
-        EXPECT_EQ(link.ending(), Ending::kStranger);
+        EXPECT_TRUE(IsMismatch(link.ending()));
       }
       // More than a listener keeps, so the oldest goes without waiting out its time.
       const Descriptor oldest = Say(address, "");
@@ -77,7 +80,7 @@ TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
 TEST(Trust, OversizedOrMalformedFrameEndsOnlyItsConnection) {
   Store store = Store::Serve("tcp://127.0.0.1:0");
   for (const std::string& bytes : {Encode(kMaxFrameBytes + 1), Encode("too short")}) {
-    Link link(Address::Parse(store.url().substr(6)), Credentials::For("store"));
+    Link link(Address::Parse(store.url().substr(6)), {"store"});
     ASSERT_TRUE(link.AwaitProof(After(30000)));
     ASSERT_EQ(send(link.fd(), bytes.data(), bytes.size(), 0), std::ssize(bytes));
     EXPECT_TRUE(IsDropped(link.fd()));
@@ -93,6 +96,12 @@ TEST(Trust, WrongSecretGetsAnErrorThatSaysSo) {
       FailsWith([&] { Store::Open(store.url()); }, PLAIT_ERROR_MISMATCH, {"PLAIT_JOB_SECRET"}));
 }
 
+Session Knowing(Role role, const std::string& secret) {
+  Session session(role, "realm");
+  session.SetSecret(secret);
+  return session;
+}
+
 // Returns all that the dialer sent.
 std::string Converse(Session& dialer, Session& listener, std::vector<std::string>& frames) {
   std::string transcript;
@@ -105,46 +114,45 @@ std::string Converse(Session& dialer, Session& listener, std::vector<std::string
 }
 
 TEST(Handshake, CannotBeReplayedAndHidesTheSecret) {
-  const Credentials ours{"realm", "a secret"};
-  Session dialer(Role::kDialer, ours);
-  Session listener(Role::kListener, ours);
+  const std::string secret = "a secret";
+  Session dialer = Knowing(Role::kDialer, secret);
+  Session listener = Knowing(Role::kListener, secret);
   dialer.Send("payload");
   std::vector<std::string> frames;
   const std::string transcript = Converse(dialer, listener, frames);
   EXPECT_EQ(frames, std::vector<std::string>{"payload"});
-  EXPECT_EQ(transcript.find(ours.secret), std::string::npos);
+  EXPECT_EQ(transcript.find(secret), std::string::npos);
 
-  Session replayed(Role::kListener, ours);
+  Session replayed = Knowing(Role::kListener, secret);
   replayed.Receive(transcript, frames);
-  EXPECT_EQ(replayed.ending(), Ending::kStranger);
+  EXPECT_EQ(replayed.ending(), Ending::kWrongSecret);
   EXPECT_EQ(frames.size(), 1U);
 }
 
 TEST(Handshake, TellsAnImpostorNothing) {
-  Session dialer(Role::kDialer, {"realm", "a secret"});
-  Session impostor(Role::kListener, {"realm", "a guess"});
+  Session dialer = Knowing(Role::kDialer, "a secret");
+  Session impostor = Knowing(Role::kListener, "a guess");
   dialer.Send("payload");
   std::vector<std::string> frames;
   EXPECT_EQ(Converse(dialer, impostor, frames).find("payload"), std::string::npos);
-  EXPECT_EQ(dialer.ending(), Ending::kStranger);
+  EXPECT_EQ(dialer.ending(), Ending::kWrongSecret);
 }
 
-TEST(Trust, ListeningBeyondLoopbackWithNoSecretWarnsOnce) {
-  const auto warnings = [](const char* secret) {
-    ::testing::internal::CaptureStderr();
-    EXPECT_EQ(testing::Reap(testing::Fork([&] {
-                setenv("PLAIT_JOB_SECRET", secret, 1);
-                for (const char* host : {"127.0.0.1", "0.0.0.0", "0.0.0.0"}) {
-                  Store::Serve(Cat("tcp://", host, ":0"));
-                }
-              })),
-              0);
-    return Split(::testing::internal::GetCapturedStderr(), '\n');
-  };
-  const std::vector<std::string> lines = warnings("");
-  ASSERT_EQ(lines.size(), 1U);
-  EXPECT_TRUE(testing::Mentions(lines[0], {"0.0.0.0", "PLAIT_JOB_SECRET"}));
-  EXPECT_TRUE(warnings("set").empty());
+TEST(Trust, GroupsKeyIsItsMembersAlone) {
+  std::array<std::string, 2> keys;
+  for (std::string& path : keys) {
+    path = testing::FreshPath();
+    EXPECT_TRUE(RunRanks(2, [&](const GroupConfig& config) {
+      const Group world = Group::Create(config);
+      auto key = world.Key();
+      EXPECT_NE(world.Subgroup({0, 1}).Key(), key);
+      world.Run(Broadcast(key.data(), key.size(), 0));
+      EXPECT_EQ(key, world.Key());
+      if (config.rank == 0) std::ofstream(path) << Join(key);
+    }));
+    std::getline(std::ifstream(path), path);
+  }
+  EXPECT_NE(keys[0], keys[1]);
 }
 
 }  // namespace

@@ -1,7 +1,11 @@
-// Monotonic time, and deadlines that may be infinite.
+// The clock of every deadline, and deadlines that may be infinite.
+//
+// A scheduler may suspend a job for longer than its timeouts. So this clock cannot pass a ceiling,
+// which a thread keeps raising, and the time that it spends at the ceiling is not counted.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <climits>
 #include <cstdint>
@@ -9,14 +13,66 @@
 namespace plait::core {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
+
+// Monotonic. While a ClockKeeper exists, it stands still when the process is suspended.
+class Clock {
+ public:
+  // NOLINTBEGIN(readability-identifier-naming): the names that <chrono> asks of a clock.
+  using duration = std::chrono::nanoseconds;
+  using rep = duration::rep;
+  using period = duration::period;
+  using time_point = std::chrono::time_point<Clock>;
+  static constexpr bool is_steady = true;
+
+  static time_point now() {
+    const time_point ceiling = ceiling_.load(std::memory_order_acquire);
+    return std::min(Uncapped(), ceiling);
+  }
+  // NOLINTEND(readability-identifier-naming)
+
+  // A short timeout needs a suspension to be noticed sooner.
+  static void NoteTimeout(uint64_t ms, time_point end) {
+    constexpr uint64_t kShortMs = 20'000;
+    if (ms < kShortMs && end > short_until_.load(std::memory_order_relaxed)) TickFasterUntil(end);
+  }
+
+ private:
+  friend class ClockKeeper;
+
+  static time_point Uncapped() {
+    return time_point(std::chrono::steady_clock::now().time_since_epoch() -
+                      suspended_.load(std::memory_order_relaxed));
+  }
+  static void TickFasterUntil(time_point end);
+
+  static inline std::atomic<time_point> ceiling_ = time_point::max();
+  static inline std::atomic<duration> suspended_ = duration::zero();
+  static inline std::atomic<time_point> short_until_ = time_point::min();
+};
+
+// All keepers in a process share one thread, which wakes once a second, or ten times while a short
+// timeout runs.
+class ClockKeeper {
+ public:
+  ClockKeeper();
+  ClockKeeper(const ClockKeeper&) = delete;
+  ClockKeeper& operator=(const ClockKeeper&) = delete;
+  ~ClockKeeper();
+
+ private:
+  static void Tick();
+};
+
 using Time = Clock::time_point;
 
 constexpr Time kNever = Time::max();
 
 inline Time After(Time start, uint64_t ms) {
   constexpr uint64_t kCentury = uint64_t{100} * 365 * 24 * 3600 * 1000;
-  return ms > kCentury ? kNever : start + std::chrono::milliseconds(ms);
+  if (ms > kCentury) return kNever;
+  const Time end = start + std::chrono::milliseconds(ms);
+  Clock::NoteTimeout(ms, end);
+  return end;
 }
 inline Time After(uint64_t ms) { return After(Clock::now(), ms); }
 

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -73,7 +74,25 @@ bool AwaitReady(int fd, short events, Time deadline) {
 
 std::string ErrorText(int error) {
   const std::string text = std::generic_category().message(error);
-  return error == EMFILE ? text + " (raise `ulimit -n`)" : text;
+  switch (error) {
+    case EMFILE:
+      return text + " (raise `ulimit -n`)";
+    case ENFILE:
+      return text + " (raise the sysctl fs.file-max)";
+    case ENOMEM:
+      return text + " (check the memory limit, `ulimit -v` and the sysctl vm.max_map_count)";
+    default:
+      return text;
+  }
+}
+
+void RaiseDescriptorLimit() {
+  // Some programs close every possible descriptor before an exec, so a huge limit is not free.
+  constexpr rlim_t kEnough = rlim_t{1} << 18;
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = std::max(files.rlim_cur, std::min(files.rlim_max, kEnough));
+  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 }  // namespace plait::core

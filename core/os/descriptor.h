@@ -58,6 +58,10 @@ void PollUntil(std::span<pollfd> descriptors, Time deadline);
 // Whether the descriptor became ready before the deadline.
 bool AwaitReady(int fd, short events, Time deadline);
 
+// Raises the soft limit toward the hard one. Linux's default of 1,024 is too low for a large job.
+void RaiseDescriptorLimit();
+
+// Names the limit, if the error means that one was reached.
 std::string ErrorText(int error);
 
 template <typename... Parts>

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <system_error>
 
 #include "core/os/descriptor.h"
 #include "core/text/text.h"
@@ -34,9 +35,14 @@ std::thread StartThread(const char* name, std::function<void()> body) {
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restorer(&previous);
-  std::thread thread(std::move(body));
-  pthread_setname_np(thread.native_handle(), name);
-  return thread;
+  try {
+    std::thread thread(std::move(body));
+    pthread_setname_np(thread.native_handle(), name);
+    return thread;
+  } catch (const std::system_error& error) {
+    Fail(PLAIT_ERROR_LIMIT, "cannot start a thread: ", error.what(),
+         " (raise `ulimit -u`, the cgroup's pids.max, or `ulimit -v`)");
+  }
 }
 
 std::string RandomBytes(size_t count) {

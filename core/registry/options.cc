@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "core/os/process.h"
 #include "core/text/text.h"
 
 namespace plait::core {
@@ -26,8 +27,12 @@ constexpr auto kCoreOptions = std::to_array<plait_option>({
     {kSize, PLAIT_OPTION_NUMBER, "spin_us", "500",
      "Microseconds that a waiting thread polls before it sleeps.", 1},
     {kSize, PLAIT_OPTION_TEXT, "interface", "",
-     "The network interface or IP address to listen on. By default, the route to the store or to "
-     "MASTER_ADDR, and loopback only if all ranks share it.",
+     "The network interface or IP address to listen on. By default loopback, or the route to the "
+     "store or to MASTER_ADDR if the ranks are on several hosts.",
+     1},
+    {kSize, PLAIT_OPTION_SWITCH, "auth", "on",
+     "Admit only processes of this user and host, or those that know the job's secret. Turn it off "
+     "only if everyone who can reach the hosts is trusted.",
      1},
 });
 
@@ -47,6 +52,14 @@ uint64_t ParseNumber(std::string_view text) {
 }  // namespace
 
 std::span<const plait_option> CoreOptions() { return kCoreOptions; }
+
+uint64_t CoreOptionFromEnvironment(std::string_view name) {
+  Options options("the core", kCoreOptions);
+  for (const std::string& item : Split(Environment("PLAIT_OPTIONS").value_or(""), ',')) {
+    if (Fold(item.substr(0, item.find('='))) == name) options.Apply(item, "PLAIT_OPTIONS");
+  }
+  return options.Number(name);
+}
 
 Options::Options(std::string backend, std::span<const plait_option> declared)
     : backend_(std::move(backend)) {

@@ -58,7 +58,7 @@ TEST(Registry, RefusesAnotherAbiAndReportsAFailedProbe) {
       EXPECT_TRUE(FailsWith([] { Alone("faulty"); }, PLAIT_ERROR_UNAVAILABLE, words));
     }));
   };
-  EXPECT_EQ(refused("other_abi", {"ABI 7.1", "ABI 1.1", "rebuild"}), 0);
+  EXPECT_EQ(refused("other_abi", {"ABI 7.", "ABI 1.", "rebuild"}), 0);
   EXPECT_EQ(refused("no_hardware", {"cannot run here: no card is fitted"}), 0);
 }
 

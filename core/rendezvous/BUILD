@@ -5,7 +5,11 @@ package(default_visibility = ["//core:__subpackages__"])
 
 plait_cc_library(
     name = "launcher",
-    srcs = ["launcher.cc"],
+    srcs = [
+        "launcher.cc",
+        "slurm.cc",
+        "slurm.h",
+    ],
     hdrs = ["launcher.h"],
     # The commands that join a launcher's job read its variables as the library does.
     visibility = [
@@ -21,6 +25,9 @@ plait_cc_library(
         "desk.cc",
         "join.cc",
         "join_protocol.h",
+        "mover.cc",
+        "mover.h",
+        "ticket.h",
     ],
     hdrs = ["join.h"],
     deps = [

@@ -1,83 +1,78 @@
 // Rank 0's listener, at which the others check in.
-#include <sys/resource.h>
-
 #include <list>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "core/net/hub.h"
+#include "core/net/shortage.h"
 #include "core/os/process.h"
 #include "core/rendezvous/join_protocol.h"
+#include "core/rendezvous/mover.h"
 
 namespace plait::core {
 namespace {
 
 // How long rank 0 waits, after a failure, so that latecomers hear of it too.
 constexpr auto kLinger = 500ms;
-// How often a desk on loopback looks in the store for a rank that cannot reach it.
-constexpr auto kLookAfarEvery = 50ms;
-
-// This host's way to the first of another's addresses that it has a way to. One that both have, as
-// a container bridge's often is, leads nowhere.
-std::optional<Address> RouteToAny(const std::vector<std::string>& addresses) {
-  for (const std::string& text : addresses) {
-    try {
-      const HostPort theirs = Address::Parse(text).host_port();
-      const Address route = Address::RouteTo(theirs);
-      if (route.host_port().host != theirs.host || addresses.size() == 1) return route;
-    } catch (const Error& error) {
-      Debug(error.what());
-    }
-  }
-  return std::nullopt;
-}
+// How often the desk looks in the store for a rank that cannot reach it.
+constexpr auto kLookEvery = 50ms;
+// How long a rank whose TCP connection broke has to come back.
+constexpr auto kReturnPatience = 1s;
+// A caller with the wrong secret may be a stranger, so the rank that it claimed still gets a while.
+constexpr auto kRefusalPatience = 8s;
 
 class Desk final : Hub::Handler {
  public:
-  explicit Desk(JoinRequest& request)
+  Desk(JoinRequest& request, const Address& host)
       : request_(request),
-        job_{RandomId(), std::vector<std::string>(request.place.size)},
-        relays_(request.place.size),
-        hub_(request.host) {
-    job_.addresses[0] = request.listen(request.host).ToString();
-    hub_.Start(JoinCredentials(job_.id), *this);
+        size_(request.launch.place.size),
+        job_{RandomId(), std::vector<std::string>(size_), RandomBytes(kSignatureBytes)},
+        relays_(size_),
+        hub_(host) {
+    job_.addresses[0] = request.listen(host).ToString();
+    hub_.Start(JoinCredentials(request, job_.id), *this);
   }
   ~Desk() { hub_.Stop(); }
 
-  // Nothing if the request has a new host, to open another desk on.
+  // Nothing if another desk must open, on `next_host`.
   std::optional<Job> Run() {
     Publish();
-    const bool moves = !AwaitGuests();
+    AwaitGuests();
     auto lock = hub_.Lock();
-    if (!moves && !failure_) Distribute(lock);
+    if (!next_host_ && !failure_) Distribute(lock);
     lock.unlock();
 
     // Before any rank hears, so that none can go on to its next join and find this one's remains.
-    request_.store->Remove(TicketKey(request_));
-    if (!moves && (called_from_afar_ || far_rank_)) request_.store->Remove(AfarKey(request_));
-    if (!moves) request_.store.reset();
+    request_.store->Remove(Ticket::Key(request_.name));
+    if (!next_host_) {
+      if (far_rank_ || !refused_.empty()) {
+        request_.store->Remove(MoveRequest::Key(request_.name));
+        request_.store->Remove(MoveRequest::RefusalKey(request_.name));
+      }
+      request_.store.reset();
+    }
 
     lock.lock();
-    const std::string verdict =
-        moves      ? Encode(FromDesk::kMoved)
-        : failure_ ? Encode(FromDesk::kFailed, failure_->status(), failure_->what())
-                   : Encode(FromDesk::kGo);
-    for (const auto& [link, rank] : guests_) hub_.Send(link, verdict);
-    late_answer_ = failure_ ? verdict : Encode(FromDesk::kMoved);
-    if (moves) return std::nullopt;
+    verdict_ = next_host_ ? Encode(FromDesk::kMoved)
+               : failure_ ? Encode(FromDesk::kFailed, failure_->status(), failure_->what())
+                          : Encode(FromDesk::kGo, job_.key);
+    for (const auto& [link, rank] : guests_) hub_.Send(link, *verdict_);
+    if (next_host_) return std::nullopt;
     if (failure_) Fail(failure_->status(), failure_->what());
     return job_;
   }
 
+  const Address& next_host() const { return *next_host_; }
+
  private:
   void Publish() {
-    const std::string key = TicketKey(request_);
+    const std::string key = Ticket::Key(request_.name);
     const std::string ticket = Ticket{job_.id, hub_.address(), HostIdentity()}.Text();
     std::optional<std::string> old;
     while (!request_.store->CompareSet(key, old, ticket)) {
       old = request_.store->Get(key);
-      // If the old ticket's owner is alive, this fails both of us as duplicates.
+      // If the old ticket's owner is alive and of this job, this fails both of us as duplicates.
       std::string problem;
       if (old) CheckIn(request_, *old, problem);
       if (Clock::now() >= request_.deadline) {
@@ -86,73 +81,85 @@ class Desk final : Hub::Handler {
     }
   }
 
-  bool AllCame() const { return std::ssize(guests_) + 1 >= request_.place.size; }
+  bool AllCame() const { return check_ins_ + 1 >= size_; }
 
-  // False if the desk must move.
-  bool AwaitGuests() {
+  void AwaitGuests() {
     auto lock = hub_.Lock();
-    const auto settled = [&] { return failure_ || AllCame(); };
-    const bool local = request_.host.loopback();
-    while (!hub_.Await(lock,
-                       std::min(request_.deadline, local ? Clock::now() + kLookAfarEvery : kNever),
-                       settled)) {
+    const auto settled = [&] { return failure_ || next_host_ || AllCame(); };
+    while (!hub_.Await(lock, std::min(request_.deadline, Clock::now() + kLookEvery), settled)) {
       if (Clock::now() >= request_.deadline) {
         TimeOut(request_.timeout_ms);
         break;
       }
       lock.unlock();
-      const std::optional<std::string> call = request_.store->Get(AfarKey(request_));
+      const Visit visit =
+          hub_.address().loopback() ? LookForMoveRequest(request_, job_.id) : Visit{};
+      const std::vector<Refusal> refusals = request_.store->refusals();
       lock.lock();
-      if (call && call->starts_with(Encode(job_.id)) && Move(*call)) return false;
+      if (visit.move) Move(*visit.move);
+      if (visit.refusal) Note(*visit.refusal);
+      for (const Refusal& refusal : refusals) Note(refusal);
+      CheckRefused();
+      if (const auto shortage = LastingShortage()) Reject(PLAIT_ERROR_LIMIT, *shortage);
     }
     if (failure_ && failure_->status() != PLAIT_ERROR_TIMEOUT) {
       hub_.Await(lock, std::min(request_.deadline, Clock::now() + kLinger),
                  [&] { return AllCame(); });
     }
-    return true;
   }
 
-  bool Move(std::string_view call) {
-    called_from_afar_ = true;
-    Reader reader(call.substr(sizeof(job_.id)));
-    const int rank = reader.Index(kMaxRanks);
-    const std::vector<std::string> theirs = reader.Strings();
-    const std::optional<Address> route = RouteToAny(theirs);
+  void Move(const MoveRequest& move) {
+    const std::optional<Address> host = NetworkHost(request_, move);
     if (request_.host_is_fixed) {
-      RejectLoopback(0, rank);
-    } else if (!route || route->loopback()) {
+      RejectLoopback(0, move.caller.rank);
+    } else if (!host) {
       Reject(PLAIT_ERROR_INVALID,
-             Cat("rank ", rank, " is on another host, and rank 0 has no route to ",
-                 "its addresses (", Join(theirs), "); set interface="));
+             Cat("rank ", move.caller.rank, " is on another host, and rank 0 has no route to ",
+                 "its addresses (", Join(move.addresses), "); set interface="));
     } else if (!failure_) {
-      request_.host = *route;
+      next_host_ = host;
     }
-    return !failure_;
+  }
+
+  void Note(const Refusal& refusal) {
+    const bool may_be_ours = refusal.caller.job == CallerOf(request_.name, request_.launch).job &&
+                             std::cmp_less(refusal.caller.rank, size_) && refusal.time >= opened_;
+    // On one host every rank comes from one launcher, with one secret.
+    if (!may_be_ours || request_.launch.hosts == HostCount::kOne) return;
+    refused_.emplace(refusal.caller.rank, refusal);
+  }
+
+  void CheckRefused() {
+    for (const auto& [rank, refusal] : refused_) {
+      if (job_.addresses[rank].empty() && Clock::now() >= refusal.time + kRefusalPatience) {
+        Reject(PLAIT_ERROR_MISMATCH, Cat("rank 0 turned rank ", rank, " away: ", refusal.reason));
+      }
+    }
   }
 
   void Distribute(std::unique_lock<std::mutex>& lock) {
-    for (int rank = 0; far_rank_ && rank < request_.place.size; ++rank) {
+    for (int rank = 0; far_rank_ && rank < size_; ++rank) {
       if (Address::Parse(job_.addresses[rank]).loopback()) return RejectLoopback(rank, *far_rank_);
     }
     distributing_ = true;
-    const std::string list = Encode(FromDesk::kList, job_.addresses);
-    for (const auto& [link, rank] : guests_) {
-      hub_.Send(link,
-                ParentOf(rank) == 0 ? list : Encode(FromDesk::kFetch, relays_[ParentOf(rank)]));
-    }
+    for (const auto& [link, rank] : guests_) SendList(link, rank);
     // A moment more, for a job whose last rank came just in time.
-    if (!hub_.Await(lock, std::max(request_.deadline, Clock::now() + kLinger),
-                    [&] { return failure_ || ready_.size() == guests_.size(); })) {
+    if (!hub_.Await(lock, std::max(request_.deadline, Clock::now() + kLinger), [&] {
+          return failure_ || (std::ssize(ready_) + 1 == size_ && away_.empty());
+        })) {
       TimeOut(request_.timeout_ms);
     }
+  }
+
+  void SendList(LinkId link, int rank) {
+    hub_.Send(link, ParentOf(rank) == 0 ? Encode(FromDesk::kList, job_.addresses)
+                                        : Encode(FromDesk::kFetch, relays_[ParentOf(rank)]));
   }
 
   void OnFrame(LinkId link, std::string_view frame) override {
     Reader reader(frame);
     const auto kind = reader.Number<ToDesk>();
-    if (kind == ToDesk::kCheckIn) {
-      return late_answer_ ? hub_.Send(link, *late_answer_) : Admit(link, reader);
-    }
+    if (kind == ToDesk::kCheckIn) return Admit(link, reader);
     const auto guest = guests_.find(link);
     if (guest == guests_.end()) Reader::Malformed();
     if (kind == ToDesk::kReady) ready_.insert(guest->second);
@@ -163,13 +170,30 @@ class Desk final : Hub::Handler {
   void Admit(LinkId link, Reader& reader) {
     const int rank = reader.Index(kMaxRanks);
     const int size = reader.Index(kMaxRanks + 1);
+    const std::string_view job_id = reader.Bytes();
+    const bool from_environment = reader.Number<bool>();
     const std::string address = Address::Parse(reader.Bytes()).ToString();
     const std::string_view relay = reader.Bytes();
-    if (reader.Number<bool>()) far_rank_ = rank;
-    if (rank >= size || !guests_.emplace(link, rank).second) Reader::Malformed();
-    if (size != request_.place.size) {
-      Reject(PLAIT_ERROR_MISMATCH, Cat("rank ", rank, " says that the size is ", size,
-                                       " but rank 0 says ", request_.place.size));
+    const bool far = reader.Number<bool>();
+    if (rank >= size) Reader::Malformed();
+    if (IsAnotherJob(job_id, from_environment)) return TurnAway(link, job_id);
+
+    const bool returns = rank < size_ && job_.addresses[rank] == address;
+    if (verdict_)
+      return hub_.Send(link, returns || failure_ ? *verdict_ : Encode(FromDesk::kMoved));
+    if (returns) {
+      std::erase_if(guests_, [&](const auto& guest) { return guest.second == rank; });
+      guests_[link] = rank;
+      away_.erase(rank);
+      if (distributing_ && !ready_.contains(rank)) SendList(link, rank);
+      return;
+    }
+    guests_[link] = rank;
+    ++check_ins_;
+    if (far) far_rank_ = rank;
+    if (size != size_) {
+      Reject(PLAIT_ERROR_MISMATCH,
+             Cat("rank ", rank, " says that the size is ", size, " but rank 0 says ", size_));
     } else if (!job_.addresses[rank].empty()) {
       Reject(PLAIT_ERROR_MISMATCH, Cat("two processes claim rank ", rank, ", at ",
                                        job_.addresses[rank], " and ", address));
@@ -180,33 +204,65 @@ class Desk final : Hub::Handler {
     }
   }
 
-  void OnEnd(LinkId link, Ending /*ending*/) override {
-    if (const auto guest = guests_.find(link); guest != guests_.end()) {
-      Reject(PLAIT_ERROR_PEER_LOST, Cat("rank ", guest->second, " died during start-up"));
+  // A program that gives its own ranks may join processes that no one launcher started.
+  bool IsAnotherJob(std::string_view job_id, bool from_environment) const {
+    const Launch& own = request_.launch;
+    return job_id != own.job_id &&
+           ((!job_id.empty() && !own.job_id.empty()) || (from_environment && own.from_environment));
+  }
+
+  // This job goes on.
+  void TurnAway(LinkId link, std::string_view job_id) {
+    hub_.Send(link,
+              Encode(FromDesk::kFailed, PLAIT_ERROR_MISMATCH,
+                     Cat("another job is starting at the same store: its id is ",
+                         Quote(request_.launch.job_id), ", and this rank's is ", Quote(job_id),
+                         "; give each job its own port or file or, if they are meant to be one, ",
+                         "the same PLAIT_JOB_ID")));
+  }
+
+  void OnEnd(LinkId id, const Link& link) override {
+    if (const std::optional<Refusal> refusal = Refusal::Of(link)) Note(*refusal);
+    const auto guest = guests_.extract(id);
+    if (guest.empty()) return;
+    if (link.reach() != Reach::kOwnUser) {
+      away_.emplace(guest.mapped(), Clock::now() + kReturnPatience);
+    } else {
+      Reject(PLAIT_ERROR_PEER_LOST, Cat("rank ", guest.mapped(), " died during start-up"));
     }
+  }
+
+  Time OnTick(Time now) override {
+    Time wake = kNever;
+    for (const auto& [rank, until] : away_) {
+      if (now < until) {
+        wake = std::min(wake, until);
+      } else {
+        Reject(PLAIT_ERROR_PEER_LOST, Cat("rank ", rank, " died during start-up, or was cut off"));
+      }
+    }
+    return wake;
   }
 
   void TimeOut(uint64_t timeout_ms) {
     std::vector<int> missing;
-    for (int rank = 1; rank < request_.place.size; ++rank) {
+    std::string refusal;
+    for (int rank = 1; rank < size_; ++rank) {
       const bool had_its_turn = ParentOf(rank) == 0 || ready_.contains(ParentOf(rank));
-      if (distributing_ ? had_its_turn && !ready_.contains(rank) : job_.addresses[rank].empty()) {
-        missing.push_back(rank);
+      const bool silent = (had_its_turn && !ready_.contains(rank)) || away_.contains(rank);
+      if (distributing_ ? !silent : !job_.addresses[rank].empty()) continue;
+      missing.push_back(rank);
+      if (const auto refused = refused_.find(rank); refused != refused_.end() && !distributing_) {
+        refusal = Cat("; rank 0 turned rank ", rank, " away: ", refused->second.reason);
       }
     }
     if (missing.empty()) return;
-    // A connection from each rank to the desk, and another to the store.
-    const rlim_t needed = rlim_t{2} * request_.place.size + 64;
-    rlimit files{};
-    const bool cramped = getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < needed;
     Reject(PLAIT_ERROR_TIMEOUT,
            Cat("timed out after ", timeout_ms, " ms: ", NameRanks(missing),
-               distributing_ ? " did not respond" : " never arrived",
-               cramped ? Cat("; rank 0 may be out of descriptors, so raise `ulimit -n` to ", needed)
-                       : ""));
+               distributing_ ? " did not respond" : " never arrived", refusal));
   }
 
-  void RejectLoopback(int rank, int far_rank) {
+  void RejectLoopback(int rank, uint64_t far_rank) {
     Reject(PLAIT_ERROR_INVALID,
            Cat("rank ", rank, " is set to listen on loopback, but ranks 0 and ", far_rank,
                " are on different hosts; give interface= a network that they share"));
@@ -217,14 +273,20 @@ class Desk final : Hub::Handler {
   }
 
   JoinRequest& request_;
+  int size_;
+  // A store's server may remember refusals from before this join.
+  Time opened_ = Clock::now() - kLinger;
   Job job_;
   std::vector<std::string> relays_;
   std::map<LinkId, int> guests_;
+  int check_ins_ = 0;
   std::set<int> ready_;
+  std::map<int, Time> away_;
+  std::map<int, Refusal> refused_;
   std::optional<int> far_rank_;
-  bool called_from_afar_ = false;
+  std::optional<Address> next_host_;
   bool distributing_ = false;
-  std::optional<std::string> late_answer_;
+  std::optional<std::string> verdict_;
   std::optional<Error> failure_;
   Hub hub_;
 };
@@ -233,8 +295,9 @@ class Desk final : Hub::Handler {
 
 Job Lead(JoinRequest& request) {
   // A desk that has moved stays open, to say so to the ranks that had already reached it.
-  for (std::list<Desk> desks;;) {
-    if (std::optional<Job> job = desks.emplace_back(request).Run()) return *std::move(job);
+  std::list<Desk> desks;
+  for (Address host = FirstHost(request);; host = desks.back().next_host()) {
+    if (std::optional<Job> job = desks.emplace_back(request, host).Run()) return *std::move(job);
   }
 }
 

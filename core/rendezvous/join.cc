@@ -6,6 +6,8 @@
 #include "core/os/backoff.h"
 #include "core/os/process.h"
 #include "core/rendezvous/join_protocol.h"
+#include "core/rendezvous/mover.h"
+#include "core/text/hash.h"
 
 namespace plait::core {
 namespace {
@@ -16,11 +18,15 @@ constexpr auto kDialPatience = 2s;
 constexpr auto kExplanationPatience = 500ms;
 // How often a rank that waits for a relay listens for the desk.
 constexpr auto kListenPause = 50ms;
+// How long a rank tries to get back to the desk after its TCP connection broke.
+constexpr auto kRedialPatience = 1s;
 
 // Gives the list to each rank that asks, once it has it.
 class Relay final : Hub::Handler {
  public:
-  Relay(const Address& host, uint64_t job) : hub_(host) { hub_.Start(JoinCredentials(job), *this); }
+  Relay(const Address& host, const Credentials& credentials) : hub_(host) {
+    hub_.Start(credentials, *this);
+  }
   ~Relay() { hub_.Stop(); }
 
   const Address& address() const { return hub_.address(); }
@@ -34,7 +40,7 @@ class Relay final : Hub::Handler {
   void OnFrame(LinkId link, std::string_view /*frame*/) override {
     list_ ? hub_.Send(link, *list_) : waiting_.push_back(link);
   }
-  void OnEnd(LinkId /*link*/, Ending /*ending*/) override {}
+  void OnEnd(LinkId /*id*/, const Link& /*link*/) override {}
 
   std::optional<std::string> list_;
   std::vector<LinkId> waiting_;
@@ -45,14 +51,21 @@ class Relay final : Hub::Handler {
 class Guest {
  public:
   Guest(const JoinRequest& request, const Ticket& ticket, Link desk)
-      : request_(request), job_{ticket.job}, desk_(std::move(desk)) {
-    const bool moves = !request.host_is_fixed && request.host.loopback() && !ticket.desk.loopback();
-    const Address host = moves ? Address::RouteTo(ticket.desk.host_port()) : request.host;
-    const auto [rank, size] = request.place;
-    if (rank != 0 && rank <= ParentOf(size - 1)) relay_.emplace(host, job_.id);
-    desk_.Send(Encode(ToDesk::kCheckIn, rank, size, request.listen(host).ToString(),
-                      relay_ ? relay_->address().ToString() : "",
-                      !ticket.desk.loopback() && ticket.host != HostIdentity()));
+      : request_(request),
+        job_{ticket.job},
+        credentials_(JoinCredentials(request, ticket.job)),
+        desk_address_(ticket.desk),
+        desk_(std::move(desk)) {
+    const bool as_given =
+        request.host_is_fixed || (!request.host.loopback() && !ticket.desk.loopback());
+    const Address host = as_given ? request.host : Address::RouteTo(ticket.desk.host_port());
+    const Launch& launch = request.launch;
+    const auto [rank, size] = launch.place;
+    if (rank != 0 && rank <= ParentOf(size - 1)) relay_.emplace(host, credentials_);
+    check_in_ = Encode(ToDesk::kCheckIn, rank, size, launch.job_id, launch.from_environment,
+                       request.listen(host).ToString(), relay_ ? relay_->address().ToString() : "",
+                       !ticket.desk.loopback() && ticket.host != HostIdentity());
+    desk_.Send(check_in_);
   }
 
   // Nothing if the desk has moved.
@@ -69,6 +82,7 @@ class Guest {
           break;
         case FromDesk::kGo:
           if (job_.addresses.empty()) Reader::Malformed();
+          job_.key = reader.Bytes();
           return job_;
         case FromDesk::kMoved:
           return std::nullopt;
@@ -86,25 +100,48 @@ class Guest {
   std::string AwaitAnswer() {
     std::optional<std::string> answer = std::exchange(early_answer_, std::nullopt);
     if (!answer) answer = desk_.AwaitFrame(request_.deadline);
+    while (!answer && Redial()) answer = desk_.AwaitFrame(request_.deadline);
     if (!answer) {
       desk_.Send(Encode(ToDesk::kGiveUp, request_.timeout_ms));
       answer = desk_.AwaitFrame(Clock::now() + 1s);
     }
     if (answer) return *answer;
-    if (desk_.ending() != Ending::kNone) Fail(PLAIT_ERROR_PEER_LOST, "rank 0 died during start-up");
+    if (desk_.ending() != Ending::kNone) {
+      Fail(PLAIT_ERROR_PEER_LOST, "rank 0 died during start-up",
+           desk_.reach() == Reach::kOwnUser ? "" : ", or was cut off");
+    }
     Fail(PLAIT_ERROR_TIMEOUT, "timed out after ", request_.timeout_ms, " ms: rank 0 is silent");
   }
 
+  // A proxy may close a connection that waits long for the last rank.
+  bool Redial() {
+    if (!IsBreak(desk_.ending()) || desk_.reach() == Reach::kOwnUser) return false;
+    const Time give_up = Clock::now() + kRedialPatience;
+    Backoff backoff(give_up);
+    do {
+      Link link(desk_address_, credentials_);
+      if (link.AwaitProof(give_up)) {
+        desk_ = std::move(link);
+        desk_.Send(check_in_);
+        if (!job_.addresses.empty()) desk_.Send(Encode(ToDesk::kReady));
+        return true;
+      }
+      if (!IsBreak(link.ending())) break;
+    } while (backoff.Pause());
+    return false;
+  }
+
   void Adopt(std::vector<std::string> addresses) {
-    if (std::ssize(addresses) != request_.place.size) Reader::Malformed();
+    if (std::ssize(addresses) != request_.launch.place.size) Reader::Malformed();
     job_.addresses = std::move(addresses);
     if (relay_) relay_->Supply(job_.addresses);
     desk_.Send(Encode(ToDesk::kReady));
   }
 
   void Fetch(const Address& relay) {
-    Link parent(relay, JoinCredentials(job_.id));
-    parent.Send(Encode(request_.place.rank));
+    Link parent(relay, credentials_);
+    parent.CheckOwnSide();
+    parent.Send(Encode(request_.launch.place.rank));
     // At the deadline, the desk knows best who is missing.
     while (Clock::now() < request_.deadline && desk_.ending() == Ending::kNone) {
       if (const std::optional<std::string> list = parent.AwaitFrame(Clock::now() + kListenPause)) {
@@ -115,33 +152,27 @@ class Guest {
       if (early_answer_) return;
       if (ended) break;
     }
-    if (parent.proven() || parent.ending() == Ending::kNone) return;
-    desk_.Send(Encode(ToDesk::kTrouble, Cat("rank ", request_.place.rank, " cannot reach rank ",
-                                            ParentOf(request_.place.rank), " at ", relay.ToString(),
-                                            ": ", Explain(parent.ending()))));
+    if (parent.ending() == Ending::kNone) return;
+    // The desk notices if the relay died. If only this connection broke, checking in anew fetches.
+    if (parent.proven()) {
+      if (parent.reach() != Reach::kOwnUser) desk_.Send(check_in_);
+      return;
+    }
+    desk_.Send(
+        Encode(ToDesk::kTrouble, Cat("rank ", request_.launch.place.rank, " cannot reach rank ",
+                                     ParentOf(request_.launch.place.rank), " at ", relay.ToString(),
+                                     ": ", parent.Explain())));
   }
 
   const JoinRequest& request_;
   Job job_;
+  Credentials credentials_;
+  Address desk_address_;
   Link desk_;
+  std::string check_in_;
   std::optional<std::string> early_answer_;
   std::optional<Relay> relay_;
 };
-
-// Asks rank 0 to leave loopback, if it is on another host.
-void CallFromAfar(const JoinRequest& request, const Ticket& ticket) {
-  if (!ticket.desk.loopback() || ticket.host == HostIdentity()) return;
-  std::vector<std::string> own;
-  for (const Address& address :
-       request.host.loopback() ? Address::Outward() : std::vector{request.host}) {
-    own.push_back(address.ToString());
-  }
-  const std::string call = Encode(ticket.job, request.place.rank, own);
-  const std::optional<std::string> earlier = request.store->Get(AfarKey(request));
-  // Any rank's call to this desk will do.
-  if (earlier && earlier->starts_with(Encode(ticket.job))) return;
-  request.store->CompareSet(AfarKey(request), earlier, call);
-}
 
 Job Follow(JoinRequest& request) {
   std::string problem = "it has left no entry in the store";
@@ -149,8 +180,8 @@ Job Follow(JoinRequest& request) {
   do {
     std::optional<std::string> ticket;
     try {
-      if (request.store->Wait(TicketKey(request), TimeoutUntil(request.deadline))) {
-        ticket = request.store->Get(TicketKey(request));
+      if (request.store->Wait(Ticket::Key(request.name), TimeoutUntil(request.deadline))) {
+        ticket = request.store->Get(Ticket::Key(request.name));
       }
     } catch (const Error& error) {
       if (error.status() != PLAIT_ERROR_PEER_LOST || !request.reopen) throw;
@@ -175,19 +206,32 @@ std::optional<Job> CheckIn(const JoinRequest& request, std::string_view text,
     problem = "the store's entry for it cannot be read";
     return std::nullopt;
   }
-  Link desk(ticket->desk, JoinCredentials(ticket->job));
+  Link desk(ticket->desk, JoinCredentials(request, ticket->job));
   if (desk.AwaitProof(std::min(request.deadline, Clock::now() + kDialPatience))) {
     return Guest(request, *ticket, std::move(desk)).Run();
   }
-  problem = Cat("the store says that it is at ", ticket->desk.ToString(), ", but ",
-                Explain(desk.ending()), ". The entry may be left from an earlier job");
-  if (request.place.rank != 0) CallFromAfar(request, *ticket);
+  desk.CheckOwnSide();
+  // The realm matched, so this is the ticket's own desk, and no later try would go better.
+  if (desk.ending() == Ending::kWrongSecret) {
+    Fail(PLAIT_ERROR_MISMATCH, "cannot join the rank 0 at ", ticket->desk.ToString(), ": ",
+         desk.Explain());
+  }
+  problem = Cat("the store says that it is at ", ticket->desk.ToString(), ", but ", desk.Explain(),
+                ". The entry may be left from an earlier job");
+  if (request.launch.place.rank != 0) AskToMove(request, *ticket);
   return std::nullopt;
 }
 
+Caller CallerOf(std::string_view name, const Launch& launch) {
+  return {Mix(Mix(Hash(name), Hash(launch.job_id)), launch.place.size),
+          static_cast<uint64_t>(launch.place.rank)};
+}
+
 Job JoinJob(JoinRequest request) {
-  if (request.place.size == 1) return {RandomId(), {request.listen(request.host).ToString()}};
-  return request.place.rank == 0 ? Lead(request) : Follow(request);
+  const Place place = request.launch.place;
+  if (place.size > 1) return place.rank == 0 ? Lead(request) : Follow(request);
+  return {
+      RandomId(), {request.listen(FirstHost(request)).ToString()}, RandomBytes(kSignatureBytes)};
 }
 
 }  // namespace plait::core

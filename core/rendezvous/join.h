@@ -3,9 +3,8 @@
 // 0 takes the ticket back. So the store holds a key only for a moment, and can be used again; and a
 // ticket that a dead job left behind leads nowhere.
 //
-// A rank that has no better address starts on loopback. If rank 0 does, and another rank finds that
-// it is on a different host, that rank says so through the store, and rank 0 moves to its route
-// there.
+// Every job starts on loopback. A rank that finds itself on another host says so through the store,
+// and rank 0 moves to the network. The store may be open to anyone, so that call is signed.
 #pragma once
 
 #include <cstdint>
@@ -22,14 +21,17 @@ namespace plait::core {
 struct Job {
   uint64_t id;
   std::vector<std::string> addresses;  // Of each rank's control mesh.
+  std::string key;                     // Random, and never in the store.
 };
 
 struct JoinRequest {
   std::string name;
-  Place place;
+  Launch launch;
+  Secret secret;
   uint64_t timeout_ms;
   Time deadline;
-  Address host;  // Where to listen.
+  // Where to listen, if the job spans hosts or `host_is_fixed`. Loopback if that is not known.
+  Address host;
   bool host_is_fixed;
   // Makes this rank's mesh listen on a host, in place of any earlier one. Returns the address.
   std::function<Address(const Address& host)> listen;
@@ -37,6 +39,9 @@ struct JoinRequest {
   // Optional. A store that rank 0 serves only during a join may be an earlier join's, and close.
   std::function<std::shared_ptr<Store>()> reopen;
 };
+
+// Names this rank to the listeners that it dials.
+Caller CallerOf(std::string_view name, const Launch& launch);
 
 Job JoinJob(JoinRequest request);
 

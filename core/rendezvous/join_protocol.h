@@ -6,11 +6,14 @@
 #include "core/net/link.h"
 #include "core/net/wire.h"
 #include "core/rendezvous/join.h"
+#include "core/rendezvous/ticket.h"
 
 namespace plait::core {
 
 enum class ToDesk : uint8_t {
-  kCheckIn,  // Rank, size, mesh address, relay address, and whether it is on another host.
+  // Rank, size, the job's name, mesh address, relay address, and whether it is on another host.
+  // A rank whose connection broke sends the same again.
+  kCheckIn,
   kReady,    // It has the list.
   kGiveUp,   // Its timeout.
   kTrouble,  // A message.
@@ -19,7 +22,7 @@ enum class ToDesk : uint8_t {
 enum class FromDesk : uint8_t {
   kList,    // The addresses.
   kFetch,   // The address of the relay that will have them.
-  kGo,      // Every rank has them.
+  kGo,      // Every rank has them. The job's key.
   kMoved,   // Look for a new ticket.
   kFailed,  // A status and a message.
 };
@@ -28,27 +31,14 @@ enum class FromDesk : uint8_t {
 constexpr int kFanOut = 8;
 constexpr int ParentOf(int rank) { return (rank - 1) / kFanOut; }
 
-struct Ticket {
-  // Throws if it is malformed.
-  static Ticket Decode(std::string_view text) {
-    Reader reader(text);
-    return {reader.Number(), Address::Parse(reader.Bytes()), std::string(reader.Bytes())};
-  }
-  std::string Text() const { return Encode(job, desk.ToString(), host); }
-
-  uint64_t job;
-  Address desk;
-  std::string host;  // As HostIdentity gives it.
-};
-
-inline std::string TicketKey(const JoinRequest& request) {
-  return Cat("plait/", request.name, "/ticket");
+inline Credentials JoinCredentials(const JoinRequest& request, uint64_t job) {
+  return {Cat("join ", job), request.secret, CallerOf(request.name, request.launch)};
 }
-// Holds a job's id, and the rank and addresses of a process that cannot reach its loopback desk.
-inline std::string AfarKey(const JoinRequest& request) {
-  return Cat("plait/", request.name, "/afar");
+// Where this rank listens while no rank is known to be on another host.
+inline Address FirstHost(const JoinRequest& request) {
+  const bool as_given = request.host_is_fixed || request.host.loopback();
+  return as_given ? request.host : Address::OfInterface("127.0.0.1");
 }
-inline Credentials JoinCredentials(uint64_t job) { return Credentials::For(Cat("join ", job)); }
 
 // Nothing if the ticket leads to no desk that is still open. Sets `problem` to why.
 std::optional<Job> CheckIn(const JoinRequest& request, std::string_view ticket,

@@ -1,42 +1,136 @@
 #include "core/rendezvous/launcher.h"
 
+#include <algorithm>
 #include <array>
+#include <span>
 
+#include "core/os/ancestry.h"
 #include "core/os/process.h"
+#include "core/rendezvous/slurm.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
 namespace {
+
+constexpr uint16_t kDefaultPort = 29500;
+
+std::string Text(const char* name) { return Environment(name).value_or(""); }
+
+std::string TorchrunJobId() {
+  return Environment("PLAIT_RUN_ID").value_or(Text("TORCHELASTIC_RUN_ID"));
+}
+
+std::string OpenMpiJobId() { return Text("PMIX_NAMESPACE"); }
+
+// MPICH gives its job no name. But each rank descends from a proxy that is told where mpiexec
+// listens, and which of its process groups it serves.
+std::string HydraJobId() {
+  for (const char* name : {"I_MPI_HYDRA_UUID", "PMI_KVSNAME"}) {
+    if (const std::optional<std::string> id = Environment(name)) return *id;
+  }
+  if (!Environment("MPI_LOCALNRANKS")) return "";
+  for (const std::vector<std::string>& words : ReadAncestry("cmdline")) {
+    if (words.empty() || !words.front().ends_with("hydra_pmi_proxy")) continue;
+    const auto value = [&](std::string_view flag) {
+      const auto found = std::ranges::find(words, flag);
+      return words.end() - found > 1 ? found[1] : "";
+    };
+    return Cat(value("--control-port"), "/", value("--pgid"));
+  }
+  return "";
+}
+
+std::string SlurmJobId() { return Cat(Text("SLURM_JOB_ID"), ".", Text("SLURM_STEP_ID")); }
 
 struct Launcher {
   const char* rank;
   const char* size;
   const char* local_rank;
   const char* local_size;
-  const char* job;  // Sets apart the jobs that share a host.
+  std::string (*job_id)();
 };
 
-// The innermost first: torchrun or mpirun may itself run under Slurm.
+// Those that usually run inside another come first.
 constexpr auto kLaunchers = std::to_array<Launcher>({
-    {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+    {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", TorchrunJobId},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-     "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_KVSNAME"},
+     "OMPI_COMM_WORLD_LOCAL_SIZE", OpenMpiJobId},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", HydraJobId},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE",
-     "SLURM_STEP_ID"},
-    {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_STEP_ID"},
+     SlurmJobId},
 });
+constexpr const Launcher* kPlain = &kLaunchers.front();
+constexpr const Launcher* kSlurm = &kLaunchers.back();
 
-constexpr uint16_t kDefaultPort = 29500;
+// What one launcher's variables say.
+struct Claim {
+  const Launcher* launcher;
+  const char* size_name;
 
-const Launcher* FindLauncher() {
-  for (const Launcher& launcher : kLaunchers) {
-    const bool has_fallback = &launcher == &kLaunchers[kLaunchers.size() - 2];
-    if (Environment(launcher.rank) && (!has_fallback || Environment(launcher.size))) {
-      return &launcher;
-    }
+  std::optional<int64_t> rank() const { return ParseInteger(Text(launcher->rank)); }
+  std::optional<int64_t> size() const { return ParseInteger(Text(size_name)); }
+  // RANK and WORLD_SIZE from a script or a pod's definition, and not from torchrun or `plait run`.
+  bool set_by_hand() const {
+    return launcher == kPlain && TorchrunJobId().empty() &&
+           !Environment("TORCHELASTIC_USE_AGENT_STORE");
   }
-  return nullptr;
+  std::string ToString() const {
+    return Cat(launcher->rank, "=", Text(launcher->rank), " ", size_name, "=", Text(size_name));
+  }
+};
+
+std::vector<Claim> Claims() {
+  std::vector<Claim> claims;
+  for (const Launcher& launcher : kLaunchers) {
+    if (!Environment(launcher.rank) || (&launcher == kSlurm && !IsSlurmTask())) continue;
+    const bool by_job = &launcher == kSlurm && !Environment(launcher.size);
+    claims.push_back({&launcher, by_job ? "SLURM_NTASKS" : launcher.size});
+  }
+  return claims;
+}
+
+bool Agree(std::span<const Claim> claims) {
+  return std::ranges::all_of(claims, [&](const Claim& claim) {
+    return claim.rank() == claims.front().rank() && claim.size() == claims.front().size();
+  });
+}
+
+// An outer launcher's variables were already set in the processes that run the inner one.
+void KeepLatest(std::vector<Claim>& claims) {
+  const auto ancestry = ReadAncestry("environ");
+  const auto generations = [&](const Claim& claim) {
+    const auto has_claim = [&](const std::vector<std::string>& variables) {
+      return std::ranges::all_of(std::array{claim.launcher->rank, claim.size_name}, [&](auto name) {
+        return std::ranges::count(variables, Cat(name, "=", OrEmpty(std::getenv(name)))) != 0;
+      });
+    };
+    return std::ranges::find_if_not(ancestry, has_claim) - ancestry.begin();
+  };
+  const auto fewest = generations(std::ranges::min(claims, {}, generations));
+  std::erase_if(claims, [&](const Claim& claim) { return generations(claim) > fewest; });
+}
+
+// Leaves the innermost launcher first, and others only if they agree or nothing tells them apart.
+std::vector<Claim> InnermostClaims() {
+  std::vector<Claim> claims = Claims();
+  const auto drop = [&](auto is_outer) {
+    if (!std::ranges::all_of(claims, is_outer)) std::erase_if(claims, is_outer);
+  };
+  drop([](const Claim& claim) { return !Environment(claim.size_name); });
+  if (Agree(claims)) return claims;
+  KeepLatest(claims);
+  if (Agree(claims)) return claims;
+
+  // The variables came at once, as when a daemon starts the rank. Go by how launchers usually nest.
+  if (claims.front().launcher == kPlain && !claims.front().set_by_hand()) return {claims.front()};
+  const bool by_mpi = std::ranges::any_of(claims, [](const Claim& claim) {
+    return claim.launcher != kPlain && claim.launcher != kSlurm;
+  });
+  drop([&](const Claim& claim) {
+    if (claim.launcher == kSlurm) return by_mpi || claim.size() == 1;
+    return by_mpi && claim.size() == 1 && claim.launcher == kPlain;
+  });
+  return claims;
 }
 
 int64_t RequireNumber(const char* name) {
@@ -51,30 +145,24 @@ int64_t RequireNumber(const char* name) {
   return *number;
 }
 
-// "gpu[07-09,12]-ib,login" begins with "gpu07-ib".
-std::string FirstSlurmHost(std::string_view list) {
-  std::string host;
-  bool bracketed = false;
-  bool skipping = false;
-  for (const char c : list) {
-    if (c == '[' || c == ']') {
-      bracketed = c == '[';
-      skipping = false;
-    } else if (!bracketed && c == ',') {
-      break;
-    } else if (bracketed && (c == ',' || c == '-')) {
-      skipping = true;
-    } else if (!skipping) {
-      host += c;
+// Each fact comes from the first of the launchers that gives it.
+Launch Describe(Launch launch, std::span<const Claim> claims) {
+  launch.job_id = Text("PLAIT_JOB_ID");
+  if (launch.place.size == 1) launch.hosts = HostCount::kOne;
+  for (const Claim& claim : claims) {
+    if (launch.job_id.empty()) launch.job_id = claim.launcher->job_id();
+    const std::optional<std::string> local = Environment(claim.launcher->local_size);
+    if (local && launch.hosts == HostCount::kUnknown) {
+      launch.hosts = local == Cat(launch.place.size) ? HostCount::kOne : HostCount::kSeveral;
     }
   }
-  return host;
+  return launch;
 }
 
 // Below the range from which Linux picks ports for connections.
 uint16_t PortFor(std::string_view job) { return 20000 + Hash(job) % 9000; }
 
-uint16_t PortFromEnvironment(const Launcher* launcher) {
+uint16_t PortFromEnvironment(const Launch& launch) {
   if (const auto own = Environment("PLAIT_STORE_PORT")) return ParsePort(*own, "PLAIT_STORE_PORT");
   if (const auto master = Environment("MASTER_PORT")) {
     const uint16_t port = ParsePort(*master, "MASTER_PORT");
@@ -85,11 +173,9 @@ uint16_t PortFromEnvironment(const Launcher* launcher) {
     const uint16_t derived = PortFor(Cat(port));
     return derived != port ? derived : derived + 1;
   }
-  std::optional<std::string> step = launcher != nullptr ? Environment(launcher->job) : std::nullopt;
-  // srun can set MPICH's variables, but not its name for the job.
-  if (!step && !Environment("MPI_LOCALNRANKS")) step = Environment("SLURM_STEP_ID");
-  const std::string job = Cat(Environment("SLURM_JOB_ID").value_or(""), ".", step.value_or(""));
-  return job == "." ? kDefaultPort : PortFor(job);
+  if (!launch.job_id.empty()) return PortFor(launch.job_id);
+  const std::string step = SlurmJobId();
+  return step == "." ? kDefaultPort : PortFor(step);
 }
 
 }  // namespace
@@ -105,33 +191,49 @@ void CheckPlace(int64_t rank, int64_t size, const char* rank_name, const char* s
   }
 }
 
-Place PlaceFromEnvironment() {
-  const Launcher* found = FindLauncher();
-  const Launcher& launcher = found != nullptr ? *found : kLaunchers.front();
-  const int64_t rank = RequireNumber(launcher.rank);
-  const int64_t size = RequireNumber(launcher.size);
-  CheckPlace(rank, size, launcher.rank, launcher.size);
-  return {static_cast<int>(rank), static_cast<int>(size)};
+Launch LaunchFromEnvironment() {
+  std::vector<Claim> claims = InnermostClaims();
+  if (claims.empty() && Environment(kSlurm->rank)) {
+    const std::string tasks = Environment("SLURM_NTASKS").value_or("1");
+    if (tasks == "1") return Describe({{0, 1}, true}, {});
+    Fail(PLAIT_ERROR_INVALID, "SLURM_NTASKS is ", Quote(tasks), ", but a batch script or shell ",
+         "runs only once; start the program with srun, or set RANK=0 WORLD_SIZE=1 to run it alone");
+  }
+  const Claim innermost = claims.empty() ? Claim{kPlain, kPlain->size} : claims.front();
+  const int64_t rank = RequireNumber(innermost.launcher->rank);
+  const int64_t size = RequireNumber(innermost.size_name);
+  CheckPlace(rank, size, innermost.launcher->rank, innermost.size_name);
+  for (const Claim& other : claims) {
+    if (Agree(std::array{innermost, other})) continue;
+    Fail(PLAIT_ERROR_INVALID, "two launchers' variables disagree, ", innermost.ToString(), " and ",
+         other.ToString(), "; unset whichever of ", innermost.launcher->rank, " and ",
+         other.launcher->rank, " is not this job's");
+  }
+  // A script may have computed RANK from the variables of the launcher around it.
+  claims = {innermost};
+  std::ranges::copy_if(Claims(), std::back_inserter(claims), [&](const Claim& claim) {
+    return claim.size() == size && !claim.set_by_hand();
+  });
+  return Describe({{static_cast<int>(rank), static_cast<int>(size)}, true}, claims);
+}
+
+Launch LaunchAt(Place place) {
+  std::vector<Claim> claims = Claims();
+  std::erase_if(claims, [&](const Claim& claim) {
+    return claim.rank() != place.rank || claim.size() != place.size;
+  });
+  return Describe({place}, claims);
 }
 
 std::optional<int> LocalRankFromEnvironment() {
-  if (!StartedByLauncher()) return std::nullopt;
-  const int64_t rank =
-      ParseInteger(Environment(FindLauncher()->local_rank).value_or("")).value_or(-1);
-  return rank >= 0 && rank < kMaxRanks ? std::optional<int>(rank) : std::nullopt;
+  for (const Claim& claim : InnermostClaims()) {
+    const int64_t rank = ParseInteger(Text(claim.launcher->local_rank)).value_or(-1);
+    if (rank >= 0 && rank < kMaxRanks) return static_cast<int>(rank);
+  }
+  return std::nullopt;
 }
 
-bool StartedByLauncher() {
-  const Launcher* launcher = FindLauncher();
-  // The shell of `srun --pty` is one task of a step whose others do nothing.
-  if (launcher != nullptr && std::string_view(launcher->rank) == "SLURM_PROCID" &&
-      Environment("SLURM_PTY_PORT")) {
-    return false;
-  }
-  if (launcher != &kLaunchers.back()) return launcher != nullptr;
-  // Slurm gives its batch and interactive steps the highest numbers.
-  return ParseInteger(Environment(launcher->job).value_or("")).value_or(INT32_MAX) < INT32_MAX;
-}
+bool StartedByLauncher() { return !Claims().empty(); }
 
 std::optional<std::string> MasterHost() {
   if (auto host = Environment("MASTER_ADDR")) {
@@ -146,23 +248,15 @@ std::optional<std::string> MasterHost() {
   return FirstSlurmHost(*list);
 }
 
-HostPort StoreFromEnvironment(int size) {
-  const Launcher* launcher = FindLauncher();
-  const bool one_host =
-      size == 1 || (launcher != nullptr && Environment(launcher->local_size) == Cat(size));
-  const std::optional<std::string> host =
-      one_host && !Environment("MASTER_ADDR") ? "127.0.0.1" : MasterHost();
+HostPort StoreFromEnvironment(const Launch& launch) {
+  std::optional<std::string> host = MasterHost();
+  // The name may be this host's on the network, or come from an outer job, on another host.
+  if (launch.hosts == HostCount::kOne && host != "::1") host = "127.0.0.1";
   if (!host) {
     Fail(PLAIT_ERROR_INVALID, "MASTER_ADDR is not set; set it to the host of rank 0, which is ",
          "127.0.0.1 if all ranks are on this one");
   }
-  HostPort store{*host, PortFromEnvironment(launcher)};
-  // A store at this host's own name may listen on every address, which one host has no need of.
-  if (one_host && size > 1 && !store.literal()) {
-    const Address first = Address::Resolve(store).front();
-    if (first.loopback()) return first.host_port();
-  }
-  return store;
+  return {*host, PortFromEnvironment(launch)};
 }
 
 }  // namespace plait::core

@@ -1,6 +1,8 @@
-// What torchrun, Open MPI, MPICH, Slurm and `plait run` say in a rank's environment.
+// What torchrun, Open MPI, MPICH, Slurm and `plait run` say in a rank's environment. Launchers
+// nest, and each leaves the outer ones' variables in place, so the innermost must be found.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -13,11 +15,26 @@ struct Place {
   int size;
 };
 
+enum class HostCount : uint8_t { kUnknown, kOne, kSeveral };
+
+// One rank, and what its launcher says about its job.
+struct Launch {
+  Place place;
+  bool from_environment = false;  // Or else the program gave the rank and size.
+  std::string job_id{};           // Empty if no launcher gives one.
+  HostCount hosts = HostCount::kUnknown;
+};
+
 constexpr int kMaxRanks = 65536;
 
 // `rank_name` and `size_name` say where the two came from.
 void CheckPlace(int64_t rank, int64_t size, const char* rank_name, const char* size_name);
-Place PlaceFromEnvironment();
+
+// The innermost launcher's. Throws if there is none, or if it cannot be told.
+Launch LaunchFromEnvironment();
+// For a program that gives its own rank and size. Only a launcher that agrees has a say.
+Launch LaunchAt(Place place);
+
 // Among the ranks of this host.
 std::optional<int> LocalRankFromEnvironment();
 // False in Slurm's batch scripts and shells, which have a rank's variables but no fellows.
@@ -26,6 +43,6 @@ bool StartedByLauncher();
 // The host of rank 0, if the environment names it.
 std::optional<std::string> MasterHost();
 // Where rank 0 serves the store, for env://.
-HostPort StoreFromEnvironment(int size);
+HostPort StoreFromEnvironment(const Launch& launch);
 
 }  // namespace plait::core

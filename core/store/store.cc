@@ -14,6 +14,7 @@ class Prefixed : public Store {
 
   std::string url() const override { return base_->url(); }
   std::optional<Address> route() const override { return base_->route(); }
+  std::vector<Refusal> refusals() const override { return base_->refusals(); }
 
  private:
   StoreReply Perform(const StoreRequest& request) override {
@@ -83,8 +84,8 @@ StoreUrl StoreUrl::Parse(std::string_view url) {
        " is not a store's address; write tcp://HOST:PORT or file://PATH, or env:// for a group");
 }
 
-std::shared_ptr<Store> OpenStore(const StoreUrl& url, bool serve, uint64_t timeout_ms) {
-  return url.tcp ? OpenTcpStore(*url.tcp, serve, timeout_ms) : OpenFileStore(url.path, timeout_ms);
+std::shared_ptr<Store> OpenStore(const StoreUrl& url, const StoreSettings& settings) {
+  return url.tcp ? OpenTcpStore(*url.tcp, settings) : OpenFileStore(url.path, settings.timeout_ms);
 }
 
 std::shared_ptr<Store> PrefixStore(std::shared_ptr<Store> base, std::string_view prefix) {

@@ -6,8 +6,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "core/net/address.h"
+#include "core/net/link.h"
 #include "plait/plait.h"
 
 namespace plait::core {
@@ -32,6 +33,19 @@ struct StoreReply {
   int64_t total = 0;
 };
 
+// A caller that a listener turned away for its secret.
+struct Refusal {
+  // Nothing unless that is why `link` ended. Other users of this host are never of the job.
+  static std::optional<Refusal> Of(const Link& link) {
+    if (link.ending() != Ending::kWrongSecret || link.reach() == Reach::kLoopback) return {};
+    return Refusal{link.caller(), Clock::now(), link.Explain()};
+  }
+
+  Caller caller;
+  Time time;
+  std::string reason;
+};
+
 // Thread-safe.
 class Store {
  public:
@@ -52,6 +66,8 @@ class Store {
   virtual std::string url() const { return {}; }
   // The address of this host on its way to the store, if the store is on the network.
   virtual std::optional<Address> route() const { return std::nullopt; }
+  // The latest few, if this process serves the store.
+  virtual std::vector<Refusal> refusals() const { return {}; }
 
  private:
   virtual StoreReply Perform(const StoreRequest& request) = 0;
@@ -66,9 +82,18 @@ struct StoreUrl {
   std::string path;
 };
 
-// `serve` matters for tcp:// only.
-std::shared_ptr<Store> OpenStore(const StoreUrl& url, bool serve, uint64_t timeout_ms);
-std::shared_ptr<Store> OpenTcpStore(const HostPort& address, bool serve, uint64_t timeout_ms);
+// All but the timeout are for tcp:// only.
+struct StoreSettings {
+  uint64_t timeout_ms;
+  bool serve = false;
+  // Whether other hosts must reach a store that is served at "localhost".
+  bool serve_everywhere = false;
+  Secret secret{};
+  Caller caller{};
+};
+
+std::shared_ptr<Store> OpenStore(const StoreUrl& url, const StoreSettings& settings);
+std::shared_ptr<Store> OpenTcpStore(const HostPort& address, const StoreSettings& settings);
 std::shared_ptr<Store> OpenFileStore(const std::string& path, uint64_t timeout_ms);
 std::shared_ptr<Store> WrapStore(const plait_store_functions& functions, void* self);
 std::shared_ptr<Store> PrefixStore(std::shared_ptr<Store> base, std::string_view prefix);

@@ -9,6 +9,8 @@
 namespace plait::core {
 namespace {
 
+constexpr size_t kRememberedRefusals = 256;
+
 struct Servers {
   struct Entry {
     std::unique_ptr<TcpServer> server;
@@ -19,33 +21,27 @@ struct Servers {
   std::map<std::string, Entry> by_address;
 };
 
-std::unique_ptr<TcpServer> ListenOnFirst(const std::vector<Address>& addresses) {
-  for (size_t i = 0;; ++i) {
-    try {
-      return std::make_unique<TcpServer>(addresses[i]);
-    } catch (const Error& error) {
-      // Only an address that is not this host's is passed over: clients would find a port in use.
-      if (error.status() != PLAIT_ERROR_INVALID || i + 1 == addresses.size()) throw;
-    }
-  }
+// The first of the name's addresses that is this host's, or else every address.
+Address AddressToServe(const HostPort& name, bool everywhere) {
+  const std::vector<Address> addresses = Address::Resolve(name);
+  // Many hosts map their own name to loopback. What other hosts map it to cannot be known here.
+  everywhere |= !name.literal() && std::ranges::any_of(addresses, &Address::loopback);
+  // None is this host's if the name is that of a Service or a NAT in front of it.
+  const auto own = std::ranges::find_if(addresses, &Address::own);
+  if (!everywhere && own != addresses.end()) return *own;
+  return everywhere || !addresses.front().loopback() ? Address::Any(name.port) : addresses.front();
 }
 
 }  // namespace
 
-std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name) {
-  std::vector<Address> addresses = Address::Resolve(name);
-  // Many hosts map their own name to loopback. What other hosts map it to cannot be known here.
-  if (!name.literal() && std::ranges::any_of(addresses, &Address::loopback)) {
-    addresses = {Address::Any(name.port)};
-  }
+std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name, const StoreSettings& settings) {
+  RaiseDescriptorLimit();
+  const Address address = AddressToServe(name, settings.serve_everywhere);
   Servers& servers = PerProcess<Servers>();
   std::unique_lock lock(servers.mutex);
-  auto entry = servers.by_address.end();
-  for (const Address& address : addresses) {
-    if (entry == servers.by_address.end()) entry = servers.by_address.find(address.ToString());
-  }
+  auto entry = servers.by_address.find(address.ToString());
   if (entry == servers.by_address.end()) {
-    std::unique_ptr<TcpServer> server = ListenOnFirst(addresses);
+    auto server = std::make_unique<TcpServer>(address, settings.secret);
     entry = servers.by_address.try_emplace(server->address().ToString()).first;
     entry->second.server = std::move(server);
   }
@@ -57,8 +53,19 @@ std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name) {
           }};
 }
 
-TcpServer::TcpServer(const Address& address) : hub_(address) {
-  hub_.Start(Credentials::For(kStoreRealm), *this);
+TcpServer::TcpServer(const Address& address, const Secret& secret) : hub_(address) {
+  hub_.Start({kStoreRealm, secret}, *this);
+}
+
+std::vector<Refusal> TcpServer::refusals() {
+  const auto lock = hub_.Lock();
+  return {refusals_.begin(), refusals_.end()};
+}
+
+void TcpServer::OnEnd(LinkId id, const Link& link) {
+  waiters_.erase(id);
+  if (std::optional<Refusal> refusal = Refusal::Of(link)) refusals_.push_back(*std::move(refusal));
+  if (refusals_.size() > kRememberedRefusals) refusals_.pop_front();
 }
 
 void TcpServer::OnFrame(LinkId link, std::string_view frame) {

@@ -1,6 +1,7 @@
 // Serves a store over TCP, on a thread of its own.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <string>
@@ -13,12 +14,13 @@ namespace plait::core {
 class TcpServer final : Hub::Handler {
  public:
   // Those who ask for the same address in one process share a server.
-  static std::shared_ptr<TcpServer> Serve(const HostPort& name);
+  static std::shared_ptr<TcpServer> Serve(const HostPort& name, const StoreSettings& settings);
 
-  explicit TcpServer(const Address& address);
+  TcpServer(const Address& address, const Secret& secret);
   ~TcpServer() { hub_.Stop(); }
 
   const Address& address() const { return hub_.address(); }
+  std::vector<Refusal> refusals();
 
  private:
   struct Waiter {
@@ -27,11 +29,12 @@ class TcpServer final : Hub::Handler {
   };
 
   void OnFrame(LinkId link, std::string_view frame) override;
-  void OnEnd(LinkId link, Ending /*ending*/) override { waiters_.erase(link); }
+  void OnEnd(LinkId id, const Link& link) override;
   Time OnTick(Time now) override;
 
   Table table_;
   std::map<LinkId, Waiter> waiters_;
+  std::deque<Refusal> refusals_;
   Hub hub_;
 };
 

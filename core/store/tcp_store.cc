@@ -14,25 +14,36 @@ namespace {
 // How long one address may stay silent before the next is tried.
 constexpr auto kDialPatience = 3s;
 constexpr auto kLookUpPause = 250ms;
+// How many new connections in a row may break before the store counts as lost.
+constexpr int kMostBrokenDials = 8;
 
 class TcpStore : public Store {
  public:
-  TcpStore(HostPort name, bool serve, uint64_t timeout_ms)
-      : name_(std::move(name)), timeout_ms_(timeout_ms) {
-    if (serve) {
-      server_ = TcpServer::Serve(name_);
+  TcpStore(HostPort name, const StoreSettings& settings)
+      : name_(std::move(name)),
+        timeout_ms_(settings.timeout_ms),
+        credentials_{kStoreRealm, settings.secret, settings.caller} {
+    if (settings.serve) {
+      server_ = TcpServer::Serve(name_, settings);
       name_.port = server_->address().host_port().port;
     } else if (name_.port == 0) {
       Fail(PLAIT_ERROR_INVALID, "cannot connect to port 0 of ", Quote(name_.host),
            "; use the port that the serving process picked");
     }
-    const bool specific =
-        server_ && server_->address().ToString() != Address::Any(name_.port).ToString();
-    Connect(specific ? std::vector{server_->address()} : Resolve());
+    Connect(server_ ? std::vector{server_->address()} : Resolve());
   }
 
   std::string url() const override { return "tcp://" + name_.ToString(); }
-  std::optional<Address> route() const override { return Address::RouteTo(address_->host_port()); }
+  std::optional<Address> route() const override {
+    if (!server_) return Address::RouteTo(address_->host_port());
+    // A server on every address still prefers the one that it is known by.
+    const std::vector<Address> addresses = Address::Resolve({name_.host, 0});
+    const auto own = std::ranges::find_if(addresses, &Address::own);
+    return own != addresses.end() && !own->wildcard() ? *own : Address::OfInterface("127.0.0.1");
+  }
+  std::vector<Refusal> refusals() const override {
+    return server_ ? server_->refusals() : std::vector<Refusal>();
+  }
 
  private:
   // Under Kubernetes a name exists only once its pod runs. Elsewhere an unknown one is a mistake.
@@ -50,56 +61,71 @@ class TcpStore : public Store {
   void Connect(const std::vector<Address>& addresses) {
     const Time deadline = After(timeout_ms_);
     Backoff backoff(deadline);
-    Ending ending = Ending::kNone;
-    const auto met_another = [&] {
-      return ending == Ending::kStranger || ending == Ending::kOtherVersion;
-    };
+    std::string problem = "it does not answer";
     do {
+      std::optional<std::string> mismatch;
       for (const Address& address : addresses) {
-        Link link(address, Credentials::For(kStoreRealm));
+        Link link(address, credentials_);
         if (link.AwaitProof(std::min(deadline, Clock::now() + kDialPatience))) {
           address_ = address;
           idle_.push_back(std::move(link));
           return;
         }
-        if (link.ending() != Ending::kNone && !met_another()) ending = link.ending();
+        link.CheckOwnSide();
+        if (link.ending() != Ending::kNone) problem = link.Explain();
+        if (IsMismatch(link.ending())) mismatch = problem;
       }
-      if (met_another()) {
-        Fail(PLAIT_ERROR_MISMATCH, "cannot use the store at ", url(), ": ", Explain(ending));
-      }
+      if (mismatch) Fail(PLAIT_ERROR_MISMATCH, "cannot use the store at ", url(), ": ", *mismatch);
     } while (backoff.Pause());
     Fail(PLAIT_ERROR_TIMEOUT, "cannot reach the store at ", url(), " after ", timeout_ms_,
-         " ms: ", Explain(ending), "; check that its server, usually rank 0, has started",
+         " ms: ", problem, "; check that its server, usually rank 0, has started",
          addresses.front().loopback() ? ", and on this host, since the address is loopback" : "");
   }
 
   Link Borrow() {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty()) return {*address_, Credentials::For(kStoreRealm)};
-    Link link = std::move(idle_.back());
-    idle_.pop_back();
-    return link;
+    while (!idle_.empty()) {
+      Link link = std::move(idle_.back());
+      idle_.pop_back();
+      // A proxy may have closed it.
+      if (!AwaitReady(link.fd(), POLLIN, Clock::now())) return link;
+    }
+    return {*address_, credentials_};
   }
 
   StoreReply Perform(const StoreRequest& request) override {
-    // The server times a wait. The margin is for a server that has stopped.
     const bool waits = request.verb == StoreRequest::Verb::kWait;
-    const Time deadline =
-        waits ? After(std::min(request.timeout_ms, UINT64_MAX / 2) + 2000) : After(timeout_ms_);
-    Link link = Borrow();
-    link.Send(EncodeRequest(request));
-    const std::optional<std::string> reply = link.AwaitFrame(deadline);
-    if (!reply) {
+    const Time end = After(waits ? request.timeout_ms : timeout_ms_);
+    // The server times a wait. The margin is for a server that has stopped.
+    const Time deadline = waits && end != kNever ? end + 2s : end;
+    StoreRequest rest = request;
+    Backoff backoff(deadline);
+    for (int broken_dials = 0;; rest.timeout_ms = TimeoutUntil(end)) {
+      Link link = Borrow();
+      link.Send(EncodeRequest(rest));
+      if (const std::optional<std::string> reply = link.AwaitFrame(deadline)) {
+        const std::lock_guard lock(mutex_);
+        idle_.push_back(std::move(link));
+        return DecodeReply(*reply);
+      }
+      link.CheckOwnSide();
+      broken_dials = link.proven() ? 0 : broken_dials + 1;
+      // A request that changes the store may have been carried out, unless it was never sent.
+      const bool repeatable = !link.proven() || (link.reach() != Reach::kOwnUser &&
+                                                 (waits || rest.verb == StoreRequest::Verb::kGet));
+      if (IsBreak(link.ending()) && repeatable && broken_dials < kMostBrokenDials &&
+          backoff.Pause()) {
+        continue;
+      }
       Fail(link.ending() == Ending::kNone ? PLAIT_ERROR_TIMEOUT : PLAIT_ERROR_PEER_LOST,
-           "lost the store at ", url(), ": ", Explain(link.ending()));
+           "lost the store at ", url(), ": ", link.Explain());
     }
-    const std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(link));
-    return DecodeReply(*reply);
   }
 
+  ClockKeeper clock_keeper_;
   HostPort name_;
   uint64_t timeout_ms_;
+  Credentials credentials_;
   std::shared_ptr<TcpServer> server_;
   std::optional<Address> address_;
   std::mutex mutex_;
@@ -108,8 +134,8 @@ class TcpStore : public Store {
 
 }  // namespace
 
-std::shared_ptr<Store> OpenTcpStore(const HostPort& address, bool serve, uint64_t timeout_ms) {
-  return std::make_shared<TcpStore>(address, serve, timeout_ms);
+std::shared_ptr<Store> OpenTcpStore(const HostPort& address, const StoreSettings& settings) {
+  return std::make_shared<TcpStore>(address, settings);
 }
 
 }  // namespace plait::core

@@ -29,7 +29,7 @@ test_what_cannot_be_tested_is_never_a_pass() {
   FAULT=no_hardware run 2 "$plait" conform "$faulty"
   says 'no card is fitted'
   FAULT=other_abi run 2 "$plait" conform "$faulty"
-  says 'ABI 7.1'
+  says 'ABI 7.'
   FAULT=none run 2 "$plait" conform "$faulty" --filter=AnySource
   says 'does not declare any_source' 'every chosen test was skipped'
   run 2 "$plait" conform shm --filter=COL-1,Typo

@@ -25,7 +25,9 @@ using Seeds = std::vector<std::string>;
 // First from a stranger, then from a peer that has proven itself.
 void ParseSession(std::string_view input) {
   std::vector<std::string> frames;
-  Session(Role::kListener, {"realm", "secret"}).Receive(input, frames);
+  Session guarded(Role::kListener, "realm");
+  guarded.SetSecret("secret");
+  guarded.Receive(input, frames);
   if (!frames.empty()) __builtin_trap();
   Session dialer(Role::kDialer, {});
   Session listener(Role::kListener, {});
@@ -109,7 +111,10 @@ void ParseTrace(std::string_view input) {
 
 constexpr auto kParsers = std::to_array<Parser>({
     {"session", ParseSession,
-     [] { return Seeds{Encode("frame", ""), "PLAIT\n\1d" + std::string(60, 'x')}; }},
+     [] {
+       return Seeds{Encode("frame", ""),
+                    Session(Role::kDialer, "realm").output() + std::string(40, 'x')};
+     }},
     {"store_frames", ParseStoreFrames,
      [] {
        const Seeds requests{

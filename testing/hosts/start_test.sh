@@ -93,8 +93,26 @@ test_mistakes_are_named_on_every_host() {
   says_times 2 'rank 1 says that the size is 3 but rank 0 says 2'
   run 1 job '1 2' env WORLD_SIZE=4 "$member" --timeout_ms=1000
   says_times 2 'ranks 2, 3 never arrived'
-  run 1 job 2 env WORLD_SIZE=2 "$member"
-  says 'cannot listen on 10.77.0.1:29500' 'use an address of this host'
+  run 1 job 2 "$member" --options=interface=10.77.0.1
+  says 'cannot listen on 10.77.0.1' 'use an address of this host'
+}
+
+# As Kubeflow's master is told.
+test_rank_0_alone_may_call_itself_localhost() {
+  works sh -c '[ $RANK = 0 ] && export MASTER_ADDR=localhost; exec "$@"' - "$member"
+}
+
+# Host 1 has no route to the Service's address. The others' packets for it are turned toward host 1.
+test_rank_0_may_be_behind_a_service() {
+  local host
+  for host in 2 3; do
+    on $host ip route add 10.96.0.10 dev eth0
+    on $host nft -f - <<<'table ip service {
+      chain out { type nat hook output priority -100; ip daddr 10.96.0.10 dnat to 10.77.0.1; }
+    }' || { echo 'SKIPPED: this kernel has no NAT' && return; }
+  done
+  run 0 job '1 2 3' env MASTER_ADDR=10.96.0.10 "$member" --count=1000
+  says_times 3 'of 3 works'
 }
 
 run_tests

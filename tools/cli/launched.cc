@@ -6,9 +6,10 @@ namespace plait::tools {
 
 std::optional<Launched> Launched::Find() {
   if (!core::StartedByLauncher()) return std::nullopt;
-  const core::Place place = core::PlaceFromEnvironment();
+  const core::Launch launch = core::LaunchFromEnvironment();
+  const core::Place place = launch.place;
   if (place.size == 1) return std::nullopt;
-  const std::string address = core::StoreFromEnvironment(place.size).ToString();
+  const std::string address = core::StoreFromEnvironment(launch).ToString();
   return Launched{place.rank, place.size, address.substr(0, address.rfind(':')),
                   "tcp://" + address};
 }

@@ -88,6 +88,7 @@ class Job {
                    {"MASTER_ADDR", "127.0.0.1"},
                    {"MASTER_PORT", port},
                    {"PLAIT_STORE_PORT", port},
+                   {"PLAIT_RUN_ID", MakeSecret()},
                    {"PLAIT_JOB_SECRET", MakeSecret()}}};
     for (int rank = 0; rank < options.ranks; ++rank) {
       launch.environment["RANK"] = launch.environment["LOCAL_RANK"] = std::to_string(rank);

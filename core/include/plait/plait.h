@@ -26,10 +26,15 @@ extern "C" {
 #define PLAIT_EXPORT __attribute__((visibility("default")))
 
 #define PLAIT_ABI_MAJOR 1
-#define PLAIT_ABI_MINOR 1
+#define PLAIT_ABI_MINOR 2
 
 /* The release of the loaded library, such as "0.1.0". */
 PLAIT_EXPORT const char* plait_version(void);
+
+/* When a timeout that starts now would end, in nanoseconds on the clock of Plait's own deadlines;
+ * 0 gives the present time, and PLAIT_NO_TIMEOUT gives INT64_MAX. The clock is monotonic and, while
+ * a group exists, stands still when the process is suspended. Since ABI 1.2. */
+PLAIT_EXPORT uint64_t plait_deadline_ns(uint64_t timeout_ms);
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
 
@@ -326,6 +331,13 @@ PLAIT_EXPORT plait_status plait_group_translate(const plait_group* from, int32_t
  * no other rank. Since ABI 1.1. */
 PLAIT_EXPORT plait_status plait_group_lost_ranks(const plait_group* group, int32_t* ranks,
                                                  int32_t* count);
+
+#define PLAIT_KEY_BYTES 32
+
+/* Gives PLAIT_KEY_BYTES random bytes that are the same on every member, differ between groups, and
+ * are known only within the job. They never pass through a backend, so they can sign messages that
+ * do. Since ABI 1.2. */
+PLAIT_EXPORT plait_status plait_group_key(const plait_group* group, uint8_t* key);
 
 /* Writes this rank's recent operations into `directory` (null: PLAIT_TRACE_DIR). */
 PLAIT_EXPORT plait_status plait_group_dump(plait_group* group, const char* directory);

@@ -2,6 +2,7 @@
 #ifndef PLAIT_PLAIT_HPP_
 #define PLAIT_PLAIT_HPP_
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -19,6 +20,11 @@ namespace plait {
 
 inline void Check(plait_status status) {
   if (status != PLAIT_OK) throw Error(status, plait_error_message());
+}
+
+// See plait_deadline_ns.
+inline std::chrono::nanoseconds Deadline(std::chrono::milliseconds timeout = {}) {
+  return std::chrono::nanoseconds(plait_deadline_ns(timeout.count() > 0 ? timeout.count() : 0));
 }
 
 namespace detail {
@@ -281,6 +287,12 @@ class Group {
     Check(plait_group_lost_ranks(get(), ranks.data(), &count));
     ranks.resize(count);
     return ranks;
+  }
+
+  std::array<uint8_t, PLAIT_KEY_BYTES> Key() const {
+    std::array<uint8_t, PLAIT_KEY_BYTES> key{};
+    Check(plait_group_key(get(), key.data()));
+    return key;
   }
 
   int32_t Device(const plait_memory_provider* provider) const {

@@ -78,9 +78,9 @@ CONFORMANCE_TEST(TRU_2, RankWithAnotherSecretCannotJoin, .fewest_ranks = 2, .mos
     const std::string secret = given != nullptr ? given : "";
     rank.Hear("plait/world/ticket");
     setenv("PLAIT_JOB_SECRET", "another job's", 1);
-    GroupConfig config = rank.config();
-    config.timeout = 500ms;
-    EXPECT_TRUE(FailsWith([&] { Group::Create(config); }, PLAIT_ERROR_TIMEOUT, {"rank 0"}));
+    const GroupConfig config = rank.config();
+    EXPECT_TRUE(
+        FailsWith([&] { Group::Create(config); }, PLAIT_ERROR_MISMATCH, {"PLAIT_JOB_SECRET"}));
     setenv("PLAIT_JOB_SECRET", secret.c_str(), 1);
   }
   EXPECT_TRUE(IsUsable(rank.world()));
