@@ -9,6 +9,7 @@
 
 #include "plugins/boundary/host.h"
 #include "plugins/boundary/threads.h"
+#include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 namespace {
@@ -94,7 +95,12 @@ bool Collectives::CanRun(const plait_task& task) {
 }
 
 void Collectives::Start(const plait_task& task) {
-  if (!thread_.joinable()) thread_ = plugin::StartThread("plait-gloo-work", [this] { Serve(); });
+  try {
+    if (!thread_.joinable()) thread_ = plugin::StartThread("plait-gloo-work", [this] { Serve(); });
+  } catch (const std::exception& error) {
+    const Error why = Explain("run Gloo's collective", error, PLAIT_ERROR_LIMIT);
+    return CompleteWithFailure(task, why.status(), -1, why.what());
+  }
   task_ = &task;
   wanted_.release();
 }

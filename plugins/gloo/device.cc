@@ -1,18 +1,32 @@
 #include "plugins/gloo/device.h"
 
+#include <gloo/transport/context.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "plugins/boundary/threads.h"
+#include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 namespace {
 
 constexpr std::chrono::microseconds kTurn{200};
+
+using TcpDevice = gloo::transport::tcp::Device;
+
+// Debian's Gloo has no such call.
+template <typename Tcp>
+constexpr bool kCanShutDown = requires(Tcp& device) { device.shutdown(); };
+
+template <typename Tcp>
+void ShutDown(Tcp& device) {
+  if constexpr (kCanShutDown<Tcp>) device.shutdown();
+}
 
 }  // namespace
 
@@ -29,15 +43,27 @@ std::shared_ptr<Device> Device::At(const std::string& address) {
 
 Device::Device(const std::string& address) {
   const plugin::WithoutSignals without_signals;
-  device_ = gloo::transport::tcp::CreateDevice(address.c_str());
-  static_cast<gloo::transport::tcp::Device&>(*device_).registerDescriptor(timer_.descriptor(),
-                                                                          EPOLLIN, this);
+  try {
+    device_ = gloo::transport::tcp::CreateDevice(address.c_str());
+    static_cast<TcpDevice&>(*device_).registerDescriptor(timer_.descriptor(), EPOLLIN, this);
+  } catch (const std::exception& error) {
+    throw Explain("start Gloo at " + address, error, PLAIT_ERROR_SYSTEM);
+  }
   timer_.Set(kTurn);
 }
 
 Device::~Device() {
-  const Hurry hurry(*this);
+  // A loop that can be shut down ends only after an idle turn, so it must not be hurried.
+  std::optional<Hurry> hurry;
+  if (!kCanShutDown<TcpDevice>) hurry.emplace(*this);
+  ShutDown(static_cast<TcpDevice&>(*device_));
+  abandoned_.clear();
   device_.reset();
+}
+
+void Device::Abandon(std::shared_ptr<gloo::transport::Context> context) {
+  const std::lock_guard lock(mutex_);
+  abandoned_.push_back(std::move(context));
 }
 
 Device::Hurry::Hurry(Device& device) : device_(device) {
@@ -45,7 +71,7 @@ Device::Hurry::Hurry(Device& device) : device_(device) {
   device.timer_.Set(kTurn);
 }
 
-void Device::handleEvents(int /*events*/) {
+void Device::OnEvents() {
   if (!std::exchange(adopted_, true)) {
     pthread_setname_np(pthread_self(), "plait-gloo-io");
     plugin::StopPreempting(pthread_self());

@@ -1,9 +1,13 @@
 // Gloo's own hazards, beyond what the conformance suite tries.
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <numeric>
+
+#include <gmock/gmock.h>
 
 #include "testing/harness/engines.h"
 
@@ -32,6 +36,11 @@ int ThreadsNamed(const std::string& name) {
     count += ReadFile(task / "comm") == name + "\n" ? 1 : 0;
   }
   return count;
+}
+
+uint64_t WriteCalls() {
+  const std::string counts = ReadFile("/proc/self/io");
+  return std::stoull(counts.substr(counts.find("syscw:") + 6));
 }
 
 // Gloo's arithmetic has no bfloat16 and a faulty float16, and its allgather divides by its count.
@@ -112,6 +121,116 @@ TEST(Gloo, ItsThreadsEndWithTheLastGroup) {
       EXPECT_EQ(ThreadsNamed(name), 0) << name;
     }
   }));
+}
+
+// The peer is stopped, so all but a window of the sends queue up. They then share frames, and most
+// are offered, since the receives come late.
+TEST(Gloo, QueuedMessagesKeepTheirOrderAndShareFrames) {
+  constexpr int kMessages = 50000;
+  const Signals signals;
+  EXPECT_TRUE(RunGloo(2, "", [&](const Group& world) {
+    EXPECT_TRUE(PassesAround(world, 1));
+    std::vector<int> numbers(kMessages);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    std::vector<Request> requests;
+    if (world.rank() == 0) {
+      const pid_t peer = signals.AwaitStopped();
+      const uint64_t before = WriteCalls();
+      for (const int& each : numbers) requests.push_back(world.Post(Send(&each, 1, 1, each % 2)));
+      kill(peer, SIGCONT);
+      world.Run(Send(numbers.data(), 1, 1, 2));
+      for (Request& each : requests) each.Wait();
+      EXPECT_LT(WriteCalls() - before, kMessages);
+      return;
+    }
+    signals.Stop();
+    std::vector<int> received(kMessages);
+    world.Run(Recv(received.data(), 1, 0, 2));
+    for (const int tag : {1, 0}) {
+      for (int i = tag; i < kMessages; i += 2) {
+        requests.push_back(world.Post(Recv(&received[i], 1, i % 3 ? 0 : PLAIT_ANY_SOURCE, tag)));
+      }
+    }
+    for (Request& each : requests) each.Wait();
+    EXPECT_TRUE(received == numbers);
+  }));
+}
+
+TEST(Gloo, ASenderGetsOnlyAFewMiBAheadOfItsReceiver) {
+  constexpr size_t kMessages = 8000;
+  EXPECT_TRUE(RunGloo(2, "", [&](const Group& world) {
+    std::vector<char> data(1024);
+    if (world.rank() == 1) {
+      world.Run(Recv(data.data(), 1, 0, 1));
+      world.Barrier();
+      for (size_t i = 0; i < kMessages; ++i) world.Run(Recv(data.data(), data.size(), 0));
+      return;
+    }
+    std::vector<Request> sends;
+    while (sends.size() < kMessages) sends.push_back(world.Post(Send(data.data(), data.size(), 1)));
+    world.Run(Send(data.data(), 1, 1, 1));
+    EXPECT_EQ(plait_request_wait_for(sends[1000].get(), 0, nullptr), PLAIT_OK);
+    EXPECT_EQ(plait_request_wait_for(sends[4096].get(), 0, nullptr), PLAIT_PENDING);
+    world.Barrier();
+    for (Request& each : sends) each.Wait();
+  }));
+}
+
+// One rank runs out, at each step of a group's creation in turn.
+TEST(Gloo, RunningOutOfDescriptorsNamesTheLimit) {
+  EXPECT_TRUE(RunGloo(3, "", [&](const Group& world) {
+    std::vector<int> taken;
+    if (world.rank() == 1) {
+      const rlimit limit{256, 256};
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+      for (int fd = 0; (fd = dup(STDERR_FILENO)) >= 0;) taken.push_back(fd);
+    }
+    for (int room = 1; room < 64; ++room) {
+      if (world.rank() == 1) close(taken[taken.size() - room]);
+      if (room < 8) continue;  // The core's own share.
+      try {
+        EXPECT_TRUE(Works(world.Subgroup({0, 1, 2}), {}));
+        EXPECT_GT(room, 8);
+        return;
+      } catch (const Error& error) {
+        EXPECT_NE(error.status(), PLAIT_ERROR_PEER_LOST) << error.what();
+        EXPECT_TRUE(world.rank() != 1 || error.status() == PLAIT_ERROR_LIMIT) << error.what();
+        EXPECT_THAT(error.what(), ::testing::HasSubstr("ulimit -n"));
+      }
+    }
+    ADD_FAILURE() << "no group could be made";
+  }));
+}
+
+// While it lives, the process can start no thread: none could have so large a stack.
+class NoMoreThreads {
+ public:
+  NoMoreThreads() {
+    pthread_getattr_default_np(&usual_);
+    pthread_attr_t vast;
+    pthread_attr_init(&vast);
+    pthread_attr_setstacksize(&vast, size_t{1} << 60);
+    pthread_setattr_default_np(&vast);
+  }
+  ~NoMoreThreads() { pthread_setattr_default_np(&usual_); }
+
+ private:
+  pthread_attr_t usual_;
+};
+
+TEST(Gloo, RunningOutOfThreadsNamesTheLimit) {
+  const std::vector<std::function<void(const Group&)>> calls_that_start_one{
+      [](const Group& world) { world.Subgroup({0, 1}); },
+      [](const Group& world) { world.Run(Message::To(world.rank(), 1 - world.rank(), 1).op()); },
+      [](const Group& world) { world.Run(Exercise(world, {.count = kMiB}).op()); },
+  };
+  for (const auto& call : calls_that_start_one) {
+    EXPECT_TRUE(RunGloo(2, "", [&](const Group& world) {
+      EXPECT_TRUE(Works(world, {}));
+      const NoMoreThreads limit;
+      EXPECT_TRUE(FailsWith([&] { call(world); }, PLAIT_ERROR_LIMIT, {"ulimit -u"}));
+    }));
+  }
 }
 
 }  // namespace

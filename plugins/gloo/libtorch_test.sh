@@ -21,10 +21,11 @@ test_so_it_does_with_another_allocator() {
   ALSO=$allocator run 0 beside_libtorch gloo
 }
 
-# How many of Gloo's references end up in libtorch when the backend loads.
+# How many of Gloo's references end up in libtorch when the backend loads. The loader makes one copy
+# of an inline constant whatever the binding, which does no harm.
 misbound() {
   LD_PRELOAD="$pytorch/lib/libstdc++.so.6 $libtorch" LD_DEBUG=bindings "$plait" info "$1" 2>&1 |
-    grep -cE 'file \S*(libgloo|gloo_engine)\.so\S* .* to \S*libtorch_cpu.*symbol .*4gloo'
+    grep -v kDefaultTimeout | grep -cE 'file \S*(libgloo|gloo_engine)\.so\S* .* to \S*libtorch_cpu.*symbol .*4gloo'
 }
 
 test_the_two_are_kept_apart_as_they_would_not_be_in_any_other_plugin() {

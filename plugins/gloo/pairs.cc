@@ -7,6 +7,7 @@
 
 #include "plugins/boundary/host.h"
 #include "plugins/boundary/threads.h"
+#include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 namespace {
@@ -16,58 +17,92 @@ using namespace plait::plugin;
 
 // Every rank listens at one address for each peer.
 constexpr int kMostRanks = 512;
+// For the device, the transport's event, and what Gloo holds for a moment as it connects.
+constexpr int kSpareDescriptors = 12;
 
-}  // namespace
-
-Pairs::Pairs(const plait_setup& setup) : device_(Device::At(setup.address)) {
+std::shared_ptr<Device> DeviceFor(const plait_setup& setup) {
   if (setup.size > kMostRanks) {
     throw Error(PLAIT_ERROR_LIMIT, "gloo takes at most 512 ranks; use ucx");
   }
+  // Before any peer dials: Gloo's I/O thread ends the process if it cannot accept.
+  RequireDescriptors(setup.size - 1 + kSpareDescriptors);
+  return Device::At(setup.address);
+}
+
+}  // namespace
+
+Pairs::Pairs(const plait_setup& setup) : device_(DeviceFor(setup)) {
   const Device::Hurry hurry(*device_);
   context_ = device_->get().createContext(setup.rank, setup.size);
   context_->setTimeout(kForever);
   try {
-    Connect(setup);
+    if (setup.size > 1) Connect(setup);
   } catch (...) {
-    CloseAll();
+    const int unfinished = dialing_;
+    for (int peer = 0; peer < setup.size; ++peer) {
+      if (peer != unfinished) Close(peer);
+    }
+    if (unfinished >= 0) device_->Abandon(context_);
     throw;
   }
 }
 
-void Pairs::Connect(const plait_setup& setup) {
-  std::string own;
-  for (int peer = 0; peer < setup.size; ++peer) {
-    if (peer == setup.rank) continue;
-    const std::vector<char> address = context_->createPair(peer)->address().bytes();
-    own.append(address.begin(), address.end());
-  }
-  const std::vector<std::string> all = plugin::Allgather(setup, own);
-
-  // Gloo's connect blocks, so it runs on a thread, while this one watches the group.
-  std::atomic<int> dialing = -1;
-  std::atomic<bool> stopping = false;
-  std::packaged_task<void()> connect([&] {
-    for (int peer = 0; peer < setup.size && !stopping; ++peer) {
-      if (peer == setup.rank) continue;
-      dialing = peer;
-      const size_t bytes = all[peer].size() / (setup.size - 1);
-      const char* address = &all[peer][(setup.rank - (setup.rank > peer ? 1 : 0)) * bytes];
-      try {
-        context_->getPair(peer)->connect({address, address + bytes});
-      } catch (const std::exception& error) {
-        throw Error(PLAIT_ERROR_PEER_LOST,
-                    "cannot connect to rank " + std::to_string(peer) + ": " + error.what());
-      }
+std::string Pairs::Listen() {
+  std::string addresses;
+  try {
+    for (int peer = 0; peer < context_->size; ++peer) {
+      if (peer == context_->rank) continue;
+      const std::vector<char> address = context_->createPair(peer)->address().bytes();
+      addresses.append(address.begin(), address.end());
     }
-  });
-  std::future<void> connected = connect.get_future();
-  std::thread thread = plugin::StartThread("plait-gloo-dial", std::move(connect));
+  } catch (const std::exception& error) {
+    throw Explain("listen", error, PLAIT_ERROR_SYSTEM);
+  }
+  return addresses;
+}
+
+void Pairs::Dial(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping) {
+  const int self = context_->rank;
+  for (int peer = 0; peer < context_->size && !stopping; ++peer) {
+    if (peer == self) continue;
+    dialing_ = peer;
+    const size_t bytes = addresses[peer].size() / (context_->size - 1);
+    const char* address = &addresses[peer][(self - (self > peer ? 1 : 0)) * bytes];
+    try {
+      context_->getPair(peer)->connect({address, address + bytes});
+    } catch (const std::exception& error) {
+      throw Explain("connect to rank " + std::to_string(peer), error, PLAIT_ERROR_PEER_LOST);
+    }
+  }
+}
+
+// Gloo's connect blocks, so it runs on a thread, while this one watches the group. The thread
+// starts before any peer can dial, so that a rank which has none left cuts no connection.
+void Pairs::Connect(const plait_setup& setup) {
+  const std::string own = Listen();
+  std::promise<std::vector<std::string>> addresses;
+  std::atomic<bool> stopping = false;
+  std::packaged_task<void()> dial(
+      [&, all = addresses.get_future()]() mutable { Dial(all.get(), stopping); });
+  std::future<void> connected = dial.get_future();
+  std::thread thread;
+  try {
+    thread = plugin::StartThread("plait-gloo-dial", std::move(dial));
+  } catch (const std::exception& error) {
+    throw Explain("connect", error, PLAIT_ERROR_LIMIT);
+  }
+  try {
+    addresses.set_value(plugin::Allgather(setup, own));
+  } catch (...) {
+    addresses.set_exception(std::current_exception());
+  }
   plait_status status = PLAIT_OK;
   while (connected.wait_for(5ms) != std::future_status::ready) {
+    if (dialing_ < 0) continue;
     if (status == PLAIT_OK) status = setup.check(&setup);
     stopping = status != PLAIT_OK;
     // Only that one: this resets the connection, and Gloo ends a process that accepts such a one.
-    if (const int peer = dialing; stopping && peer >= 0) context_->getPair(peer)->close();
+    if (stopping) context_->getPair(dialing_)->close();
   }
   thread.join();
   CheckHost(status);

@@ -4,8 +4,11 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/unbound_buffer.h>
 
+#include <atomic>
 #include <chrono>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "plait/plugin.h"
 #include "plugins/gloo/device.h"
@@ -36,9 +39,13 @@ class Pairs {
 
  private:
   void Connect(const plait_setup& setup);
+  // Returns this rank's address for each peer, end to end.
+  std::string Listen();
+  void Dial(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping);
 
   std::shared_ptr<Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
+  std::atomic<int> dialing_ = -1;  // The last peer whose pair began to connect.
 };
 
 }  // namespace plait::gloo_plugin

@@ -65,8 +65,8 @@ class Transport {
   }
 
  private:
+  Pairs pairs_;  // First, since it checks that there are descriptors for the rest.
   News news_;
-  Pairs pairs_;
   Transfers transfers_{pairs_, news_};
   Collectives collectives_{pairs_, news_};
   bool native_;
@@ -92,7 +92,7 @@ constexpr std::array<const plait_option*, 2> kOptions{&kNativeBytes, nullptr};
 constexpr plait_plugin kPlugin = Table<Transport>::Fill({
     .name = "gloo",
     .version = "0.1.0",
-    .wire_version = 1,
+    .wire_version = 2,
     .capabilities = PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ANY_SOURCE |
                     PLAIT_CAPABILITY_PEER_ISOLATION | PLAIT_CAPABILITY_NAN_WINS |
                     PLAIT_CAPABILITY_REPRODUCIBLE,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plugins/boundary/threads.h"
+#include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 namespace {
@@ -25,10 +26,14 @@ Stream::~Stream() {
 }
 
 void Stream::Open() {
-  listener_ = plugin::StartThread("plait-gloo-peer", [this] { Listen(); });
+  try {
+    listener_ = plugin::StartThread("plait-gloo-peer", [this] { Listen(); });
+  } catch (const std::exception& error) {
+    throw Explain("listen to rank " + std::to_string(peer_), error, PLAIT_ERROR_LIMIT);
+  }
   own_echo_->send(peer_, kEchoSlot);
   while (posted_ < kWindow) PostReceive();
-  Send({Header::Kind::kCredit});
+  Send(0, 0);
 }
 
 void Stream::PostReceive() {
@@ -53,14 +58,15 @@ void Stream::Listen() {
   news_.Tell();
 }
 
-void Stream::Send(Header header, std::span<const std::byte> payload) {
+void Stream::Send(size_t body_bytes, uint64_t eager_received) {
   // The frame that was here has been read, so Gloo has counted it. Its count is an int.
   if (sent_ >= kWindow) out_->waitSend(kForever);
   Frame& frame = (*outbox_)[sent_ % kWindow];
-  frame.header = header;
-  frame.header.frames_read = reported_ = read_;
-  std::ranges::copy(payload, frame.payload.begin());
-  out_->send(peer_, kFrameSlot, sent_++ % kWindow * sizeof(Frame), sizeof(Header) + payload.size());
+  frame.frames_read = reported_ = read_;
+  frame.eager_received = eager_received;
+  frame.body_bytes = body_bytes;
+  out_->send(peer_, kFrameSlot, sent_++ % kWindow * sizeof(Frame),
+             offsetof(Frame, body) + body_bytes);
 }
 
 void Stream::AskForEcho() {
@@ -75,7 +81,7 @@ const Frame* Stream::Front() {
   if (read_ == arrived_) return nullptr;
   const Frame& frame = (*inbox_)[read_ % kWindow];
   peer_is_open_ = true;
-  read_by_peer_ = std::clamp(frame.header.frames_read, read_by_peer_, sent_);
+  read_by_peer_ = std::clamp(frame.frames_read, read_by_peer_, sent_);
   return &frame;
 }
 

@@ -24,32 +24,16 @@ constexpr uint64_t kFrameSlot = uint64_t{0x40} << 56;
 constexpr uint64_t kBulkSlot = uint64_t{0x41} << 56;
 constexpr uint64_t kEchoSlot = uint64_t{0x42} << 56;
 
-struct Header {
-  enum class Kind : uint32_t {
-    kCredit,  // Says nothing but the counts.
-    kEager,   // A whole message follows in this frame.
-    kOffer,   // Send `id` has `bytes`.
-    kAccept,  // A receive is posted for the first `bytes` of send `id`.
-    kSent,    // The oldest accepted data went just before this frame.
-    kTaken,   // Send `id` has arrived.
-  };
+struct Frame {
+  // One message of 32 KiB, with its record.
+  static constexpr size_t kBodyBytes = (32 << 10) + 32;
 
-  Kind kind;
-  uint32_t channel;
-  uint32_t tag;
-  uint32_t reserved;
-  uint64_t id;
-  uint64_t bytes;
-  // Running totals of the frame's sender: frames that it has read, and eager messages received.
+  // Running totals of the frame's sender: the frames that it has read, and the cost of the eager
+  // messages that it has received.
   uint64_t frames_read;
   uint64_t eager_received;
-};
-
-struct Frame {
-  static constexpr size_t kPayloadBytes = 32 << 10;
-
-  Header header;
-  std::array<std::byte, kPayloadBytes> payload;
+  uint64_t body_bytes;
+  std::array<std::byte, kBodyBytes> body;
 };
 
 // Its functions are called with SIGPIPE blocked, and throw once the connection has failed.
@@ -61,11 +45,13 @@ class Stream {
   // The pair must be closed first.
   ~Stream();
 
-  // Comes before any other call.
+  // Comes before any other call. After PLAIT_ERROR_LIMIT, the pair is untouched.
   void Open();
   // One place in the window is kept for returning credit.
   bool can_send() const { return sent_ + 1 < read_by_peer_ + kWindow && peer_is_open_; }
-  void Send(Header header, std::span<const std::byte> payload = {});
+  // The body of the next frame, to be filled while `can_send`. Sending leaves it as it is.
+  std::span<std::byte> NextBody() { return (*outbox_)[sent_ % kWindow].body; }
+  void Send(size_t body_bytes, uint64_t eager_received);
   bool owes_credit() const {
     return read_ - reported_ >= kWindow / 2 && sent_ < read_by_peer_ + kWindow;
   }

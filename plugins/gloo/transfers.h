@@ -1,14 +1,13 @@
-// Tagged send and receive. A small message rides in a frame. A large one is offered, and moves
-// straight between the users' buffers once a receive has accepted as much of it as fits.
+// Tagged send and receive. A small message rides in a frame, while the peer holds few enough that
+// it has not received. Any other is offered, and waits for a receive to accept as much as fits.
+// That moves in a frame if it can, and otherwise straight between the users' buffers.
 #pragma once
 
 #include <deque>
-#include <list>
 #include <map>
-#include <optional>
 #include <vector>
 
-#include "plugins/gloo/stream.h"
+#include "plugins/gloo/matcher.h"
 
 namespace plait::gloo_plugin {
 
@@ -25,30 +24,34 @@ class Transfers {
   void Flush();
 
  private:
-  using Kind = Header::Kind;
-  using Key = std::pair<uint32_t, uint32_t>;  // Channel and tag.
+  using Kind = Record::Kind;
 
-  // A message that came before its receive.
-  struct Early {
-    int source;
-    Header header;
-    std::vector<std::byte> payload;
-  };
-  // A frame that waits for room in the window, and the task that it carries or completes.
-  struct Unsent {
-    Header header;
+  struct Outgoing {
     const plait_task* task;
+    bool is_accepted = false;
+    Buffer buffer{};  // If it is accepted, and too long for a frame.
   };
-  struct Bulk {
+  struct Incoming {
     const plait_task* task;
-    Buffer buffer;
-    Header offer;
+    Record offer;
+    Buffer buffer;  // Likewise.
+  };
+  // A record that waits for room in the window, and the task that sending it completes.
+  struct Answer {
+    Record record;
+    const plait_task* task;
   };
   struct Peer {
-    std::unique_ptr<Stream> stream;  // From first use, until it fails.
-    std::deque<Unsent> unsent;
-    std::map<uint64_t, Bulk> offered;
-    std::deque<Bulk> accepted;
+    bool has_unsent() const {
+      return !answers.empty() || (!sends.empty() && sends.rbegin()->first >= first_unsent);
+    }
+
+    std::unique_ptr<Stream> stream;      // From first use, until it fails.
+    std::map<uint64_t, Outgoing> sends;  // By id.
+    uint64_t first_unsent = 0;           // The peer has not heard of the sends from this id on.
+    std::deque<Incoming> accepted;
+    std::deque<Answer> answers;
+    // Running totals of the cost of eager messages.
     uint64_t eager_sent = 0;
     uint64_t eager_delivered = 0;
     uint64_t eager_received = 0;
@@ -57,26 +60,27 @@ class Transfers {
     std::string why;
   };
 
+  // Opens the stream if this is its first use. After a failure to, it may be called again.
   Peer& Use(int rank);
+  // Opens the streams that the task needs. If it cannot, it fails the task and returns false.
+  bool UsePeersOf(const plait_task& task);
   // Runs a call into Gloo. If that fails, the stream's listener hears of it too.
   template <typename Call>
   void Write(Peer& peer, Call call);
-  void PostReceive(const plait_task& task);
   void Read(int rank);
-  void OnFrame(int rank, const Frame& frame);
-  void OnMessage(int rank, const Header& header, std::span<const std::byte> payload);
-  void Match(const plait_task& task, int rank, const Header& header,
+  void OnRecord(int rank, const Record& record, std::span<const std::byte> payload);
+  void Match(const plait_task& task, int rank, const Record& message,
              std::span<const std::byte> payload);
+  static std::span<const std::byte> FillFrame(Peer& peer);
+  static void OnWritten(Peer& peer, int rank, const Record& record);
   void SendUnsent(int rank);
-  void SendAfterPost(int rank);
   void Lose(int rank, plait_status status, const std::string& why);
 
   Pairs& pairs_;
   News& news_;
   std::vector<std::unique_ptr<Peer>> peers_;
   std::vector<int> used_;
-  std::map<Key, std::list<const plait_task*>> posted_;
-  std::map<Key, std::list<Early>> early_;
+  Matcher matcher_;
   uint64_t next_id_ = 0;
 };
 
