@@ -33,10 +33,10 @@ unless_missing(
 
 # The route that a fabric takes.
 unless_missing(
-    name = "shared_worker_test",
+    name = "as_fabric_test",
     args = [
         "--filter=P2P-*,COL-3,COL-9,DTH-*",
-        "--options=share_worker=on",
+        "--options=as_fabric=on",
         "--ranks=3",
     ],
     env = {"UCX_TLS": "tcp"},

@@ -2,12 +2,14 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 
 #include "plugins/ucx/devices.h"
+#include "plugins/ucx/resources.h"
+#include "plugins/ucx/wire.h"
 
 namespace plait::ucx {
 namespace {
@@ -16,7 +18,32 @@ using Settings = std::map<std::string, std::string>;
 
 bool UserSets(const char* name) { return std::getenv(name) != nullptr; }
 
+// Before 1.17, a transport's settings are named here without its prefix.
+std::string TcpSetting(const char* name) {
+  return std::string(lib.minor_version < 17 ? "" : "TCP_") + name;
+}
+
+// The user's own value wins.
+void SuggestForTcp(Settings& settings, const char* name, const char* value) {
+  if (!UserSets((std::string("UCX_TCP_") + name).c_str())) settings[TcpSetting(name)] = value;
+}
+
+Settings WithBridges() {
+  Settings settings;
+  if (lib.minor_version >= 16) SuggestForTcp(settings, "BRIDGE_ENABLE", "y");
+  return settings;
+}
+
 ucp_context_h MakeContext(Settings settings) {
+  // With too few descriptors, UCX would find fewer devices and say nothing.
+  RequireRoom();
+  RequireThread();
+  const Hush hush;
+  // Packets are eager, and stay in order.
+  settings.emplace("RNDV_THRESH", std::to_string(kZeroCopyBytes));
+  settings.emplace("MAX_EAGER_RAILS", "1");
+  // Packets need no handshake, and UCX 1.13 ends the process if a connection fails during one.
+  settings.emplace("RESOLVE_REMOTE_EP_ID", "off");
   // The core notices dead ranks, and sooner.
   settings.emplace("KEEPALIVE_INTERVAL", "inf");
   ucp_config_t* config = nullptr;
@@ -36,9 +63,10 @@ ucp_context_h MakeContext(Settings settings) {
   return context;
 }
 
-// The names of the transports that the user's settings leave, among other text.
+// The names of the transports and devices that UCX can open and the user's settings leave, such as
+// "tcp/eth0", among other text.
 std::string AllowedTransports() {
-  ucp_context_h context = MakeContext({});
+  ucp_context_h context = MakeContext(WithBridges());
   char* text = nullptr;
   size_t length = 0;
   if (std::FILE* stream = open_memstream(&text, &length)) {
@@ -59,70 +87,73 @@ ucp_context_h MakeNearContext() {
     return MakeContext({{"TLS", transport},
                         // Endpoints that report a peer's failure use shared memory only with this.
                         {"MM_ERROR_HANDLING", "y"},
-                        // For a link's handshake, and so that a small send is eager.
-                        {"RESOLVE_REMOTE_EP_ID", "on"},
-                        {"RNDV_THRESH", "auto"},
                         // A worker has one sender, so it needs few buffers, which can be larger.
-                        {"MM_SEG_SIZE", "32K"},
+                        {"MM_SEG_SIZE", "33K"},
                         {"MM_FIFO_SIZE", "32"},
                         {"MM_RX_BUFS_GROW", "48"}});
   }
   return nullptr;
 }
 
-ucp_context_h MakeFarContext(const std::string& address) {
+// Zero-copy transfers need the handshake. It is safest at once, while the connection is empty.
+void AllowZeroCopy(Settings& settings) { settings["RESOLVE_REMOTE_EP_ID"] = "on"; }
+
+ucp_context_h MakeFabricContext() {
   const std::vector<std::string> ports = FabricPorts();
-  // A receive that has one fragment of an eager message cannot be ended without its worker.
-  Settings settings{{"SHM_DEVICES", ""},
-                    {"RNDV_THRESH", std::to_string(ports.empty() ? kLargeOnTcp : kLargeOnAFabric)}};
-  if (!UserSets("UCX_NET_DEVICES")) {
-    std::string& devices = settings["NET_DEVICES"] = InterfaceOf(address);
-    for (const std::string& port : ports) devices += "," + port;
+  if (ports.empty()) return nullptr;
+  const std::string allowed = AllowedTransports();
+  std::string devices;
+  for (const std::string& port : ports) {
+    if (allowed.find("/" + port) != std::string::npos)
+      devices += (devices.empty() ? "" : ",") + port;
   }
-  if (!UserSets("UCX_TLS") || AllowedTransports().find("tcp/") != std::string::npos) {
-    // Before 1.17, a transport's settings are named here without its prefix.
-    const std::string tcp = lib.minor_version < 17 ? "" : "TCP_";
-    settings[tcp + "AF_PRIO"] = address.find(':') == std::string::npos ? "inet" : "inet6";
-    // Or a post would wait for a host that is cut off.
-    settings[tcp + "CONN_NB"] = "y";
-    // Or a resumed sender could write into a buffer that has been reused.
-    settings[tcp + "PUT_ENABLE"] = "n";
-    // Or handling one event could close a connection that has another, which ends UCX 1.13.
-    settings[tcp + "MAX_POLL"] = "1";
-    // No zero-copy sends: UCX completes one twice if its connection is reset, and then crashes.
-    settings[tcp + "MAX_IOV"] = "0";
-    settings[tcp + "TX_SEG_SIZE"] = "64K";
-    settings[tcp + "RX_SEG_SIZE"] = "256K";
-  }
+  if (devices.empty()) return nullptr;
+  Settings settings{{"NET_DEVICES", devices}, {"SHM_DEVICES", ""}};
+  AllowZeroCopy(settings);
   return MakeContext(settings);
 }
 
-struct Contexts {
-  std::mutex mutex;
-  std::optional<ucp_context_h> near;
-  std::map<std::string, ucp_context_h> far;
-};
+ucp_context_h MakeTcpContext(const std::string& interface, bool ipv6, bool zero_copy) {
+  if (UserSets("UCX_TLS") && AllowedTransports().find("tcp/") == std::string::npos) {
+    throw Error(PLAIT_ERROR_UNAVAILABLE, "UCX_TLS or UCX_NET_DEVICES leaves out TCP");
+  }
+  Settings settings = WithBridges();
+  settings["TLS"] = "tcp";
+  if (!UserSets("UCX_NET_DEVICES")) settings["NET_DEVICES"] = interface;
+  if (zero_copy) AllowZeroCopy(settings);
+  settings[TcpSetting("AF_PRIO")] = ipv6 ? "inet6" : "inet";
+  // Or a post would wait for a host that is cut off.
+  settings[TcpSetting("CONN_NB")] = "y";
+  // Or a resumed sender could write into a buffer that has been reused.
+  settings[TcpSetting("PUT_ENABLE")] = "n";
+  // Or handling one event could close a connection that has another, which ends UCX 1.13.
+  settings[TcpSetting("MAX_POLL")] = "1";
+  // No zero-copy sends: UCX completes one twice if its connection is reset, and then crashes.
+  settings[TcpSetting("MAX_IOV")] = "0";
+  SuggestForTcp(settings, "TX_SEG_SIZE", "65K");
+  SuggestForTcp(settings, "RX_SEG_SIZE", "256K");
+  // A socket that binds before it connects takes a port for itself. Others share theirs.
+  if (lib.minor_version >= 18) SuggestForTcp(settings, "EP_BIND_SRC_ADDR", "n");
+  return MakeContext(settings);
+}
 
-Contexts& Made() {
-  static auto* const contexts = new Contexts;
-  return *contexts;
+ucp_context_h Cached(const std::string& name, const std::function<ucp_context_h()>& make) {
+  static std::mutex mutex;
+  static auto* const made = new std::map<std::string, ucp_context_h>;
+  const std::lock_guard lock(mutex);
+  const auto found = made->find(name);
+  return found != made->end() ? found->second : made->emplace(name, make()).first->second;
 }
 
 }  // namespace
 
-ucp_context_h NearContext() {
-  Contexts& made = Made();
-  const std::lock_guard lock(made.mutex);
-  if (!made.near) made.near = MakeNearContext();
-  return *made.near;
-}
+ucp_context_h NearContext() { return Cached("near", MakeNearContext); }
 
-ucp_context_h FarContext(const std::string& address) {
-  Contexts& made = Made();
-  const std::lock_guard lock(made.mutex);
-  ucp_context_h& context = made.far[address];
-  if (context == nullptr) context = MakeFarContext(address);
-  return context;
+ucp_context_h FabricContext() { return Cached("fabric", MakeFabricContext); }
+
+ucp_context_h TcpContext(const std::string& interface, bool ipv6, bool zero_copy) {
+  return Cached(interface + (ipv6 ? "/6" : "/4") + (zero_copy ? "z" : ""),
+                [&] { return MakeTcpContext(interface, ipv6, zero_copy); });
 }
 
 }  // namespace plait::ucx

@@ -1,5 +1,5 @@
-// UCP contexts, configured so that buffers can always be taken back. They last as long as the
-// process. Thread-safe.
+// UCP contexts, one for each route, so that UCX never picks a transport that the plugin did not
+// expect. They last as long as the process. Thread-safe.
 #pragma once
 
 #include <string>
@@ -8,13 +8,11 @@
 
 namespace plait::ucx {
 
-// A message of this many bytes waits for its receive, since it would not fit in one fragment.
-constexpr uint64_t kLargeOnAFabric = 8000;
-constexpr uint64_t kLargeOnTcp = 64000;
-
-// Shared memory alone. Null if UCX_TLS leaves it out.
+// Shared memory. Null if UCX_TLS leaves it out.
 ucp_context_h NearContext();
-// TCP on the interface with that address, and any fabric.
-ucp_context_h FarContext(const std::string& address);
+// The RDMA ports. Null if UCX can open none, or the user's settings leave them out.
+ucp_context_h FabricContext();
+// TCP on that interface, unless the user names others.
+ucp_context_h TcpContext(const std::string& interface, bool ipv6, bool zero_copy);
 
 }  // namespace plait::ucx

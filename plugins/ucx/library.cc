@@ -13,6 +13,8 @@
 
 #include "plugins/boundary/host.h"
 #include "plugins/ucx/devices.h"
+#include "plugins/ucx/listener.h"
+#include "plugins/ucx/resources.h"
 
 namespace plait::ucx {
 namespace {
@@ -71,18 +73,29 @@ void* OpenLibrary() {
       std::string(dlerror()) + "; install UCX (libucx0), or set PLAIT_UCX_ROOT to its prefix");
 }
 
-thread_local int hushes = 0;
+thread_local Hush* innermost_hush = nullptr;
 
 ucs_log_func_rc_t Log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                       ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
                       const char* format, va_list arguments) {
-  if (hushes == 0 || (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN)) {
-    return UCS_LOG_FUNC_RC_CONTINUE;
-  }
+  if (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN) return UCS_LOG_FUNC_RC_CONTINUE;
+  const int saved_errno = errno;
   std::array<char, 512> text{};
-  std::vsnprintf(text.data(), text.size(), format, arguments);
-  plugin::host->log(PLAIT_LOG_DEBUG, text.data());
-  return UCS_LOG_FUNC_RC_STOP;
+  va_list copy;
+  va_copy(copy, arguments);
+  std::vsnprintf(text.data(), text.size(), format, copy);
+  va_end(copy);
+  plugin::Guard([&] {
+    const std::string message = text.data();
+    if (message.starts_with("accept() failed")) {
+      Listener::OnAcceptFailure(ShortageIn(message).value_or(message));
+    }
+    if (innermost_hush == nullptr) return;
+    plugin::host->log(PLAIT_LOG_DEBUG, text.data());
+    if (level == UCS_LOG_LEVEL_ERROR) innermost_hush->Hear(message);
+  });
+  errno = saved_errno;
+  return innermost_hush != nullptr ? UCS_LOG_FUNC_RC_STOP : UCS_LOG_FUNC_RC_CONTINUE;
 }
 
 template <typename Function>
@@ -100,6 +113,7 @@ void LoadLibrary() {
   static bool loaded = false;
   const std::lock_guard lock(mutex);
   if (loaded) return;
+  RequireRoom();
   void* const handle = OpenLibrary();
 #define PLAIT_FIND(name) Find(handle, #name, lib.name);
   PLAIT_UCP_FUNCTIONS(PLAIT_FIND)
@@ -118,13 +132,23 @@ void LoadLibrary() {
   loaded = true;
 }
 
-Hush::Hush() { ++hushes; }
-Hush::~Hush() { --hushes; }
+Hush::Hush() : outer_(std::exchange(innermost_hush, this)) {}
+Hush::~Hush() { innermost_hush = outer_; }
 
-void Check(ucs_status_t status, const char* what) {
-  if (status == UCS_OK) return;
-  throw Error(PLAIT_ERROR_SYSTEM,
-              std::string("UCX cannot ") + what + ": " + lib.ucs_status_string(status));
+void Hush::Hear(const std::string& error) {
+  if (first_error_.empty()) first_error_ = error;
+  if (shortage_.empty()) shortage_ = ShortageIn(error).value_or("");
+}
+
+Error Explain(ucs_status_t status, const char* what) {
+  const std::string prefix = std::string("UCX cannot ") + what + ": ";
+  const std::string name = lib.ucs_status_string(status);
+  const Hush* const hush = innermost_hush;
+  const std::string shortage =
+      hush != nullptr && !hush->shortage_.empty() ? hush->shortage_ : ShortageIn(name).value_or("");
+  if (!shortage.empty()) return {PLAIT_ERROR_LIMIT, prefix + shortage};
+  const bool has_detail = hush != nullptr && !hush->first_error_.empty();
+  return {PLAIT_ERROR_SYSTEM, prefix + (has_detail ? hush->first_error_ : name)};
 }
 
 }  // namespace plait::ucx

@@ -5,6 +5,10 @@
 #include <ucp/api/ucp.h>
 #include <ucs/debug/log_def.h>
 
+#include <string>
+
+#include "plait/error.hpp"
+
 namespace plait::ucx {
 
 #define PLAIT_UCP_FUNCTIONS(F)  \
@@ -13,6 +17,7 @@ namespace plait::ucx {
   F(ucp_config_release)         \
   F(ucp_context_print_info)     \
   F(ucp_cleanup)                \
+  F(ucp_dt_create_generic)      \
   F(ucp_ep_close_nbx)           \
   F(ucp_ep_create)              \
   F(ucp_ep_flush_nbx)           \
@@ -21,11 +26,8 @@ namespace plait::ucx {
   F(ucp_request_cancel)         \
   F(ucp_request_check_status)   \
   F(ucp_request_free)           \
-  F(ucp_tag_msg_recv_nbx)       \
-  F(ucp_tag_probe_nb)           \
   F(ucp_tag_recv_nbx)           \
   F(ucp_tag_send_nbx)           \
-  F(ucp_tag_send_sync_nbx)      \
   F(ucp_worker_arm)             \
   F(ucp_worker_create)          \
   F(ucp_worker_destroy)         \
@@ -53,16 +55,34 @@ inline Library lib{};
 // Thread-safe. Throws if UCX is missing or too old.
 void LoadLibrary();
 
-// While one lives, UCX's errors and warnings on this thread become debug messages. It is for calls
-// that fail whenever a peer has gone, which the core explains better.
+// While one lives, UCX's errors and warnings on this thread become debug messages, and Explain
+// quotes the first. They come whenever a peer has gone, which the core explains better.
 class Hush {
  public:
   Hush();
   Hush(const Hush&) = delete;
   Hush& operator=(const Hush&) = delete;
   ~Hush();
+
+  // Throws if UCX has said that it ran out of something, which it may report in no other way.
+  void CheckShortage() const {
+    if (!shortage_.empty()) throw Error(PLAIT_ERROR_LIMIT, shortage_);
+  }
+  void Hear(const std::string& error);
+
+ private:
+  friend Error Explain(ucs_status_t status, const char* what);
+
+  Hush* outer_;
+  std::string first_error_;
+  std::string shortage_;
 };
 
-void Check(ucs_status_t status, const char* what);
+// PLAIT_ERROR_LIMIT if something ran out, and otherwise PLAIT_ERROR_SYSTEM.
+Error Explain(ucs_status_t status, const char* what);
+
+inline void Check(ucs_status_t status, const char* what) {
+  if (status != UCS_OK) throw Explain(status, what);
+}
 
 }  // namespace plait::ucx

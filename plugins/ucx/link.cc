@@ -1,10 +1,10 @@
 #include "plugins/ucx/link.h"
 
 #include <algorithm>
-#include <new>
+#include <cstring>
 #include <utility>
 
-#include "plugins/ucx/contexts.h"
+#include "plugins/boundary/host.h"
 
 namespace plait::ucx {
 namespace {
@@ -19,277 +19,401 @@ constexpr auto kSeverPatience = 1s;
 
 // Another look at shared memory costs far less than a trip through the core.
 constexpr int kLooksPerPoll = 16;
+constexpr int kPacketsPerServe = 16;
+// Longer data ends its packet, which saves a copy.
+constexpr size_t kMostCopiedBytes = 512;
+// UCX 1.13 uses freed memory if a worker goes just after a cut with many more than this.
+constexpr int kMostZeroCopySends = 32;
 
-constexpr uint32_t kWithCallback = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+void Put(Packet& packet, const Record& record, std::span<const std::byte> data = {}) {
+  packet.Append(&record, sizeof(record));
+  if (data.size() <= kMostCopiedBytes) {
+    packet.Append(data.data(), data.size());
+  } else {
+    packet.tail = data;
+  }
+}
+
+std::span<const std::byte> InputOf(const plait_task& task) {
+  return {static_cast<const std::byte*>(task.input), BytesOf(task)};
+}
+
+bool IsOver(const Queue<Transfer>& zero_copies) {
+  return !zero_copies.empty() &&
+         lib.ucp_request_check_status(zero_copies.front().request) != UCS_INPROGRESS;
+}
 
 }  // namespace
 
-Link::Link(Station& station, int peer, std::string address, Route route)
-    : station_(station), peer_(peer), address_(std::move(address)), route_(route) {}
+Link::Link(Station& station, int peer, Contact contact)
+    : station_(station),
+      peer_(peer),
+      connection_(station, std::move(contact),
+                  [this] {
+                    const bool lost = connection_.failure()->status() == PLAIT_ERROR_PEER_LOST;
+                    give_up_at_ = Clock::now() + (lost ? kDrainPatience : 0ms);
+                    Activate();
+                  }),
+      offers_(&station.memory),
+      credit_(station.window) {}
 
-void Link::Open() {
-  opened_ = true;
-  try {
-    if (route_ != Route::kShared) {
-      own_ = std::make_unique<Worker>(route_ == Route::kNear ? NearContext() : station_.context,
-                                      station_.epoll);
-    }
-  } catch (const Error& error) {
-    // No task here need be waiting, so the peer is told too, by an empty introduction.
-    host->log(PLAIT_LOG_WARNING, error.what());
-    Break(error.what(), error.status());
-  }
-  if (route_ == Route::kNear) {
-    if (!station_.mailbox->Send(address_, own_ ? own_->address() : "")) Break("it is out of reach");
-    return;
-  }
-  introducer_ = Connect(*station_.main, address_);
-  // Kept here, since the message may outlast the worker that it names.
-  address_ = own_ ? own_->address() : "";
-  Introduce(introducer_, Tag::kIntroduction, address_);
+// The transport has reserved room for every link.
+void Link::Activate() {
+  if (!std::exchange(active_, true)) station_.active.push_back(this);
 }
 
-void Link::Introduce(ucp_ep_h endpoint, ucp_tag_t kind, std::string_view text) {
-  if (endpoint == nullptr) return;
-  introduction_ = lib.ucp_tag_send_nbx(endpoint, text.data(), text.size(),
-                                       kind | Tag::From(station_.rank), &kPlain);
-  if (!UCS_PTR_IS_PTR(introduction_)) Note(std::exchange(introduction_, nullptr));
+void Link::Send(Transfer& send) {
+  ++tasks_;
+  ++station_.tasks;
+  unsent_.Push(send);
+  Activate();
 }
 
-void Link::OnIntroduction(std::string address) {
-  if (!opened_) Open();
-  if (route_ != Route::kShared && address.empty()) {
-    Break("it could not make a UCX worker; see its output");
-  }
-  if (!their_address_) their_address_ = std::move(address);
+void Link::AwaitMessage() {
+  ++tasks_;
+  ++station_.tasks;
+  // A near peer's worker has to be made. A far peer connects when it sends.
+  if (connection_.failure() || (connection_.near() && !connection_.ready())) Activate();
 }
 
-// UCX 1.13 ends the process if a connection fails while the handshake that large messages need is
-// waiting to be sent, or answered. So it is made at once, while both ways are open and empty: for a
-// near peer by connecting, and for a far one by a synchronous message, once each has heard from the
-// other on that connection.
-bool Link::ContinueConnecting() {
-  if (!connecting() || !their_address_ ||
-      (introduction_ != nullptr && lib.ucp_request_check_status(introduction_) == UCS_INPROGRESS)) {
-    return false;
-  }
-  Note(std::exchange(introduction_, nullptr));
-  if (status_ != PLAIT_OK) return true;
-  if (route_ == Route::kNear) {
-    endpoint_ = Connect(*own_, *their_address_);
-  } else if (route_ == Route::kShared) {
-    Adopt(introducer_, Tag::kIntroduction);
-  } else if (greeter_ == nullptr) {
-    greeter_ = Connect(*own_, *their_address_);
-    Introduce(greeter_, Tag::kGreeting, "");
-    return true;
-  } else {
-    if (!own_->Discard(Tag::kGreeting | Tag::From(peer_), Tag::kAllBits)) return false;
-    Adopt(greeter_, Tag::kGreeting);
-  }
-  for (const plait_task* task : std::exchange(unsent_, {})) Send(*task);
-  return true;
+void Link::Receive(Transfer& receive, const Record& record, std::span<const std::byte> data) {
+  ++tasks_;
+  ++station_.tasks;
+  Match(receive, record, data);
 }
 
-void Link::Adopt(ucp_ep_h& endpoint, ucp_tag_t kind) {
-  endpoint_ = std::exchange(endpoint, nullptr);
-  Note(lib.ucp_tag_send_sync_nbx(endpoint_, nullptr, 0, kind | Tag::From(station_.rank), &kPlain));
+void Link::OnLetter(std::string letter) {
+  connection_.OnLetter(std::move(letter));
+  Activate();
 }
 
-void Link::Note(void* request) {
-  const ucs_status_t status =
-      UCS_PTR_IS_PTR(request) ? lib.ucp_request_check_status(request) : UCS_PTR_STATUS(request);
-  if (UCS_PTR_IS_PTR(request)) lib.ucp_request_free(request);
-  if (status < UCS_OK) Break(lib.ucs_status_string(status));
+void Link::SayHello() {
+  owes_hello_ = true;
+  Activate();
 }
 
-ucp_ep_h Link::Connect(const Worker& from, std::string_view address) {
-  const ucp_err_handler_cb_t on_error = [](void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
-    static_cast<Link*>(self)->Break(lib.ucs_status_string(status));
-  };
-  // A peer that asked to connect, and then went, leaves half an endpoint until the next progress.
-  // UCX 1.13 would return that one, and crash on its first use.
-  station_.stirred |= from.Settle();
-  try {
-    return from.Connect(address, {on_error, this});
-  } catch (const Error& error) {
-    Break(error.what());
-    return nullptr;
+// ---- Reading
+
+void Link::OnRecords(std::span<const std::byte> records) {
+  // With an endpoint of its own, on the same socket, this side too hears if the connection fails.
+  if (connection_.endpoint() == nullptr) Activate();
+  while (!severed_ && records.size() >= sizeof(Record)) {
+    Record record{};
+    std::memcpy(&record, records.data(), sizeof(record));
+    records = records.subspan(sizeof(record));
+    const bool has_data = record.kind == Record::Kind::kEager || record.kind == Record::Kind::kData;
+    const uint64_t bytes = has_data ? record.bytes : 0;
+    if (bytes > records.size()) throw Error(PLAIT_ERROR_SYSTEM, "a packet is cut short");
+    OnRecord(record, records.first(bytes));
+    records = records.subspan(bytes);
   }
 }
 
-void Link::Break(const std::string& why, plait_status status) {
-  if (status_ != PLAIT_OK) return;
-  status_ = status;
-  why_ = why;
-  review_at_ = Clock::now() + kDrainPatience;
+void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
+  switch (record.kind) {
+    case Record::Kind::kHello:
+      heard_hello_ = true;
+      return;
+    case Record::Kind::kEager:
+    case Record::Kind::kOffer:
+      if (Transfer* receive = station_.matcher.Arrive(peer_, record, data)) {
+        receive->task->peer == PLAIT_ANY_SOURCE ? Receive(*receive, record, data)
+                                                : Match(*receive, record, data);
+      }
+      return;
+    case Record::Kind::kAccept:
+      return OnAccept(record);
+    case Record::Kind::kData:
+      return OnData(data);
+    case Record::Kind::kCredit:
+      credit_ += record.bytes;
+      return;
+  }
 }
 
-void Link::Send(const plait_task& task) {
-  if (!opened_) Open();
-  if (status_ != PLAIT_OK) return Fail(task);
-  if (endpoint_ == nullptr) return unsent_.push_back(&task);
-  owes_peer_ = true;
-  Transfer& transfer = Track(task);
-  ucp_request_param_t params;
-  params.op_attr_mask = kWithCallback;
-  params.user_data = &transfer;
-  params.cb.send = [](void* request, ucs_status_t status, void* data) {
-    Transfer& sent = *static_cast<Transfer*>(data);
-    sent.link->OnDone(sent, request, status, 0);
-  };
-  Posted(transfer, lib.ucp_tag_send_nbx(endpoint_, task.input, BytesOf(task),
-                                        Tag::Of(task) | Tag::From(station_.rank), &params));
+void Link::Match(Transfer& receive, const Record& record, std::span<const std::byte> data) {
+  receive.started = true;
+  receive.id = record.id;
+  receive.bytes_sent = record.bytes;
+  receive.bytes_accepted = std::min(record.bytes, BytesOf(*receive.task));
+  if (record.kind == Record::Kind::kOffer) {
+    matched_.Push(receive);
+    return Activate();
+  }
+  std::copy_n(data.data(), receive.bytes_accepted, static_cast<std::byte*>(receive.task->output));
+  Succeed(receive);
+  credit_owed_ += CreditFor(record.bytes);
+  if (owes_credit()) Activate();
 }
 
-void Link::Receive(const plait_task& task) {
-  // Without an endpoint of its own, this side could not cut a transfer that has begun.
-  if (!opened_) Open();
-  if (severed_) return Fail(task);
-  // On a fabric, the sender of a large message waits for an acknowledgement.
-  owes_peer_ |= route_ != Route::kNear && BytesOf(task) >= kLargeOnAFabric;
-  Transfer& transfer = Track(task);
-  ucp_request_param_t params;
-  // A receive that completes at once does not report its length.
-  params.op_attr_mask = kWithCallback | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-  params.user_data = &transfer;
-  params.cb.recv = [](void* request, ucs_status_t status, const ucp_tag_recv_info_t* info,
-                      void* data) {
-    Transfer& received = *static_cast<Transfer*>(data);
-    const bool arrived = status == UCS_OK || status == UCS_ERR_MESSAGE_TRUNCATED;
-    received.link->OnDone(received, request, arrived ? UCS_OK : status, arrived ? info->length : 0);
-  };
-  Posted(transfer, lib.ucp_tag_recv_nbx(worker().get(), task.output, BytesOf(task),
-                                        Tag::Of(task) | Tag::From(peer_), Tag::kAllBits, &params));
+// After a failure, the send or the receive that a record is about may have ended.
+void Link::OnAccept(const Record& record) {
+  const auto offer = offers_.find(record.id);
+  if (offer == offers_.end()) return;
+  Transfer& send = *offer->second;
+  offers_.erase(offer);
+  send.bytes_accepted = std::min(record.bytes, BytesOf(*send.task));
+  (IsZeroCopy(send) ? zero_copy_unsent_ : accepted_).Push(send);
+  Activate();
 }
 
-bool Link::PollOwnWorker() {
-  completed_ = false;
-  bool moved = own_->Progress();
-  if (route_ != Route::kNear) return moved;
-  for (int look = 1; look < kLooksPerPoll && busy() && !completed_; ++look) {
-    moved |= own_->Progress();
+void Link::OnData(std::span<const std::byte> data) {
+  if (receiving_.empty()) return;
+  Transfer& receive = receiving_.front();
+  if (data.size() > receive.bytes_accepted - receive.bytes_moved) {
+    throw Error(PLAIT_ERROR_SYSTEM, "a peer sent more than was accepted");
+  }
+  std::ranges::copy(data, static_cast<std::byte*>(receive.task->output) + receive.bytes_moved);
+  receive.bytes_moved += data.size();
+  if (receive.bytes_moved == receive.bytes_accepted) Succeed(receive);
+}
+
+bool Link::Poll() {
+  Worker& worker = *connection_.own_worker();
+  const size_t before = tasks_;
+  bool moved = worker.Progress();
+  for (int look = 1; look < kLooksPerPoll && tasks_ != 0 && tasks_ == before && !active_; ++look) {
+    moved |= worker.Progress();
   }
   return moved;
 }
 
-Link::Transfer& Link::Track(const plait_task& task) {
-  auto* const transfer = new (task.scratch) Transfer{&task, this, nullptr, nullptr, first_};
-  if (first_ != nullptr) first_->previous = transfer;
-  return *(posting_ = first_ = transfer);
+// ---- Writing
+
+bool Link::has_urgent_output() const {
+  return !unsent_.empty() || !matched_.empty() || !accepted_.empty() || owes_hello_;
 }
 
-void Link::Untrack(Transfer& transfer) {
-  (transfer.previous != nullptr ? transfer.previous->next : first_) = transfer.next;
-  if (transfer.next != nullptr) transfer.next->previous = transfer.previous;
+bool Link::can_move() const {
+  if (IsOver(zero_copy_in_) || IsOver(zero_copy_out_)) return true;
+  if (!connection_.ready()) return connection_.can_advance();
+  return has_urgent_output() || owes_credit() || can_start_zero_copy();
 }
 
-void Link::Posted(Transfer& transfer, void* request) {
-  if (posting_ == nullptr) {
-    if (UCS_PTR_IS_PTR(request)) lib.ucp_request_free(request);
-  } else if (UCS_PTR_IS_PTR(request)) {
-    transfer.request = request;
-    posting_ = nullptr;
+bool Link::StaysActive() {
+  const bool idle = connection_.ready() && !has_urgent_output() && !owes_credit() &&
+                    !holds_zero_copies() && zero_copy_unsent_.empty();
+  active_ = connection_.failure() ? tasks_ != 0 : !idle;
+  return active_;
+}
+
+bool Link::Serve(bool reading) {
+  bool moved = holds_zero_copies() && FinishZeroCopies();
+  const bool can_wait = !has_urgent_output() && written_.empty() && zero_copy_unsent_.empty();
+  if (!reading || !can_wait || !connection_.ready()) moved |= Write();
+  if (connection_.failure()) [[unlikely]] {
+    moved |= HandleFailure();
+  }
+  return moved;
+}
+
+bool Link::Write() {
+  bool moved = !connection_.ready() && connection_.can_advance();
+  for (int packets = 0; connection_.Prepare(); ++packets, moved = true) {
+    while (!written_.empty()) Succeed(written_.front());
+    if (packets == kPacketsPerServe) break;
+    if (can_start_zero_copy()) {
+      Transfer& send = zero_copy_unsent_.front();
+      StartZeroCopy(
+          send, lib.ucp_tag_send_nbx(connection_.endpoint(), send.task->input, send.bytes_accepted,
+                                     ZeroCopyTag(station_.rank, send.id), &kPlain));
+      continue;
+    }
+    if (!has_urgent_output() && !owes_credit()) break;
+    if (!station_.packet) station_.packet = std::make_unique_for_overwrite<Packet>();
+    Fill(*station_.packet);
+    connection_.Send();
+  }
+  return moved;
+}
+
+// For one more record and its data.
+size_t Link::RoomIn(const Packet& packet) const {
+  return packet.tail.empty() ? connection_.packet_bytes() - packet.head_bytes : 0;
+}
+
+// New messages go before accepted data, so that a short one does not wait for a long one.
+void Link::Fill(Packet& packet) {
+  packet.head_bytes = sizeof(PacketHeader);
+  packet.tail = {};
+  if (std::exchange(owes_hello_, false)) Put(packet, {.kind = Record::Kind::kHello});
+  if (owes_credit()) {
+    Put(packet, {.kind = Record::Kind::kCredit, .bytes = std::exchange(credit_owed_, 0)});
+  }
+  const auto has_room = [&] { return RoomIn(packet) >= sizeof(Record); };
+  while (!matched_.empty() && has_room()) WriteAccept(packet, matched_.front());
+  while (!unsent_.empty() && has_room()) {
+    if (!WriteSend(packet, unsent_.front())) break;
+  }
+  while (!accepted_.empty() && has_room()) WriteData(packet, accepted_.front());
+}
+
+void Link::WriteAccept(Packet& packet, Transfer& receive) {
+  Put(packet, {.kind = Record::Kind::kAccept, .id = receive.id, .bytes = receive.bytes_accepted});
+  if (!IsZeroCopy(receive)) return receiving_.Push(receive);
+  StartZeroCopy(receive, lib.ucp_tag_recv_nbx(
+                             station_.main->get(), receive.task->output, receive.bytes_accepted,
+                             ZeroCopyTag(peer_, receive.id), ~uint64_t{0}, &kPlain));
+}
+
+// False if the message has to wait for the next packet.
+bool Link::WriteSend(Packet& packet, Transfer& send) {
+  const plait_task& task = *send.task;
+  Record record{Record::Kind::kEager, task.channel, task.tag, 0, BytesOf(task)};
+  if (record.bytes <= connection_.packet_bytes() - kPacketOverhead &&
+      CreditFor(record.bytes) <= credit_) {
+    if (sizeof(Record) + record.bytes > RoomIn(packet)) return false;
+    credit_ -= CreditFor(record.bytes);
+    Put(packet, record, InputOf(task));
+    written_.Push(send);
   } else {
-    OnDone(transfer, nullptr, UCS_PTR_STATUS(request), 0);
+    // After the numbers wrap around, an old offer may still have the next one.
+    while (!offers_.emplace(++next_id_, &send).second) continue;
+    record.kind = Record::Kind::kOffer;
+    record.id = send.id = next_id_;
+    Put(packet, record);
+    offered_.Push(send);
+  }
+  send.started = needs_flush_ = true;
+  return true;
+}
+
+void Link::WriteData(Packet& packet, Transfer& send) {
+  const uint64_t bytes =
+      std::min<uint64_t>(send.bytes_accepted - send.bytes_moved, RoomIn(packet) - sizeof(Record));
+  Put(packet, {.kind = Record::Kind::kData, .bytes = bytes},
+      InputOf(*send.task).subspan(send.bytes_moved, bytes));
+  send.bytes_moved += bytes;
+  if (send.bytes_moved == send.bytes_accepted) written_.Push(send);
+}
+
+void* Link::Flush() const {
+  if (!needs_flush_ || connection_.endpoint() == nullptr || connection_.failure()) return nullptr;
+  void* const request = lib.ucp_ep_flush_nbx(connection_.endpoint(), &kPlain);
+  return UCS_PTR_IS_PTR(request) ? request : nullptr;
+}
+
+// ---- Zero-copy transfers
+
+bool Link::IsZeroCopy(const Transfer& transfer) const {
+  return connection_.on_fabric() && transfer.bytes_accepted >= kZeroCopyBytes;
+}
+
+bool Link::can_start_zero_copy() const {
+  return !zero_copy_unsent_.empty() && zero_copy_sends_ < kMostZeroCopySends;
+}
+
+void Link::StartZeroCopy(Transfer& transfer, void* request) {
+  // The sender waits for an acknowledgement, so a receiver has something to flush too.
+  needs_flush_ = true;
+  if (request == nullptr) return Succeed(transfer);
+  if (UCS_PTR_IS_ERR(request)) {
+    connection_.Fail(UCS_PTR_STATUS(request));
+    return Fail(transfer);
+  }
+  transfer.request = request;
+  if (transfer.task->kind == PLAIT_RECV) return zero_copy_in_.Push(transfer);
+  zero_copy_out_.Push(transfer);
+  ++zero_copy_sends_;
+}
+
+bool Link::FinishZeroCopies() {
+  const size_t before = tasks_;
+  for (const Queue<Transfer>* queue : {&zero_copy_in_, &zero_copy_out_}) {
+    while (IsOver(*queue)) {
+      Transfer& transfer = queue->front();
+      const ucs_status_t status = lib.ucp_request_check_status(transfer.request);
+      lib.ucp_request_free(transfer.request);
+      if (queue == &zero_copy_out_) --zero_copy_sends_;
+      if (status != UCS_OK) connection_.Fail(status);
+      // A severed link's sender may have reused its buffer.
+      status == UCS_OK && !severed_ ? Succeed(transfer) : Fail(transfer);
+    }
+  }
+  return tasks_ != before;
+}
+
+void Link::Disown() {
+  for (const Queue<Transfer>* queue : {&zero_copy_in_, &zero_copy_out_}) {
+    while (!queue->empty()) {
+      lib.ucp_request_free(queue->front().request);
+      zero_copy_unsent_.Push(queue->front());
+    }
   }
 }
 
-void Link::OnDone(Transfer& transfer, void* request, ucs_status_t status, uint64_t bytes_sent) {
-  if (posting_ == &transfer) {
-    posting_ = nullptr;
-  } else {
-    lib.ucp_request_free(request);
-  }
-  Untrack(transfer);
-  completed_ = true;
-  const plait_task& task = *transfer.task;
-  if (status == UCS_OK) {
-    task.kind == PLAIT_SEND ? host->complete(&task, nullptr)
-                            : CompleteReceive(task, peer_, bytes_sent);
-  } else if (cancelling_ == &transfer) {
-    CompleteWithFailure(task, PLAIT_ERROR_ABORTED, peer_, "cancelled");
-  } else {
-    Break(lib.ucs_status_string(status));
-    Fail(task);
-  }
-}
+void Link::FailDisowned() { FailAll(zero_copy_unsent_); }
 
-void Link::Fail(const plait_task& task) const {
-  CompleteWithFailure(task, status_, peer_, why_.c_str());
-}
+// ---- Endings
 
-void Link::Cancel(const plait_task& task) {
-  if (std::erase(unsent_, &task) != 0) {
-    return CompleteWithFailure(task, PLAIT_ERROR_ABORTED, peer_, "cancelled");
+// Whole messages that came before the failure can still be received.
+bool Link::HandleFailure() {
+  const size_t before = tasks_;
+  for (Queue<Transfer>* queue :
+       {&unsent_, &offered_, &accepted_, &written_, &zero_copy_unsent_, &matched_}) {
+    FailAll(*queue);
   }
-  if (task.kind != PLAIT_RECV) return;
-  cancelling_ = static_cast<Transfer*>(task.scratch);
-  // Takes effect, at once, only if no message has matched it.
-  lib.ucp_request_cancel(worker().get(), cancelling_->request);
-  cancelling_ = nullptr;
-}
-
-void Link::CancelReceives() {
-  for (const Transfer* next = first_; next != nullptr;) {
-    const Transfer& transfer = *std::exchange(next, next->next);
-    if (transfer.task->kind == PLAIT_RECV) lib.ucp_request_cancel(worker().get(), transfer.request);
+  offers_.clear();
+  const bool overdue = Clock::now() >= give_up_at_;
+  if (tasks_ != 0 && (overdue || severed_)) {
+    station_.matcher.TakeReceives(peer_, receiving_);
+    FailAll(receiving_);
   }
-}
-
-void Link::FailUnsent() {
-  for (const plait_task* task : std::exchange(unsent_, {})) Fail(*task);
+  if (overdue && holds_zero_copies()) {
+    if (severed_) {
+      throw Error(PLAIT_ERROR_SYSTEM,
+                  "UCX kept a lost rank's buffers, so all its connections were closed");
+    }
+    Sever(connection_.failure()->status(), connection_.failure()->what());
+  }
+  return tasks_ != before;
 }
 
 void Link::Sever(plait_status status, const std::string& why) {
   if (std::exchange(severed_, true)) return;
-  opened_ = true;
-  status_ = status;
-  why_ = why;
-  review_at_ = Clock::now() + kSeverPatience;
-  FailUnsent();
-  CancelReceives();
-  Note(std::exchange(introduction_, nullptr));
-  int transfers = 0;
-  for (const Transfer* at = first_; at != nullptr; at = at->next) ++transfers;
-  if (endpoint_ != nullptr) {
-    (own_ ? own_ : station_.main)->Cut(std::exchange(endpoint_, nullptr), transfers);
+  severed_by_.emplace(status, why);
+  connection_.Fail(status, why);
+  give_up_at_ = Clock::now() + kSeverPatience;
+  connection_.Close();
+  if (holds_zero_copies()) {
+    Queue<Transfer> cancelled;
+    while (!zero_copy_in_.empty()) {
+      lib.ucp_request_cancel(station_.main->get(), zero_copy_in_.front().request);
+      cancelled.Push(zero_copy_in_.front());
+    }
+    while (!cancelled.empty()) zero_copy_in_.Push(cancelled.front());
+    connection_.Cut();
+    Activate();
   }
-  if (!own_) return;
-  // The first poll lets go of a TCP connection, and a second could meet the peer's cut.
-  route_ == Route::kTcp ? own_->FinishCuts(1) : own_->FinishCuts();
-  if (greeter_ != nullptr) own_->Cut(std::exchange(greeter_, nullptr), 0);
-  Disown();
-  own_.reset();
-  FailRemaining();
+  HandleFailure();
 }
 
-void Link::CutIntroducer() {
-  if (introducer_ != nullptr) station_.main->Cut(std::exchange(introducer_, nullptr), 0);
+void Link::Cancel(Transfer& transfer) {
+  Release(transfer);
+  CompleteWithFailure(*transfer.task, PLAIT_ERROR_ABORTED, peer_, "cancelled");
 }
 
-void Link::Disown() {
-  for (const Transfer* at = first_; at != nullptr; at = at->next) lib.ucp_request_free(at->request);
+void Link::Release(Transfer& transfer) {
+  transfer.Unlink();
+  --tasks_;
+  --station_.tasks;
 }
 
-void Link::FailRemaining() {
-  while (first_ != nullptr) Fail(*std::exchange(first_, first_->next)->task);
+void Link::Succeed(Transfer& transfer) {
+  Release(transfer);
+  const plait_task& task = *transfer.task;
+  task.kind == PLAIT_SEND ? host->complete(&task, nullptr)
+                          : CompleteReceive(task, peer_, transfer.bytes_sent);
 }
 
-bool Link::Review(Clock::time_point now) {
-  if (!needs_review() || now < review_at_) return true;
-  if (severed_) return false;
-  FailUnsent();
-  CancelReceives();
-  // What is left has begun, and will never end.
-  if (busy()) Sever(status_, why_);
-  return true;
+void Link::Fail(Transfer& transfer) {
+  Release(transfer);
+  const Error& error = severed_by_ ? *severed_by_ : *connection_.failure();
+  CompleteWithFailure(*transfer.task, error.status(), peer_, error.what());
 }
 
-void* Link::Flush() const {
-  if (!owes_peer_ || endpoint_ == nullptr || status_ != PLAIT_OK) return nullptr;
-  void* const request = lib.ucp_ep_flush_nbx(endpoint_, &kPlain);
-  return UCS_PTR_IS_PTR(request) ? request : nullptr;
+void Link::FailAll(Queue<Transfer>& queue) {
+  while (!queue.empty()) Fail(queue.front());
 }
 
 }  // namespace plait::ucx

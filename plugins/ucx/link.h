@@ -1,146 +1,120 @@
-// The transfers with one peer.
-//
-// On first use, the two ranks introduce themselves: through their mailboxes if they are on one
-// host, and otherwise through their main workers.
-//
-// All senders to a UCP worker share one queue in shared memory, and one that dies or stops while it
-// writes there blocks the queue for good. So two ranks on one host, near peers, each make a worker
-// for the other alone, and the introduction carries its address.
-//
-// So do two ranks that talk over TCP. A connection that was cut with data unsent stays with its
-// worker, and UCX uses it after freeing it if the peer cuts it too. So that worker goes with it.
+// The transfers with one peer, by the protocols of wire.h.
 #pragma once
 
 #include <chrono>
-#include <deque>
-#include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <unordered_map>
 
-#include "plugins/boundary/host.h"
-#include "plugins/ucx/mailbox.h"
-#include "plugins/ucx/worker.h"
+#include "plugins/ucx/connection.h"
 
 namespace plait::ucx {
 
 using Clock = std::chrono::steady_clock;
 
-// A receive belongs to a worker and not to an endpoint, so the tag says whom a message is from.
-struct Tag {
-  static constexpr int kSourceShift = 32;
-  static constexpr ucp_tag_t kSourceBits = ucp_tag_t{0xffffff} << kSourceShift;
-  static constexpr ucp_tag_t kIntroduction = ucp_tag_t{1} << 63;
-  static constexpr ucp_tag_t kGreeting = ucp_tag_t{1} << 62;
-  static constexpr ucp_tag_t kAllBits = ~ucp_tag_t{0};
-
-  static ucp_tag_t Of(const plait_task& task) { return ucp_tag_t{task.channel} << 56 | task.tag; }
-  static ucp_tag_t From(int source) { return static_cast<ucp_tag_t>(source) << kSourceShift; }
-  static int Source(ucp_tag_t tag) { return static_cast<int>((tag & kSourceBits) >> kSourceShift); }
-};
-
-enum class Route : uint8_t {
-  kNear,    // Shared memory, between workers of the link's own.
-  kTcp,     // Likewise, over TCP.
-  kShared,  // Between the main workers. A fabric's worker pins too much memory to have many.
-};
-
-// What the links of one transport share.
-struct Station {
-  int rank;
-  plugin::File epoll;
-  ucp_context_h context = nullptr;  // The main worker's.
-  std::unique_ptr<Worker> main;
-  std::optional<Mailbox> mailbox;  // If there are near peers.
-  bool stirred = false;            // A link has made progress that the transport has not seen.
-};
-
 class Link {
  public:
-  // `address` is that of the peer's mailbox if it is near, and otherwise of its main worker.
-  Link(Station& station, int peer, std::string address, Route route);
+  Link(Station& station, int peer, Contact contact);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
+  ~Link() = default;
 
-  void Send(const plait_task& task);
-  void Receive(const plait_task& task);
-  void Cancel(const plait_task& task);
+  // These only take note. Serve does the work, while the link is on the station's active list.
+  void Send(Transfer& send);
+  void AwaitMessage();  // A receive that names this peer is waiting in the matcher.
+  void Receive(Transfer& receive, const Record& record, std::span<const std::byte> data);
+  void OnRecords(std::span<const std::byte> records);
+  void OnLetter(std::string letter);
+  void SayHello();
+
+  // Writes what it can, and acts on failures. While `reading`, it writes nothing that can wait: a
+  // write to a peer that has left makes UCX close the connection with its last messages unread.
   // Returns whether anything happened.
-  bool PollOwnWorker();
-  void OnIntroduction(std::string address);
-  // Returns whether it could take a step.
-  bool ContinueConnecting();
-
-  // Fails its tasks, pending or new, as UCX lets go of them.
+  bool Serve(bool reading);
+  // False once Serve has nothing left to do. The caller then takes it off the active list.
+  bool StaysActive();
+  // Polls a near peer's worker.
+  bool Poll();
+  // For a transfer that has not started.
+  void Cancel(Transfer& transfer);
+  // Fails its tasks, pending or new: at once, or as UCX lets go of zero-copy ones.
   void Sever(plait_status status, const std::string& why);
-  // Only when the main worker will make no more progress, since its handshake may be unfinished.
-  void CutIntroducer();
-  // For when the main worker is about to go: detaches the tasks that UCX still holds. They may be
-  // failed once it has gone.
+  // For when the main worker is about to go: detaches the zero-copy transfers, which may be failed
+  // once it has gone.
   void Disown();
-  void FailRemaining();
-  // Acts on the passage of time. False if a severed link's tasks are overdue.
-  bool Review(Clock::time_point now);
+  void FailDisowned();
   // Null if it has nothing to flush; else a UCP request.
   void* Flush() const;
 
-  // Null on the shared route, and until first use.
-  const Worker* own_worker() const { return own_.get(); }
-  bool severed() const { return severed_; }
-  bool busy() const { return first_ != nullptr; }
-  bool connecting() const { return endpoint_ == nullptr && status_ == PLAIT_OK; }
-  bool needs_review() const { return review_at_ && (busy() || !unsent_.empty()); }
+  const Connection& connection() const { return connection_; }
+  size_t tasks() const { return tasks_; }
+  bool active() const { return active_; }
+  bool has_met() const { return heard_hello_ && !owes_hello_ && !connection_.sending(); }
+  // Serve would do something now.
+  bool can_move() const;
+  // Serve will have to act on the passage of time.
+  bool has_deadline() const { return connection_.failure() && tasks_ != 0; }
 
  private:
-  // In a task's scratch, while UCX holds it.
-  struct Transfer {
-    const plait_task* task;
-    Link* link;
-    void* request;
-    Transfer* previous;
-    Transfer* next;
-  };
+  void Activate();
+  void OnRecord(const Record& record, std::span<const std::byte> data);
+  void OnAccept(const Record& record);
+  void OnData(std::span<const std::byte> data);
+  void Match(Transfer& receive, const Record& record, std::span<const std::byte> data);
 
-  const Worker& worker() const { return own_ ? *own_ : *station_.main; }
-  // These record a failure, and do not throw it.
-  void Open();
-  ucp_ep_h Connect(const Worker& from, std::string_view address);
-  // Sends what `introduction_` then tracks.
-  void Introduce(ucp_ep_h endpoint, ucp_tag_t kind, std::string_view text);
-  // Makes it the link's endpoint, and begins its handshake.
-  void Adopt(ucp_ep_h& endpoint, ucp_tag_t kind);
-  // Of a message that nothing waits for: notes any failure so far, and frees the request.
-  void Note(void* request);
-  void Break(const std::string& why, plait_status status = PLAIT_ERROR_PEER_LOST);
+  bool owes_credit() const { return credit_owed_ >= station_.window / 2; }
+  bool has_urgent_output() const;
+  bool Write();
+  void Fill(Packet& packet);
+  void WriteAccept(Packet& packet, Transfer& receive);
+  bool WriteSend(Packet& packet, Transfer& send);
+  void WriteData(Packet& packet, Transfer& send);
+  size_t RoomIn(const Packet& packet) const;
 
-  Transfer& Track(const plait_task& task);
-  void Untrack(Transfer& transfer);
-  void Posted(Transfer& transfer, void* request);
-  void OnDone(Transfer& transfer, void* request, ucs_status_t status, uint64_t bytes_sent);
-  void Fail(const plait_task& task) const;
-  void CancelReceives();
-  void FailUnsent();
+  bool IsZeroCopy(const Transfer& transfer) const;
+  bool can_start_zero_copy() const;
+  void StartZeroCopy(Transfer& transfer, void* request);
+  bool FinishZeroCopies();
+  bool holds_zero_copies() const { return !zero_copy_in_.empty() || !zero_copy_out_.empty(); }
+
+  bool HandleFailure();
+  void Succeed(Transfer& transfer);
+  void Fail(Transfer& transfer);
+  void FailAll(Queue<Transfer>& queue);
+  void Release(Transfer& transfer);
 
   Station& station_;
   int peer_;
-  std::string address_;
-  Route route_;
-  bool opened_ = false;
-  bool owes_peer_ = false;
+  Connection connection_;
+  size_t tasks_ = 0;
+  bool active_ = false;
   bool severed_ = false;
-  bool completed_ = false;
-  std::unique_ptr<Worker> own_;
-  ucp_ep_h introducer_ = nullptr;  // From the main worker. The shared route's endpoint, later.
-  ucp_ep_h greeter_ = nullptr;     // From its own worker. The TCP route's endpoint, later.
-  void* introduction_ = nullptr;
-  std::optional<std::string> their_address_;  // Empty on the shared route.
-  ucp_ep_h endpoint_ = nullptr;
-  std::deque<const plait_task*> unsent_;
-  Transfer* first_ = nullptr;
-  Transfer* posting_ = nullptr;  // A callback may run before the call that posts it returns.
-  const Transfer* cancelling_ = nullptr;
-  plait_status status_ = PLAIT_OK;
-  std::string why_;
-  std::optional<Clock::time_point> review_at_;
+  bool owes_hello_ = false;
+  bool heard_hello_ = false;
+  bool needs_flush_ = false;
+  std::optional<Error> severed_by_;
+  Clock::time_point give_up_at_;
+
+  // A send goes from `unsent_` to `written_`: at once, or by `offered_` and `accepted_`.
+  Queue<Transfer> unsent_;
+  Queue<Transfer> offered_;
+  Queue<Transfer> accepted_;
+  Queue<Transfer> written_;  // Complete once UCX has taken the current packet.
+  std::pmr::unordered_map<uint32_t, Transfer*> offers_;
+  uint32_t next_id_ = 0;
+  uint64_t credit_;
+
+  // A receive that matched an offer goes from `matched_` to `receiving_`.
+  Queue<Transfer> matched_;
+  Queue<Transfer> receiving_;
+  uint64_t credit_owed_ = 0;
+
+  // UCX holds the buffers of these two, and of no others.
+  Queue<Transfer> zero_copy_in_;
+  Queue<Transfer> zero_copy_out_;
+  Queue<Transfer> zero_copy_unsent_;
+  int zero_copy_sends_ = 0;
 };
 
 }  // namespace plait::ucx

@@ -1,4 +1,4 @@
-// The ucx backend: UCP's tagged send and receive, under the core's collectives.
+// The ucx backend: tagged send and receive over UCP, under the core's collectives.
 #include <array>
 
 #include "plugins/boundary/table.h"
@@ -6,16 +6,16 @@
 
 namespace {
 
-constexpr plait_option kShareWorker{
-    sizeof(plait_option), PLAIT_OPTION_SWITCH, "share_worker", "off",
-    "Serve all TCP peers with one worker, as a fabric's are. That takes fewer descriptors, but a "
-    "failure can then crash a survivor inside UCX."};
-constexpr std::array<const plait_option*, 2> kOptions{&kShareWorker, nullptr};
+constexpr plait_option kAsFabric{
+    sizeof(plait_option), PLAIT_OPTION_SWITCH, "as_fabric", "off",
+    "For testing: use a fabric's protocols over TCP, where a failure can then crash a survivor "
+    "inside UCX."};
+constexpr std::array<const plait_option*, 2> kOptions{&kAsFabric, nullptr};
 
 constexpr plait_plugin kPlugin = plait::plugin::Table<plait::ucx::Transport>::Fill({
     .name = "ucx",
     .version = "0.1.0",
-    .wire_version = 1,
+    .wire_version = 2,
     .needs = PLAIT_NEEDS_IDLE_PROGRESS,
     .capabilities =
         PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ANY_SOURCE | PLAIT_CAPABILITY_PEER_ISOLATION,

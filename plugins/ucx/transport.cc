@@ -4,9 +4,10 @@
 #include <sys/epoll.h>
 
 #include <algorithm>
+#include <cstring>
+#include <new>
 
-#include "plugins/ucx/contexts.h"
-#include "plugins/ucx/devices.h"
+#include "plugins/boundary/host.h"
 
 namespace plait::ucx {
 namespace {
@@ -24,74 +25,116 @@ constexpr auto kFlushPatience = 1s;
 constexpr std::chrono::microseconds kShortestPause = 25us;
 constexpr std::chrono::microseconds kLongestPause = 8ms;
 
+// The memory that one sender's early messages may take. Half of it holds the largest eager message.
+uint64_t WindowFor(int size) {
+  return std::clamp<uint64_t>((32 << 20) / size, 2 * CreditFor(kTcpPacketBytes), 2 << 20);
+}
+
 }  // namespace
 
 Transport::Transport(const plait_setup& setup)
-    : station_{setup.rank, File(epoll_create1(EPOLL_CLOEXEC), "an epoll set")}, links_(setup.size) {
+    : station_{.rank = setup.rank,
+               .token = RandomWord(),
+               .window = WindowFor(setup.size),
+               .epoll = File(epoll_create1(EPOLL_CLOEXEC), "an epoll set"),
+               .on_packet = [this](std::span<const std::byte> packet) { OnPacket(packet); }},
+      contacts_(setup.size),
+      links_(setup.size) {
+  station_.active.reserve(setup.size);
   epoll_event readable{.events = EPOLLIN};
   if (epoll_ctl(station_.epoll.get(), EPOLL_CTL_ADD, timer_.descriptor(), &readable) != 0) {
     FailWithErrno("cannot watch a timer");
   }
-  const std::string own = NearContext() != nullptr ? Neighborhood() : "";
-  const bool shares = setup.option_number(&setup, "share_worker") != 0 || !FabricPorts().empty();
-  for (const std::string& theirs : Allgather(setup, (shares ? "y" : "n") + own)) {
-    const Route far = shares && theirs[0] == 'y' ? Route::kShared : Route::kTcp;
-    routes_.push_back(!own.empty() && theirs.substr(1) == own ? Route::kNear : far);
-  }
-  const bool all_near = std::ranges::count(routes_, Route::kNear) == setup.size;
-  station_.context = all_near ? NearContext() : FarContext(setup.address);
-  station_.main = std::make_unique<Worker>(station_.context, station_.epoll);
-  if (std::ranges::count(routes_, Route::kNear) > 1) {
-    station_.mailbox.emplace(setup.rank, station_.epoll);
-  }
-  addresses_ = Allgather(setup, station_.main->address());
-  const std::vector<std::string> mailboxes =
-      Allgather(setup, station_.mailbox ? station_.mailbox->address() : "");
-  for (int peer = 0; peer < setup.size; ++peer) {
-    if (routes_[peer] == Route::kNear) addresses_[peer] = mailboxes[peer];
+  try {
+    Open(setup);
+  } catch (...) {
+    Disconnect(PLAIT_ERROR_ABORTED, "closed");
+    throw;
   }
 }
 
 Transport::~Transport() {
-  if (status_ == PLAIT_OK && !aborted_) Flush();
+  if (status_ == PLAIT_OK && !aborted_) OrShut([&] { Flush(); });
   Shut(PLAIT_ERROR_ABORTED, "closed");
 }
 
+template <typename Step>
+void Transport::OrShut(Step step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    Shut(error.status(), error.what());
+  } catch (const std::bad_alloc&) {
+    Shut(PLAIT_ERROR_LIMIT, "out of memory");
+  }
+}
+
+void Transport::Sleep(std::chrono::milliseconds most) {
+  pollfd armed{Arm(), POLLIN, 0};
+  if (armed.fd >= 0) poll(&armed, 1, static_cast<int>(most.count()));
+}
+
 void Transport::Flush() {
-  std::vector<void*> flushes;
-  for (const Link* link : used_) {
-    if (void* request = link->Flush()) flushes.push_back(request);
+  const Hush hush;
+  std::vector<std::unique_ptr<void, decltype(lib.ucp_request_free)>> flushes;
+  for (const std::unique_ptr<Link>& link : links_) {
+    if (void* request = link ? link->Flush() : nullptr) {
+      flushes.emplace_back(request, lib.ucp_request_free);
+    }
   }
-  const auto pending = [](void* request) {
-    return lib.ucp_request_check_status(request) == UCS_INPROGRESS;
-  };
   const Clock::time_point deadline = Clock::now() + kFlushPatience;
-  while (std::ranges::any_of(flushes, pending) && Clock::now() < deadline) {
+  while (!flushes.empty() && Clock::now() < deadline) {
     polls_until_all_ = 0;
-    if (PollWorkers()) continue;
-    if (pollfd armed{Arm(), POLLIN, 0}; armed.fd >= 0) poll(&armed, 1, 1);
+    if (lib.ucp_request_check_status(flushes.back().get()) != UCS_INPROGRESS) {
+      flushes.pop_back();
+    } else if (!Poll()) {
+      Sleep(1ms);
+    }
   }
-  for (void* request : flushes) lib.ucp_request_free(request);
 }
 
 Link& Transport::LinkTo(int peer) {
   if (!links_[peer]) [[unlikely]] {
-    used_.reserve(used_.size() + 1);
-    links_[peer] =
-        std::make_unique<Link>(station_, peer, std::move(addresses_[peer]), routes_[peer]);
-    used_.push_back(links_[peer].get());
+    near_links_.reserve(near_links_.size() + 1);
+    links_[peer] = std::make_unique<Link>(station_, peer, contacts_[peer]);
+    if (links_[peer]->connection().near()) near_links_.push_back(links_[peer].get());
   }
   return *links_[peer];
 }
 
 void Transport::Post(const plait_task& task) {
-  if (status_ != PLAIT_OK) return CompleteWithFailure(task, status_, -1, why_.c_str());
-  if (task.kind == PLAIT_SEND) return LinkTo(task.peer).Send(task);
-  if (task.peer != PLAIT_ANY_SOURCE && !unplaced_.contains(Tag::Of(task))) {
-    return LinkTo(task.peer).Receive(task);
+  bool taken = false;
+  OrShut([&] {
+    if (status_ != PLAIT_OK) return;
+    Transfer& transfer = *new (task.scratch) Transfer(task);
+    Link* const link = task.kind == PLAIT_SEND ? &LinkTo(task.peer) : Receive(transfer);
+    if (task.kind == PLAIT_SEND) link->Send(transfer);
+    taken = true;
+    if (link == nullptr || !link->active()) return;
+    const Hush hush;
+    link->Serve(true);
+  });
+  if (!taken) CompleteWithFailure(task, status_, -1, why_.c_str());
+}
+
+// Returns the link that has the receive, if one does.
+Link* Transport::Receive(Transfer& receive) {
+  const int peer = receive.task->peer;
+  Link* link = peer != PLAIT_ANY_SOURCE ? &LinkTo(peer) : nullptr;
+  if (const std::optional<EarlyMessage> message = station_.matcher.Post(receive)) {
+    link = links_[message->source].get();
+    link->Receive(receive, message->record, message->data);
+  } else if (link != nullptr) {
+    link->AwaitMessage();
   }
-  unplaced_[Tag::Of(task)].push_back(&task);
-  placing_due_ = true;
+  return link;
+}
+
+void Transport::OnPacket(std::span<const std::byte> packet) {
+  PacketHeader header{};
+  std::memcpy(&header, packet.data(), sizeof(header));
+  if (header.token != station_.token || header.source >= links_.size()) return;
+  LinkTo(static_cast<int>(header.source)).OnRecords(packet.subspan(sizeof(header)));
 }
 
 bool Transport::Progress() {
@@ -100,167 +143,135 @@ bool Transport::Progress() {
     Shut(PLAIT_ERROR_ABORTED, "aborted");
     return true;
   }
-  bool moved = PollWorkers();
-  if (std::exchange(placing_due_, false) || moved) moved |= PlaceReceives();
+  bool moved = true;
+  OrShut([&] { moved = Poll(); });
   if (moved) fruitless_armings_ = 0;
   return moved;
 }
 
-bool Transport::PollWorkers() {
+bool Transport::Poll() {
+  const Hush hush;
   const bool round = --polls_until_all_ < 0;
-  const bool all = round || !unplaced_.empty();
+  const bool all = round || station_.matcher.awaits_any_source();
   if (round) polls_until_all_ = kPollsPerRound;
   bool moved = false;
-  bool main_busy = false;
-  bool review = false;
-  for (Link* link : used_) {
-    const Worker* own = link->own_worker();
-    if (own != nullptr && (all || link->busy() || link->connecting())) {
-      moved |= link->PollOwnWorker();
-    }
-    main_busy |= link->connecting() || (own == nullptr && link->busy());
-    review |= link->needs_review();
+  bool introducing = false;
+  size_t far_tasks = station_.tasks;
+  for (size_t i = 0; i < near_links_.size(); ++i) {
+    Link& link = *near_links_[i];
+    introducing |= link.connection().introducing();
+    if (link.connection().own_worker() == nullptr) continue;
+    far_tasks -= std::min(far_tasks, link.tasks());
+    if (all || link.tasks() != 0 || link.active()) moved |= link.Poll();
   }
-  if (((all || main_busy) && station_.main->Progress()) || std::exchange(station_.stirred, false)) {
-    moved = true;
-    ReadIntroductions();
+  if (station_.main && (all || far_tasks != 0)) moved |= station_.main->Progress();
+  if (station_.mailbox && (introducing || (round && Clock::now() >= mail_due_))) {
+    moved |= ReadMailbox();
   }
-  if (main_busy || (round && Clock::now() >= mail_due_)) moved |= ReadMailbox();
-  for (size_t i = 0; (main_busy || moved) && i < used_.size(); ++i) {
-    moved |= used_[i]->ContinueConnecting();
-  }
-  if (review) [[unlikely]] {
-    const Clock::time_point now = Clock::now();
-    if (!std::ranges::all_of(used_, [&](Link* link) { return link->Review(now); })) {
-      Shut(PLAIT_ERROR_SYSTEM,
-           "UCX kept a lost rank's buffers, so all its connections were closed");
-    }
+  if (!station_.active.empty()) moved |= ServeLinks(moved);
+  hush.CheckShortage();
+  if (const auto failure = round && listener_ ? listener_->Failure() : std::nullopt) {
+    // No task here need be waiting, and the peer only sees that it is refused.
+    const std::string message = "UCX cannot accept a connection: " + *failure;
+    host->log(PLAIT_LOG_WARNING, message.c_str());
+    throw Error(PLAIT_ERROR_LIMIT, message);
   }
   return moved;
 }
 
+bool Transport::ServeLinks(bool reading) {
+  bool moved = false;
+  std::vector<Link*>& active = station_.active;
+  // Serving one link can activate another.
+  for (size_t i = 0; i < active.size(); ++i) moved |= active[i]->Serve(reading);
+  std::erase_if(active, [](Link* link) { return !link->StaysActive(); });
+  return moved;
+}
+
 bool Transport::ReadMailbox() {
-  if (!station_.mailbox) return false;
   mail_due_ = Clock::now() + kMailInterval;
   station_.mailbox->Resend();
   bool any = false;
   while (std::optional<Mailbox::Letter> letter = station_.mailbox->Receive()) {
     any = true;
     if (letter->sender >= links_.size()) continue;
-    LinkTo(static_cast<int>(letter->sender)).OnIntroduction(std::move(letter->text));
+    LinkTo(static_cast<int>(letter->sender)).OnLetter(std::move(letter->text));
   }
   return any;
-}
-
-void Transport::ReadIntroductions() {
-  ucp_worker_h worker = station_.main->get();
-  ucp_tag_recv_info_t info{};
-  while (ucp_tag_message_h message =
-             lib.ucp_tag_probe_nb(worker, Tag::kIntroduction, Tag::kIntroduction, 1, &info)) {
-    // It is one fragment, so the receive is over when this returns.
-    std::string address(info.length, '\0');
-    void* const request =
-        lib.ucp_tag_msg_recv_nbx(worker, address.data(), address.size(), message, &kPlain);
-    if (UCS_PTR_IS_PTR(request)) lib.ucp_request_free(request);
-    const size_t peer = Tag::Source(info.sender_tag);
-    if (peer < links_.size()) LinkTo(static_cast<int>(peer)).OnIntroduction(std::move(address));
-  }
-}
-
-bool Transport::PlaceReceives() {
-  bool placed = false;
-  for (auto entry = unplaced_.begin(); entry != unplaced_.end();) {
-    std::deque<const plait_task*>& line = entry->second;
-    for (; !line.empty(); line.pop_front(), placed = true) {
-      const plait_task& task = *line.front();
-      if (task.peer != PLAIT_ANY_SOURCE) {
-        LinkTo(task.peer).Receive(task);
-      } else if (!PlaceFromAny(task)) {
-        break;
-      }
-    }
-    entry = line.empty() ? unplaced_.erase(entry) : std::next(entry);
-  }
-  return placed;
-}
-
-// Workers take turns, so that no peer can starve another.
-bool Transport::PlaceFromAny(const plait_task& task) {
-  for (size_t tries = 0; tries <= used_.size(); ++tries) {
-    const size_t turn = first_to_probe_++ % (used_.size() + 1);
-    const Worker* worker = turn < used_.size() ? used_[turn]->own_worker() : station_.main.get();
-    ucp_tag_recv_info_t info{};
-    while (worker != nullptr && lib.ucp_tag_probe_nb(worker->get(), Tag::Of(task),
-                                                     ~Tag::kSourceBits, 0, &info) != nullptr) {
-      const size_t source = Tag::Source(info.sender_tag);
-      if (source < links_.size() && !LinkTo(static_cast<int>(source)).severed()) {
-        links_[source]->Receive(task);
-        return true;
-      }
-      worker->Discard(info.sender_tag, Tag::kSourceBits);
-    }
-  }
-  return false;
 }
 
 int Transport::Arm() {
   polls_until_all_ = 0;
   mail_due_ = {};
   if (status_ != PLAIT_OK) return station_.epoll.get();
-  if (aborted_ || placing_due_ || station_.stirred) return -1;
-  bool busy = lib.ucp_worker_arm(station_.main->get()) != UCS_OK;
-  bool review = station_.mailbox && station_.mailbox->owes();
-  for (const Link* link : used_) {
-    if (const Worker* own = link->own_worker()) busy |= lib.ucp_worker_arm(own->get()) != UCS_OK;
-    review |= link->needs_review();
+  if (aborted_ || std::ranges::any_of(station_.active, &Link::can_move)) return -1;
+  bool busy = station_.main && lib.ucp_worker_arm(station_.main->get()) != UCS_OK;
+  for (const Link* link : near_links_) {
+    const Worker* const own = link->connection().own_worker();
+    busy |= own != nullptr && lib.ucp_worker_arm(own->get()) != UCS_OK;
   }
+  const bool review = (station_.mailbox && station_.mailbox->owes()) ||
+                      std::ranges::any_of(station_.active, &Link::has_deadline);
   std::chrono::microseconds pause = review ? kLongestPause : 0us;
   if (busy) {
     fruitless_armings_ = std::min(fruitless_armings_ + 1, 16);
     if (fruitless_armings_ == 1) return -1;
     pause = std::min(kShortestPause * (1 << (fruitless_armings_ - 2)), kLongestPause);
   }
-  if (std::exchange(timer_set_, pause != 0us) || timer_set_) timer_.Set(pause);
+  if (std::exchange(timer_set_, pause != 0us) || timer_set_ || Listener::AnyFailed()) {
+    timer_.Set(pause);
+  }
+  // Last, so that it cannot undo the alarm that a listener's failure sets.
+  if (listener_ && listener_->NeedsLook()) timer_.Set(kLongestPause);
   return station_.epoll.get();
 }
 
 void Transport::Cancel(const plait_task& task) {
-  const auto line = unplaced_.find(Tag::Of(task));
-  if (line != unplaced_.end() && std::erase(line->second, &task) != 0) {
-    placing_due_ = true;
-    CompleteWithFailure(task, PLAIT_ERROR_ABORTED, task.peer, "cancelled");
-  } else if (task.peer != PLAIT_ANY_SOURCE) {
-    LinkTo(task.peer).Cancel(task);
-  }
+  Transfer& transfer = Transfer::Of(task);
+  if (transfer.started) return;
+  if (task.kind == PLAIT_RECV) station_.matcher.Cancel(transfer);
+  if (task.peer != PLAIT_ANY_SOURCE) return links_[task.peer]->Cancel(transfer);
+  CompleteWithFailure(task, PLAIT_ERROR_ABORTED, task.peer, "cancelled");
 }
 
 void Transport::FailPeer(int peer) {
   if (status_ != PLAIT_OK) return;
+  const Hush hush;
   LinkTo(peer).Sever(PLAIT_ERROR_ABORTED, "aborted");
-  for (auto& [tag, line] : unplaced_) {
-    std::erase_if(line, [&](const plait_task* task) {
-      if (task->peer != peer) return false;
-      CompleteWithFailure(*task, PLAIT_ERROR_ABORTED, peer, "aborted");
-      return true;
-    });
-  }
+  station_.matcher.DropMessages(peer);
 }
 
 void Transport::Shut(plait_status status, const char* why) {
   if (status_ != PLAIT_OK) return;
   status_ = status;
   why_ = why;
-  timer_.Set({});
-  for (const auto& [tag, line] : std::exchange(unplaced_, {})) {
-    for (const plait_task* task : line) CompleteWithFailure(*task, status, -1, why);
-  }
-  for (Link* link : used_) link->Sever(status, why_);
+  Disconnect(status, why_);
   station_.mailbox.reset();
-  station_.main->FinishCuts();
-  for (Link* link : used_) link->CutIntroducer();
-  for (Link* link : used_) link->Disown();
+  timer_.Set({});
+}
+
+void Transport::Disconnect(plait_status status, const std::string& why) {
+  const Hush hush;
+  Queue<Transfer> unmatched;
+  station_.matcher.TakeAllReceives(unmatched);
+  while (!unmatched.empty()) {
+    Transfer& receive = unmatched.front();
+    receive.Unlink();
+    CompleteWithFailure(*receive.task, status, receive.task->peer, why.c_str());
+  }
+  for (const std::unique_ptr<Link>& link : links_) {
+    if (!link) continue;
+    link->Sever(status, why);
+    link->Disown();
+  }
+  listener_.reset();
   station_.main.reset();
-  for (Link* link : used_) link->FailRemaining();
+  station_.active.clear();
+  station_.tasks = 0;
+  near_links_.clear();
+  for (std::unique_ptr<Link>& link : links_) {
+    if (link) std::exchange(link, nullptr)->FailDisowned();
+  }
 }
 
 }  // namespace plait::ucx

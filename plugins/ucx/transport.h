@@ -2,17 +2,18 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
-#include <map>
 #include <vector>
 
 #include "plugins/boundary/timer.h"
 #include "plugins/ucx/link.h"
+#include "plugins/ucx/listener.h"
 
 namespace plait::ucx {
 
 class Transport {
  public:
+  // If it cannot connect, it throws PLAIT_ERROR_UNAVAILABLE on every rank, after the same number of
+  // allgathers. So "auto" can go on to another backend.
   explicit Transport(const plait_setup& setup);
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
@@ -28,25 +29,32 @@ class Transport {
   void Shut(plait_status status, const char* why);
 
  private:
-  Link& LinkTo(int peer);
-  bool PollWorkers();
-  bool ReadMailbox();
-  void ReadIntroductions();
-  bool PlaceReceives();
-  bool PlaceFromAny(const plait_task& task);
-  void Flush();
+  // In opening.cc.
+  void Open(const plait_setup& setup);
+  void Connect(const plait_setup& setup, const std::function<ucp_context_h()>& context,
+               const std::vector<int>& partners);
+  // Returns a partner that has not answered yet, if there is one.
+  std::optional<int> AwaitHellos(const plait_setup& setup, const std::vector<int>& partners);
 
-  Station station_;
+  Link& LinkTo(int peer);
+  Link* Receive(Transfer& receive);
+  void OnPacket(std::span<const std::byte> packet);
+  // Shuts the transport if `step` throws.
+  template <typename Step>
+  void OrShut(Step step);
+  bool Poll();
+  bool ServeLinks(bool reading);
+  bool ReadMailbox();
+  void Sleep(std::chrono::milliseconds most);
+  void Flush();
+  void Disconnect(plait_status status, const std::string& why);
+
   plugin::Timer timer_;
-  std::vector<std::string> addresses_;
-  std::vector<Route> routes_;
+  Station station_;
+  std::optional<Listener> listener_;
+  std::vector<Contact> contacts_;
   std::vector<std::unique_ptr<Link>> links_;
-  std::vector<Link*> used_;
-  // By tag: a receive from any source, which may be served by any worker and so probes them all,
-  // and the receives that were posted after it.
-  std::map<ucp_tag_t, std::deque<const plait_task*>> unplaced_;
-  bool placing_due_ = false;
-  size_t first_to_probe_ = 0;
+  std::vector<Link*> near_links_;
 
   int polls_until_all_ = 0;
   Clock::time_point mail_due_;

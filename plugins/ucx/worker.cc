@@ -2,26 +2,86 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
+#include <cstring>
+#include <mutex>
 #include <utility>
+
+#include "plugins/ucx/resources.h"
 
 namespace plait::ucx {
 namespace {
 
-constexpr int kQuietPollsAfterCut = 3;
-// UCX has room for 170.
-constexpr int kMostTransfersLeftToDestroy = 64;
+// Cutting an endpoint takes a few.
+constexpr int kMostPolls = 1000;
+
+// UCX's thread runs while there is a worker.
+std::mutex workers_mutex;
+int live_workers = 0;
+
+ucp_datatype_t MakeDatatype(ucp_generic_dt_ops_t operations) {
+  operations.start_pack = [](void*, const void* self, size_t) { return const_cast<void*>(self); };
+  operations.start_unpack = [](void*, void* self, size_t) { return self; };
+  operations.finish = [](void*) {};
+  ucp_datatype_t type = 0;
+  Check(lib.ucp_dt_create_generic(&operations, nullptr, &type), "make a datatype");
+  return type;
+}
+
+size_t Pack(void* self, size_t offset, void* to, size_t room) {
+  const Packet& packet = *static_cast<const Packet*>(self);
+  const size_t count = std::min(room, packet.bytes() - offset);
+  const size_t of_head = std::min(count, packet.head_bytes - std::min(offset, packet.head_bytes));
+  if (of_head != 0) std::memcpy(to, &packet.head[offset], of_head);
+  if (count != of_head) {
+    std::memcpy(static_cast<std::byte*>(to) + of_head,
+                &packet.tail[offset + of_head - packet.head_bytes], count - of_head);
+  }
+  return count;
+}
+
+ucp_datatype_t PacketType() {
+  static const ucp_datatype_t type = MakeDatatype(
+      {.packed_size = [](void* self) { return static_cast<const Packet*>(self)->bytes(); },
+       .pack = Pack});
+  return type;
+}
+
+bool IsWholePacket(std::span<const std::byte> data) {
+  PacketHeader header{};
+  if (data.size() < sizeof(header)) return false;
+  std::memcpy(&header, data.data(), sizeof(header));
+  return header.bytes == data.size();
+}
 
 }  // namespace
 
-Worker::Worker(ucp_context_h context, const plugin::File& epoll) : epoll_(epoll.get()) {
-  const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-  Check(lib.ucp_worker_create(context, &params, &handle_),
-        "make a worker (check `ulimit -n` and kernel.shmmni)");
+void Packet::Append(const void* data, size_t count) {
+  if (count != 0) std::memcpy(&head[head_bytes], data, count);
+  head_bytes += count;
+}
+
+void Packet::Detach() {
+  Append(tail.data(), tail.size());
+  tail = {};
+}
+
+Worker::Worker(ucp_context_h context, const plugin::File& epoll, const Handler& handler)
+    : handler_(handler), epoll_(epoll.get()) {
+  const Hush hush;
+  {
+    const std::lock_guard lock(workers_mutex);
+    if (live_workers == 0) RequireThread();
+    descriptors_ = RequireRoom();
+    const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                     .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    Check(lib.ucp_worker_create(context, &params, &handle_), "make a worker");
+    ++live_workers;
+  }
   try {
     Start();
   } catch (...) {
-    lib.ucp_worker_destroy(handle_);
+    Stop();
     throw;
   }
 }
@@ -43,20 +103,106 @@ void Worker::Start() {
   if (epoll_ctl(epoll_, EPOLL_CTL_ADD, events_, &readable) != 0) {
     plugin::FailWithErrno("cannot watch a UCX worker");
   }
+  PacketType();
+  PostInboxes();
 }
 
-Worker::~Worker() {
+Worker::~Worker() { Stop(); }
+
+void Worker::Stop() {
   const Hush hush;
-  Discard(0, 0);
+  stopping_ = true;
   FinishCuts();
+  if (open_inbox_ != nullptr) lib.ucp_request_cancel(handle_, open_inbox_->request);
+  for (const Inbox& inbox : inboxes_) lib.ucp_request_free(inbox.request);
   epoll_ctl(epoll_, EPOLL_CTL_DEL, events_, nullptr);
+  const std::lock_guard lock(workers_mutex);
   lib.ucp_worker_destroy(handle_);
+  --live_workers;
 }
 
-bool Worker::Settle() const {
+bool Worker::Progress() {
+  const bool moved = lib.ucp_worker_progress(handle_) != 0;
+  if (open_inbox_ == nullptr) PostInboxes();
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  return moved;
+}
+
+void Worker::Settle() {
   int polls = 0;
   while (polls < kMostPolls && Progress()) ++polls;
-  return polls != 0;
+}
+
+ucp_datatype_t Worker::InboxType() {
+  static const ucp_datatype_t type = MakeDatatype(
+      {.packed_size = [](void*) { return kTcpPacketBytes; },
+       .unpack =
+           [](void* self, size_t offset, const void* data, size_t bytes) {
+             Inbox& inbox = *static_cast<Inbox*>(self);
+             inbox.worker->OnFragment(inbox, offset, {static_cast<const std::byte*>(data), bytes});
+             return UCS_OK;
+           }});
+  return type;
+}
+
+// A packet that UCX already has completes its receive before the post returns.
+void Worker::PostInboxes() {
+  if (stopping_ || std::exchange(posting_, true)) return;
+  while (open_inbox_ == nullptr) {
+    if (spare_inboxes_.empty()) spare_inboxes_.push_back({this});
+    Inbox& inbox = spare_inboxes_.front();
+    ucp_request_param_t params;
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                          UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    params.datatype = InboxType();
+    params.user_data = &inbox;
+    params.cb.recv = [](void*, ucs_status_t status, const ucp_tag_recv_info_t*, void* self) {
+      Inbox& received = *static_cast<Inbox*>(self);
+      received.worker->OnReceived(received, status);
+    };
+    open_inbox_ = &inbox;
+    void* const request =
+        lib.ucp_tag_recv_nbx(handle_, &inbox, 1, kPacketTag, ~ucp_tag_t{0}, &params);
+    if (!UCS_PTR_IS_PTR(request)) {
+      open_inbox_ = nullptr;
+      Check(UCS_PTR_STATUS(request), "post a receive");
+    } else if (open_inbox_ == nullptr && inbox.fragments.empty()) {
+      lib.ucp_request_free(request);
+    } else {
+      inbox.request = request;
+      inboxes_.splice(inboxes_.begin(), spare_inboxes_, spare_inboxes_.begin());
+    }
+  }
+  posting_ = false;
+}
+
+void Worker::OnFragment(Inbox& inbox, size_t offset, std::span<const std::byte> data) noexcept {
+  if (stopping_ || failure_ || data.empty()) return;
+  try {
+    if (offset == 0 && IsWholePacket(data)) return handler_(data);
+    inbox.fragments.resize(std::max(inbox.fragments.size(), offset + data.size()));
+    std::ranges::copy(data, &inbox.fragments[offset]);
+    // The rest may never come, so other senders get another inbox.
+    if (open_inbox_ == &inbox) open_inbox_ = nullptr;
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+void Worker::OnReceived(Inbox& inbox, ucs_status_t status) noexcept {
+  if (open_inbox_ == &inbox) open_inbox_ = nullptr;
+  if (inbox.request != nullptr) {
+    lib.ucp_request_free(std::exchange(inbox.request, nullptr));
+    const auto place = std::ranges::find(inboxes_, &inbox, [](Inbox& each) { return &each; });
+    spare_inboxes_.splice(spare_inboxes_.end(), inboxes_, place);
+  }
+  try {
+    const std::vector<std::byte> packet = std::exchange(inbox.fragments, {});
+    if (status == UCS_OK && !stopping_ && !failure_ && IsWholePacket(packet)) handler_(packet);
+    PostInboxes();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
 }
 
 ucp_ep_h Worker::Connect(std::string_view address, ucp_err_handler_t on_error) const {
@@ -72,43 +218,36 @@ ucp_ep_h Worker::Connect(std::string_view address, ucp_err_handler_t on_error) c
   return endpoint;
 }
 
-// A cut may return no request and still leave work for Progress. If UCX 1.13 finds that work as it
-// destroys the worker, and the endpoint had many sends, it uses memory that it has freed. But it
-// also ends a peer whose handshake is answered after the cut. So only such a cut is followed by
-// progress, and what has arrived is answered first.
-void Worker::Cut(ucp_ep_h endpoint, int transfers) {
-  if (transfers > kMostTransfersLeftToDestroy) {
-    Settle();
-    quiet_polls_due_ = kQuietPollsAfterCut;
+void* Worker::Send(ucp_ep_h endpoint, Packet& packet) {
+  // UCX's quickest path takes only plain memory. A longer packet it might register, and not copy.
+  constexpr size_t kMostPlainBytes = 1024;
+  if (packet.tail.empty() && packet.head_bytes <= kMostPlainBytes) {
+    return lib.ucp_tag_send_nbx(endpoint, packet.head.data(), packet.head_bytes, kPacketTag,
+                                &kPlain);
   }
+  ucp_request_param_t params;
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE;
+  params.datatype = PacketType();
+  return lib.ucp_tag_send_nbx(endpoint, &packet, 1, kPacketTag, &params);
+}
+
+void Worker::Cut(ucp_ep_h endpoint) {
   const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                   .flags = UCP_EP_CLOSE_FLAG_FORCE};
   void* const request = lib.ucp_ep_close_nbx(endpoint, &force);
   if (UCS_PTR_IS_PTR(request)) cuts_.push_back(request);
 }
 
-void Worker::FinishCuts(int most_polls) {
-  for (int polls = 0; polls < most_polls && (quiet_polls_due_ > 0 || !cuts_.empty()); ++polls) {
-    quiet_polls_due_ = Progress() ? kQuietPollsAfterCut : quiet_polls_due_ - 1;
+void Worker::FinishCuts() {
+  for (int polls = 0; polls < kMostPolls && !cuts_.empty(); ++polls) {
+    lib.ucp_worker_progress(handle_);
     std::erase_if(cuts_, [](void* request) {
       if (lib.ucp_request_check_status(request) == UCS_INPROGRESS) return false;
       lib.ucp_request_free(request);
       return true;
     });
   }
-  quiet_polls_due_ = 0;
   for (void* request : std::exchange(cuts_, {})) lib.ucp_request_free(request);
-}
-
-bool Worker::Discard(ucp_tag_t tag, ucp_tag_t mask) const {
-  bool found = false;
-  ucp_tag_recv_info_t info{};
-  while (ucp_tag_message_h message = lib.ucp_tag_probe_nb(handle_, tag, mask, 1, &info)) {
-    void* const request = lib.ucp_tag_msg_recv_nbx(handle_, nullptr, 0, message, &kPlain);
-    if (UCS_PTR_IS_PTR(request)) lib.ucp_request_free(request);
-    found = true;
-  }
-  return found;
 }
 
 }  // namespace plait::ucx

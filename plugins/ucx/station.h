@@ -1,0 +1,42 @@
+// What the links of one transport share.
+#pragma once
+
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plugins/ucx/mailbox.h"
+#include "plugins/ucx/matcher.h"
+#include "plugins/ucx/worker.h"
+
+namespace plait::ucx {
+
+class Link;
+
+// How to reach a rank.
+struct Contact {
+  uint64_t token = 0;
+  std::string mailbox;  // Empty unless it is a near peer.
+  std::string worker;   // Its main worker's address, if the group has far peers.
+};
+
+struct Station {
+  int rank;
+  uint64_t token;
+  uint64_t window;  // The credit that each sender starts with.
+  plugin::File epoll;
+  Worker::Handler on_packet;
+  // It keeps what is freed, so a steady exchange allocates nothing.
+  std::pmr::unsynchronized_pool_resource memory;
+  Matcher matcher{memory};
+  std::unique_ptr<Worker> main;    // Serves all far peers, if there are any.
+  bool on_fabric = false;          // Of the main worker.
+  std::optional<Mailbox> mailbox;  // If there are near peers.
+  std::unique_ptr<Packet> packet;  // The next to be filled. A link keeps it while UCX has no room.
+  std::vector<Link*> active;       // The links that have something to do, or to wait for.
+  size_t tasks = 0;                // Held by links.
+};
+
+}  // namespace plait::ucx
