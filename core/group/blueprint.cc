@@ -3,9 +3,8 @@
 #include <utility>
 
 #include "core/abi/guard.h"
-#include "core/group/host_discovery.h"
+#include "core/group/choice.h"
 #include "core/group/late_opening.h"
-#include "core/group/mesh_plugin.h"
 #include "core/group/opening.h"
 #include "core/os/process.h"
 #include "core/registry/registry.h"
@@ -51,52 +50,6 @@ Options OptionsFromEnvironment(const Backend& backend) {
   Options options = backend.DefaultOptions();
   options.Apply(Environment("PLAIT_OPTIONS").value_or(""), "PLAIT_OPTIONS");
   return options;
-}
-
-// The first that every rank can run.
-const Backend& ChooseAcrossHosts(Roster& roster, const Deadline& deadline) {
-  std::string reasons;
-  for (const char* name : {"shm+ucx", "shm+gloo"}) {
-    std::string problem;
-    try {
-      LoadBackend(name).Probe();
-    } catch (const Error& error) {
-      problem = error.what();
-    }
-    const std::vector<std::string> problems = roster.Allgather(problem, deadline);
-    const auto first = std::ranges::find_if_not(problems, &std::string::empty);
-    if (first == problems.end()) return LoadBackend(name);
-    reasons += Cat("\n  on rank ", first - problems.begin(), ", ", *first);
-    Debug(Cat("auto passes over ", name, ": ", *first));
-  }
-  Fail(PLAIT_ERROR_UNAVAILABLE,
-       "the ranks are on several hosts, which takes ucx or gloo on every rank, but", reasons);
-}
-
-// What carries a group's host memory, or only its checks.
-struct HostPart {
-  const Backend* backend;
-  Options options;
-  std::optional<Hosts> hosts{};  // Only if the backend has two levels.
-};
-
-// Makes the choice for "auto", and for a backend that moves only device memory.
-HostPart Settle(const Blueprint& blueprint, Roster& roster, const Deadline& deadline) {
-  const Backend& asked = *blueprint.backend;
-  CheckAgreement(asked, blueprint.options, roster, deadline);
-  const bool on_device = asked.Has(PLAIT_CAPABILITY_ON_DEVICE);
-  if (asked.near() == nullptr && !on_device) return {&asked, blueprint.options};
-  Hosts hosts = DiscoverHosts(roster, deadline);
-  if (!asked.automatic() && !on_device) return {&asked, blueprint.options, std::move(hosts)};
-  const Backend* chosen = hosts.count() == 1 ? UnderShm(nullptr).near()
-                          : on_device        ? &ShmOverMesh()
-                                             : &ChooseAcrossHosts(roster, deadline);
-  HostPart part{chosen, chosen->DefaultOptions()};
-  part.options.Inherit(blueprint.options);
-  if (hosts.count() == 1) return part;
-  CheckAgreement(*chosen, part.options, roster, deadline);
-  part.hosts = std::move(hosts);
-  return part;
 }
 
 EngineSettings SettingsOf(const Blueprint& blueprint, const HostPart& host, const Roster& roster) {
@@ -158,8 +111,7 @@ std::shared_ptr<Engine> Blueprint::Build(const std::shared_ptr<Roster>& roster,
   Transports transports;
   DeviceTransport on_device;
   try {
-    const HostPart host = Settle(*this, *roster, deadline);
-    OpenTransports(*host.backend, host.options, host.hosts, *roster, deadline, transports);
+    const HostPart host = OpenHostPart(*this, *roster, deadline, transports);
     if (backend->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
       on_device = OpenDeviceTransport(*backend, options, device, *roster, deadline);
     }

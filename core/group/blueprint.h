@@ -1,6 +1,7 @@
 // What a group is to be like, and the steps by which its members build it together.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 
@@ -25,6 +26,8 @@ struct Blueprint {
   // "auto" was asked for, so device memory goes to the plugin that provides it.
   bool finds_device_backend;
   DeviceChoice device{};
+  // "auto" found that ucx cannot connect. A world shares this with all groups made from it.
+  std::shared_ptr<std::atomic<bool>> ucx_failed = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace plait::core
