@@ -2,6 +2,7 @@ load("@plait_ucx//:found.bzl", "MISSING", "ROOT")
 load("//plugins/boundary:rules.bzl", "optional_plugin")
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test", "plait_shell_test", "unless_missing")
+load("//tools/rules:cc.bzl", "plait_cc_test")
 
 optional_plugin(
     name = "ucx",
@@ -31,7 +32,23 @@ unless_missing(
     rule = conformance_test,
 )
 
-# The route that a fabric takes.
+# The parts that need no UCX.
+[plait_cc_test(
+    name = part + "_test",
+    srcs = [
+        part + ".cc",
+        part + "_test.cc",
+    ] + glob(["*.h"]),
+    deps = [
+        "//core:plugin_header",
+        "//third_party:gtest_main",
+    ],
+) for part in [
+    "matcher",
+    "partners",
+]]
+
+# The protocols that a fabric takes.
 unless_missing(
     name = "as_fabric_test",
     args = [

@@ -45,6 +45,9 @@ bool Connection::Advance() {
 
 void Connection::Introduce() {
   try {
+    if (station_.near_workers_left-- <= 0) {
+      throw Error(PLAIT_ERROR_LIMIT, "a rank has used its share of System V segments");
+    }
     own_ = std::make_unique<Worker>(NearContext(), station_.epoll, station_.on_packet);
   } catch (const Error& error) {
     own_failure_ = error;

@@ -4,8 +4,10 @@
 #include <fcntl.h>
 #include <ifaddrs.h>
 #include <linux/rtnetlink.h>
+#include <linux/sockios.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <sys/ioctl.h>
 
 #include <array>
 #include <cstring>
@@ -130,6 +132,22 @@ std::string Neighborhood() {
     text += fs::read_symlink(space, absent);
   }
   return text + std::to_string(geteuid());
+}
+
+uint64_t UnsentBytes() {
+  uint64_t total = 0;
+  std::error_code absent;
+  for (const fs::path& entry : fs::directory_iterator("/proc/self/fd", absent)) {
+    const int descriptor = std::stoi(entry.filename());
+    int protocol = 0;
+    socklen_t length = sizeof(protocol);
+    int bytes = 0;
+    if (getsockopt(descriptor, SOL_SOCKET, SO_PROTOCOL, &protocol, &length) == 0 &&
+        protocol == IPPROTO_TCP && ioctl(descriptor, SIOCOUTQ, &bytes) == 0) {
+      total += bytes;
+    }
+  }
+  return total;
 }
 
 }  // namespace plait::ucx

@@ -1,6 +1,7 @@
 // What this process has to reach others with.
 #pragma once
 
+#include <cstdint>
 #include <set>
 #include <string>
 #include <vector>
@@ -14,5 +15,7 @@ std::vector<std::string> FabricPorts();
 std::string ChooseInterface(const std::string& address, const std::set<std::string>& peers);
 // Equal in processes that can use UCX's shared memory, and wake each other.
 std::string Neighborhood();
+// The bytes in all of this process's TCP sockets that their peers have yet to acknowledge.
+uint64_t UnsentBytes();
 
 }  // namespace plait::ucx

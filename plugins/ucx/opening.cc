@@ -22,6 +22,8 @@ constexpr int kHelloRounds = 3;
 constexpr auto kHelloRound = 1s;
 constexpr auto kHelloRoundPerRank = 5ms;
 constexpr auto kHelloPause = 5ms;
+// Each takes two of Linux's 4,096 segments. Past this, near peers talk by network, if there is one.
+constexpr int kMostNearWorkersOnAHost = 512;
 
 // Runs `step`, and returns what it returned on each rank. If it failed on any, throws on all.
 std::vector<std::string> Agree(const plait_setup& setup, const std::function<std::string()>& step) {
@@ -100,6 +102,7 @@ void Transport::Open(const plait_setup& setup) {
   const auto near_ranks = std::ranges::count(hosts, hosts[setup.rank]);
   if (near_ranks == 1) station_.mailbox.reset();
   if (near_ranks == setup.size) return;
+  station_.near_workers_left = kMostNearWorkersOnAHost / near_ranks;
 
   const std::vector<int> partners = PartnersOf(setup.rank, hosts);
   if (std::ranges::all_of(cards, &Card::has_fabric)) {

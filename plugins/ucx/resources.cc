@@ -14,15 +14,13 @@
 namespace plait::ucx {
 namespace {
 
-// A first worker takes about half of each.
-constexpr int kSpareDescriptors = 16;
+// More than a first worker takes.
+constexpr int kSpareDescriptors = 24;
 constexpr size_t kSpareMappings = 64;
 constexpr size_t kSpareMappingBytes = 256 << 10;
 
 constexpr const char* kNoPorts = "the host is out of TCP ports; widen net.ipv4.ip_local_port_range";
 constexpr const char* kNoSegments = "the host is out of System V segments; raise kernel.shmmni";
-constexpr const char* kNoMappings =
-    "the process is out of memory or mappings; raise `ulimit -v` or vm.max_map_count";
 constexpr const char* kNoFiles = "the host is out of file descriptors; raise fs.file-max";
 
 std::string NoDescriptors() {

@@ -11,6 +11,9 @@
 
 namespace plait::ucx {
 
+constexpr const char* kNoMappings =
+    "the process is out of memory or mappings; raise `ulimit -v` or vm.max_map_count";
+
 // Enough descriptors and mappings to load UCX, or to make a context or a worker. Returns the
 // descriptors that are next to be used.
 std::vector<int> RequireRoom();

@@ -34,6 +34,7 @@ struct Station {
   std::unique_ptr<Worker> main;    // Serves all far peers, if there are any.
   bool on_fabric = false;          // Of the main worker.
   std::optional<Mailbox> mailbox;  // If there are near peers.
+  int64_t near_workers_left = INT64_MAX;
   std::unique_ptr<Packet> packet;  // The next to be filled. A link keeps it while UCX has no room.
   std::vector<Link*> active;       // The links that have something to do, or to wait for.
   size_t tasks = 0;                // Held by links.

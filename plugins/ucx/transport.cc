@@ -8,6 +8,8 @@
 #include <new>
 
 #include "plugins/boundary/host.h"
+#include "plugins/ucx/devices.h"
+#include "plugins/ucx/resources.h"
 
 namespace plait::ucx {
 namespace {
@@ -19,8 +21,10 @@ using namespace plait::plugin;
 constexpr int kPollsPerRound = 64;
 // A look in the mailbox is a system call, so it is rarer still unless a link is connecting.
 constexpr auto kMailInterval = 100us;
-// How long closing waits for completed sends to leave this host.
-constexpr auto kFlushPatience = 1s;
+// Closing waits for completed sends to arrive, until none of them has left this host for so long.
+constexpr auto kFlushPatience = 900ms;
+// Counting what has yet to leave is slow, and most flushes are over sooner than this.
+constexpr auto kQuickFlush = 100ms;
 // UCX cannot sleep while it waits for room in a peer's queue, so the plugin sets an alarm.
 constexpr std::chrono::microseconds kShortestPause = 25us;
 constexpr std::chrono::microseconds kLongestPause = 8ms;
@@ -65,7 +69,7 @@ void Transport::OrShut(Step step) {
   } catch (const Error& error) {
     Shut(error.status(), error.what());
   } catch (const std::bad_alloc&) {
-    Shut(PLAIT_ERROR_LIMIT, "out of memory");
+    Shut(PLAIT_ERROR_LIMIT, kNoMappings);
   }
 }
 
@@ -82,8 +86,14 @@ void Transport::Flush() {
       flushes.emplace_back(request, lib.ucp_request_free);
     }
   }
-  const Clock::time_point deadline = Clock::now() + kFlushPatience;
-  while (!flushes.empty() && Clock::now() < deadline) {
+  Clock::time_point count_at = Clock::now() + kQuickFlush;
+  uint64_t unsent = UINT64_MAX;
+  while (!flushes.empty()) {
+    if (Clock::now() >= count_at) {
+      const uint64_t before = std::exchange(unsent, UnsentBytes());
+      if (unsent >= before) return;
+      count_at = Clock::now() + kFlushPatience;
+    }
     polls_until_all_ = 0;
     if (lib.ucp_request_check_status(flushes.back().get()) != UCS_INPROGRESS) {
       flushes.pop_back();

@@ -1,18 +1,31 @@
 // UCX's own hazards, beyond what the conformance suite tries.
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/shm.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <csignal>
 #include <cstring>
+#include <ctime>
 
 #include "testing/harness/engines.h"
 
 namespace {
 std::atomic<int> attachments_until_death = 0;
+std::atomic<bool> threads_are_refused = false;
 }  // namespace
+
+// As at `ulimit -u`, which does not bind root.
+extern "C" [[gnu::visibility("default")]] int pthread_create(pthread_t* thread,
+                                                             const pthread_attr_t* attributes,
+                                                             void* (*body)(void*),
+                                                             void* argument) noexcept {
+  if (threads_are_refused) return EAGAIN;
+  return reinterpret_cast<decltype(&pthread_create)>(dlsym(RTLD_NEXT, "pthread_create"))(
+      thread, attributes, body, argument);
+}
 
 // UCX attaches a peer's buffers while it holds a place in that peer's queue.
 extern "C" [[gnu::visibility("default")]] void* shmat(int id, const void* address,
@@ -86,9 +99,9 @@ TEST_P(Ucx, EarlyMessagesReportTheirLength) {
   }));
 }
 
-// Around the sizes at which UCX splits a message, or changes protocol.
+// Around the sizes at which a message no longer fits in a packet.
 TEST_P(Ucx, StoppedSenderCannotKeepOrWriteAReceiversBuffer) {
-  for (const uint64_t bytes : {8255, 40000, 63999, 64001, 200000}) {
+  for (const uint64_t bytes : {8255, 32768, 32769, 65536, 200000}) {
     const Signals signals;
     EXPECT_TRUE(RunUcx(2, [&](const Group& world) {
       EXPECT_TRUE(PassesAround(world, 1));
@@ -194,6 +207,71 @@ TEST_P(Ucx, SurvivorOutlivesAConnectionCutAtBothEnds) {
   }));
 }
 
+// The receiver makes progress all the while, as it waits for another tag.
+TEST_P(Ucx, FastSenderWaitsForASlowReceiver) {
+  EXPECT_TRUE(RunUcx(2, [](const Group& world) {
+    constexpr int kMessages = 20000;
+    std::array<int, 256> data{};
+    int sent = 0;
+    if (world.rank() == 1) {
+      world.Run(Recv(&sent, 1, 0, 1));
+      EXPECT_GT(sent, 0);
+      EXPECT_LE(sent * sizeof(data), 2 * kMiB);
+      for (int i = 0; i < kMessages; ++i) {
+        world.Run(Recv(data.data(), data.size(), 0));
+        ASSERT_EQ(data[0], i);
+      }
+      return;
+    }
+    bool told = false;
+    for (; sent < kMessages; ++sent) {
+      data[0] = sent;
+      Request send = world.Post(Send(data.data(), data.size(), 1));
+      if (!told && (sent == kMessages - 1 ||
+                    (sent > 0 && plait_request_wait_for(send.get(), 200, nullptr) != PLAIT_OK))) {
+        told = true;
+        world.Run(Send(&sent, 1, 1, 1));
+      }
+      send.Wait();
+    }
+  }));
+}
+
+// The receiver's CPU time for `count` messages, whose receives have the opposite order of tags.
+double SecondsToMatch(const Group& world, int count, int source, bool messages_first) {
+  std::vector<int> words(count);
+  std::vector<Request> requests;
+  int marker = 0;
+  world.Barrier();
+  const std::clock_t start = std::clock();
+  if (world.rank() == 0) {
+    if (!messages_first) world.Run(Recv(&marker, 1, 1));
+    for (int i = 0; i < count; ++i) requests.push_back(world.Post(Send(&(words[i] = i), 1, 1, i)));
+    if (messages_first) requests.push_back(world.Post(Send(&marker, 1, 1, count)));
+  } else {
+    if (messages_first) world.Run(Recv(&marker, 1, 0, count));
+    for (int i = count; i-- > 0;) requests.push_back(world.Post(Recv(&words[i], 1, source, i)));
+    if (!messages_first) world.Run(Send(&marker, 1, 0));
+  }
+  for (Request& request : requests) request.Wait();
+  for (int i = 0; i < count; ++i) EXPECT_EQ(words[i], i);
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+}
+
+// A search would take 256 times as long for 16 times as many.
+TEST_P(Ucx, MatchingIsLinear) {
+  EXPECT_TRUE(RunUcx(2, [](const Group& world) {
+    for (const int source : {0, int{PLAIT_ANY_SOURCE}}) {
+      for (const bool messages_first : {false, true}) {
+        double few = 0;
+        for (int i = 0; i < 16; ++i) few += SecondsToMatch(world, 2500, source, messages_first);
+        const double many = SecondsToMatch(world, 16 * 2500, source, messages_first);
+        if (world.rank() == 1) EXPECT_LT(many, 8 * few) << source << " " << messages_first;
+      }
+    }
+  }));
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, Ucx, ::testing::Values("", "self,sm", "tcp"));
 
 // Rank 2 dies at each step of its first message to rank 0, before rank 1 has talked to that rank.
@@ -257,6 +335,29 @@ TEST(UcxWorkers, UsersThresholdDoesNotBreakIntroductions) {
     setenv("UCX_RNDV_THRESH", "0", 1);
     config.backend = "ucx";
     EXPECT_TRUE(PassesAround(Group::Create(config), 100));
+  }));
+}
+
+TEST(UcxWorkers, PacketsSurviveBeingSplit) {
+  EXPECT_TRUE(RunRanks(3, [](GroupConfig config) {
+    setenv("UCX_TLS", "tcp", 1);
+    setenv("UCX_TCP_TX_SEG_SIZE", "1K", 1);
+    config.backend = "ucx";
+    const Group world = Group::Create(config);
+    for (const uint64_t bytes : {uint64_t{900}, uint64_t{5000}, 4 * kMiB}) {
+      EXPECT_TRUE(PassesAround(world, bytes));
+    }
+    EXPECT_TRUE(conformance::Works(world, {.kind = PLAIT_ALLTOALL, .count = 100000}));
+  }));
+}
+
+// UCX starts its thread with its first worker.
+TEST(UcxWorkers, RunningOutOfThreadsIsAnError) {
+  EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
+    config.backend = "ucx";
+    const Group world = Group::Create(config);
+    threads_are_refused = true;
+    EXPECT_TRUE(FailsWith([&] { world.Barrier(); }, PLAIT_ERROR_LIMIT, {"ulimit -u"}));
   }));
 }
 

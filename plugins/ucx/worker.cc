@@ -1,6 +1,7 @@
 #include "plugins/ucx/worker.h"
 
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -15,9 +16,25 @@ namespace {
 // Cutting an endpoint takes a few.
 constexpr int kMostPolls = 1000;
 
-// UCX's thread runs while there is a worker.
-std::mutex workers_mutex;
-int live_workers = 0;
+// What the workers of a process share. It outlasts groups that are closed at exit.
+struct Workers {
+  std::mutex mutex;
+  int count = 0;  // UCX's thread runs while there is one.
+  // UCX opens sockets while it destroys a worker, and ends the process if it cannot. These make
+  // room for that, even if other threads take a few.
+  std::array<plugin::File, 8> reserve;
+
+  void Restock() {
+    for (plugin::File& file : reserve) {
+      if (count != 0 && !file) file = plugin::File(eventfd(0, EFD_CLOEXEC));
+    }
+  }
+};
+
+Workers& AllWorkers() {
+  static auto* const workers = new Workers;
+  return *workers;
+}
 
 ucp_datatype_t MakeDatatype(ucp_generic_dt_ops_t operations) {
   operations.start_pack = [](void*, const void* self, size_t) { return const_cast<void*>(self); };
@@ -70,13 +87,15 @@ Worker::Worker(ucp_context_h context, const plugin::File& epoll, const Handler& 
     : handler_(handler), epoll_(epoll.get()) {
   const Hush hush;
   {
-    const std::lock_guard lock(workers_mutex);
-    if (live_workers == 0) RequireThread();
+    Workers& all = AllWorkers();
+    const std::lock_guard lock(all.mutex);
+    if (all.count == 0) RequireThread();
     descriptors_ = RequireRoom();
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     Check(lib.ucp_worker_create(context, &params, &handle_), "make a worker");
-    ++live_workers;
+    ++all.count;
+    all.Restock();
   }
   try {
     Start();
@@ -116,9 +135,12 @@ void Worker::Stop() {
   if (open_inbox_ != nullptr) lib.ucp_request_cancel(handle_, open_inbox_->request);
   for (const Inbox& inbox : inboxes_) lib.ucp_request_free(inbox.request);
   epoll_ctl(epoll_, EPOLL_CTL_DEL, events_, nullptr);
-  const std::lock_guard lock(workers_mutex);
+  Workers& all = AllWorkers();
+  const std::lock_guard lock(all.mutex);
+  all.reserve = {};
   lib.ucp_worker_destroy(handle_);
-  --live_workers;
+  --all.count;
+  all.Restock();
 }
 
 bool Worker::Progress() {

@@ -14,6 +14,33 @@ plait_cc_binary(
     ],
 )
 
+plait_cc_binary(
+    name = "all_pairs",
+    testonly = True,
+    srcs = ["all_pairs.cc"],
+    deps = [
+        "//core:plait",
+        "//third_party:gflags",
+    ],
+)
+
+[hosts_test(
+    name = name,
+    data = [
+        ":all_pairs",
+        "@plait_ucx_1_22//:prefix",
+    ],
+    tags = tags,
+) for name, tags in [
+    ("limits_test", []),
+    ("networks_test", []),
+    # For tools/release_check.
+    (
+        "scale_test",
+        ["manual"],
+    ),
+]]
+
 hosts_test(name = "choice_test")
 
 hosts_test(name = "cut_test")
