@@ -33,6 +33,8 @@ plait_cc_library(
     name = "wire",
     srcs = ["wire.cc"],
     hdrs = [
+        "signer.h",
+        "siphash.h",
         "wire.h",
         ":headers",
     ],
@@ -49,6 +51,20 @@ plait_api_test(
     name = "agent_test",
     size = "medium",
     deps = ["//testing/rpc"],
+)
+
+plait_api_test(
+    name = "out_of_memory_test",
+    deps = ["//testing/rpc"],
+)
+
+plait_api_test(
+    name = "signer_test",
+    deps = [
+        "//testing/plugins:wrapper",
+        "//testing/rpc",
+        "//third_party:sodium",
+    ],
 )
 
 plait_cc_binary(

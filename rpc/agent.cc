@@ -19,7 +19,13 @@ constexpr size_t kLongestName = 127;
 struct Introduction {
   uint64_t wire_version = detail::kWireVersion;
   char name[kLongestName + 1] = {};
+  detail::Bits128 signature{};
 };
+
+detail::Bits128 SignatureOf(const Introduction& introduction, const Group& group, size_t rank) {
+  return detail::SignForAll(group.Key(), static_cast<int32_t>(rank),
+                            {introduction.name, sizeof(introduction.name)});
+}
 
 std::vector<std::string> ExchangeNames(const Group& group, const std::string& name) {
   std::vector<Introduction> all(group.size());
@@ -27,6 +33,7 @@ std::vector<std::string> ExchangeNames(const Group& group, const std::string& na
   if (name.size() <= kLongestName && name.find('\0') == std::string::npos) {
     name.copy(own.name, kLongestName);
   }
+  own.signature = SignatureOf(own, group, group.rank());
   group.Run(Op(PLAIT_ALLGATHER).Buffers(&own, all.data(), sizeof(own), PLAIT_BYTE));
   std::vector<std::string> names;
   std::map<std::string, size_t> ranks;
@@ -35,6 +42,9 @@ std::vector<std::string> ExchangeNames(const Group& group, const std::string& na
     const std::string& given = names.emplace_back(each.name, strnlen(each.name, kLongestName));
     if (each.wire_version != detail::kWireVersion) {
       throw Error(PLAIT_ERROR_MISMATCH, rank + " has another version of Plait's RPC");
+    }
+    if (!detail::AreEqual(each.signature, SignatureOf(each, group, names.size() - 1))) {
+      throw Error(PLAIT_ERROR_SYSTEM, "the name of " + rank + " does not bear its signature");
     }
     if (given.empty()) throw Error(PLAIT_ERROR_INVALID, rank + " needs a name of 1 to 127 bytes");
     if (const auto [first, is_new] = ranks.emplace(given, names.size() - 1); !is_new) {

@@ -1,5 +1,6 @@
 // What the conformance suite's sections on RPC leave out, since no backend affects it.
 #include <malloc.h>
+#include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
@@ -50,6 +51,22 @@ TEST(Agent, RefusesBadNamesOnEveryWorker) {
     EXPECT_TRUE(FailsWith([&] { start(std::string(126 + config.rank, 'a')); }, PLAIT_ERROR_INVALID,
                           {"rank 2 needs a name"}));
   }));
+}
+
+TEST(Agent, SuspensionCountsTowardNoTimeout) {
+  const pid_t job = Fork([] {
+    TestWorker worker(Group::Create({.rendezvous = "file://" + FreshPath(), .rank = 0, .size = 1}));
+    const Future call = worker->Call(0, "hold", {}, 1s);
+    EXPECT_TRUE(Eventually([&] { return worker.held() == 1; }));
+    raise(SIGSTOP);
+    EXPECT_FALSE(call.done());
+    worker.TakeHeld().at(0).second.Send(Message{"in time"});
+    EXPECT_EQ(call.Wait().bytes, "in time");
+  });
+  ASSERT_EQ(waitpid(job, nullptr, WUNTRACED), job);
+  std::this_thread::sleep_for(1200ms);
+  kill(job, SIGCONT);
+  EXPECT_EQ(Reap(job), 0);
 }
 
 TEST(Agent, RefusesBadCallsAndGoesOn) {

@@ -21,6 +21,8 @@ Failure Failure::Of(const std::exception_ptr& error) {
     return {remote.status(), remote.kind(), remote.what()};
   } catch (const Error& known) {
     return {known.status(), "", known.what()};
+  } catch (const std::bad_alloc&) {
+    return {PLAIT_ERROR_LIMIT, "", "out of memory"};
   } catch (const std::exception& other) {
     return {PLAIT_ERROR_SYSTEM, "", other.what()};
   } catch (...) {
@@ -83,14 +85,22 @@ bool Calls::Admit(const std::shared_ptr<Call>& call) {
     return false;
   }
   call->id = ++next_id_;
-  unanswered_.emplace(call->id, call);
-  if (call->is_limited) {
-    Window& window = windows_[{call->peer, call->depth}];
-    ++window.calls;
-    window.bytes += call->bytes;
+  try {
+    unanswered_.emplace(call->id, call);
+    if (call->deadline != kNever) deadlines_.emplace(call->deadline, call->id);
+    if (call->is_limited) {
+      Window& window = windows_[{call->peer, call->depth}];
+      ++window.calls;
+      window.bytes += call->bytes;
+    }
+  } catch (const std::bad_alloc&) {
+    unanswered_.erase(call->id);
+    deadlines_.erase({call->deadline, call->id});
+    lock.unlock();
+    Finish(*call, {}, Failure::Of(std::current_exception()), true);
+    return false;
   }
   if (call->deadline == kNever) return true;
-  deadlines_.emplace(call->deadline, call->id);
   lock.unlock();
   scheduler_.ExpireAt(call->deadline);
   return true;

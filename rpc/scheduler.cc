@@ -81,7 +81,7 @@ void Scheduler::Rebalance() {
       if (threads_.size() == kMostThreads) return;
       threads_.emplace_back(
           [this] { hooks_.around_thread ? hooks_.around_thread([this] { Serve(); }) : Serve(); });
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {
       return;  // The work waits for a thread that there is, or for its timeout.
     }
   }

@@ -14,13 +14,10 @@
 #include <thread>
 #include <vector>
 
+#include "rpc/clock.h"
 #include "rpc/transport.h"
 
 namespace plait::rpc::detail {
-
-using Clock = std::chrono::steady_clock;
-using Time = Clock::time_point;
-constexpr Time kNever = Time::max();
 
 // Each has its own threads, so the program's code cannot hold up the agent's.
 enum class Lane : uint8_t { kFunctions, kContinuations, kSystem };

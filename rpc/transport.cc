@@ -1,5 +1,6 @@
 #include "rpc/transport.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -11,12 +12,32 @@ constexpr uint32_t kBellTag = UINT32_MAX;
 constexpr uint32_t kBlobTags = uint32_t{1} << 31;
 // One stays posted while the other is being read.
 constexpr int kListeners = 2;
+constexpr int kMostRingAttempts = 4;
+// How late a wake-up can be while there is no memory to post it.
+constexpr uint64_t kLongestNapMs = 5000;
 
 Op Moving(plait_kind kind, void* data, uint64_t bytes, int32_t peer, uint32_t tag) {
   Op op = Op(kind).Peer(peer).Tag(tag);
   op.timeout_ms = PLAIT_NO_TIMEOUT;
   return op.Buffers(kind == PLAIT_SEND ? data : nullptr, kind == PLAIT_RECV ? data : nullptr, bytes,
                     PLAIT_BYTE);
+}
+
+// If it fails or throws, it has posted nothing. Group::PostBatch may throw after it has posted.
+plait_status PostAndForget(const Group& group, std::span<const Op> ops) {
+  if (ops.size() == 1) {
+    plait_request* request = nullptr;
+    const plait_status status = plait_group_post(group.get(), ops.data(), &request);
+    if (status == PLAIT_OK) plait_request_destroy(request);
+    return status;
+  }
+  std::vector<const plait_op*> pointers(ops.size());
+  std::ranges::transform(ops, pointers.begin(), [](const Op& op) { return &op; });
+  std::vector<plait_request*> requests(ops.size());
+  const plait_status status =
+      plait_group_post_batch(group.get(), pointers.data(), ops.size(), requests.data());
+  if (status == PLAIT_OK) std::ranges::for_each(requests, plait_request_destroy);
+  return status;
 }
 
 }  // namespace
@@ -35,10 +56,29 @@ struct Transport::Transfer {
   size_t pending = 0;
   uint64_t received = 0;
   std::optional<Error> failure{};
+  Transfer* next = nullptr;  // In a queue.
 };
 
+Transport::Queue::~Queue() {
+  while (Pop()) {
+  }
+}
+
+void Transport::Queue::Push(std::unique_ptr<Transfer> transfer) {
+  transfer->next = nullptr;
+  Transfer*& link = first_ != nullptr ? last_->next : first_;
+  last_ = link = transfer.release();
+}
+
+std::unique_ptr<Transport::Transfer> Transport::Queue::Pop() {
+  return std::unique_ptr<Transfer>(first_ != nullptr ? std::exchange(first_, first_->next)
+                                                     : nullptr);
+}
+
 Transport::Transport(Group group, std::function<void()> notify)
-    : notify_(std::move(notify)), group_(std::move(group)) {}
+    : notify_(std::move(notify)),
+      signer_(group.Key(), group.rank(), group.size()),
+      group_(std::move(group)) {}
 
 // The group goes first, and runs every callback.
 Transport::~Transport() = default;
@@ -74,17 +114,11 @@ void Transport::Post(std::unique_ptr<Transfer> transfer, std::span<Op> ops) {
       if (--self->pending == 0) self->transport.Finish(std::unique_ptr<Transfer>(self));
     };
   }
-  Transfer* const posted = transfer.release();
-  try {
-    if (ops.size() == 1) {
-      std::ignore = group_.Post(ops[0]);
-    } else {
-      std::ignore = group_.PostBatch(ops);
-    }
-  } catch (const Error& refusal) {
-    posted->failure = refusal;
-    Finish(std::unique_ptr<Transfer>(posted));
-  }
+  const plait_status status = PostAndForget(group_, ops);
+  if (status == PLAIT_OK) return void(transfer.release());
+  if (status == PLAIT_ERROR_LIMIT && transfer->role == Transfer::Role::kSending) Check(status);
+  transfer->failure.emplace(status, plait_error_message());
+  Finish(std::move(transfer));
 }
 
 void Transport::Finish(std::unique_ptr<Transfer> transfer) {
@@ -92,7 +126,7 @@ void Transport::Finish(std::unique_ptr<Transfer> transfer) {
   const bool is_queued = !sends || transfer->failure || !transfer->packet.blobs.empty();
   if (is_queued) {
     const std::lock_guard lock(mutex_);
-    finished_.push_back(std::move(transfer));
+    finished_.Push(std::move(transfer));
   }
   if (sends) --unsent_;
   if (is_queued || watches_sends_) notify_();
@@ -106,10 +140,12 @@ void Transport::Send(int32_t peer, Packet packet) {
       std::make_unique<Transfer>(*this, Transfer::Role::kSending, peer, Encode(envelope));
 
   std::vector<Op> ops(1, Op(PLAIT_SEND));
+  signer_.Sign(peer, transfer->envelope);
   if (transfer->envelope.size() > kEnvelopeBytes) {
     std::string& whole = transfer->long_envelope = std::move(transfer->envelope);
     const uint32_t tag = fresh_tag();
     transfer->envelope = Encode(Envelope{tag, true, {whole.size()}});
+    signer_.Sign(peer, transfer->envelope);
     ops.push_back(Moving(PLAIT_SEND, whole.data(), whole.size(), peer, tag));
   }
   ops[0] =
@@ -119,11 +155,27 @@ void Transport::Send(int32_t peer, Packet packet) {
   }
   transfer->packet.blobs = std::move(packet.blobs);
   ++unsent_;
-  Post(std::move(transfer), ops);
+  try {
+    Post(std::move(transfer), ops);
+  } catch (...) {
+    --unsent_;
+    if (watches_sends_) notify_();
+    throw;
+  }
 }
 
 void Transport::Open(int32_t peer, std::string_view bytes, Listener& listener) {
-  Envelope envelope = DecodeEnvelope(bytes);
+  const std::optional<std::string_view> verified = signer_.Verify(peer, bytes);
+  if (!verified) {
+    // A true message may have been lost with it, and no worker should wait for that.
+    const std::string why =
+        "an RPC message in the name of rank " + std::to_string(peer) +
+        " was forged, altered or repeated; check who can reach the backend's ports";
+    listener.Lose(peer, Error(PLAIT_ERROR_SYSTEM, why));
+    plait_group_abort(group_.get(), why.c_str());
+    return;
+  }
+  Envelope envelope = DecodeEnvelope(*verified);
   if (envelope.sizes.empty()) return listener.Deliver(peer, {std::move(envelope.head)});
   auto transfer = std::make_unique<Transfer>(*this, Transfer::Role::kReceiving, peer);
   transfer->is_indirect = envelope.is_indirect;
@@ -138,11 +190,10 @@ void Transport::Open(int32_t peer, std::string_view bytes, Listener& listener) {
 }
 
 void Transport::Process(Listener& listener) {
-  {
-    const std::lock_guard lock(mutex_);
-    finished_.swap(processing_);
-  }
-  for (std::unique_ptr<Transfer>& transfer : processing_) {
+  std::unique_lock lock(mutex_);
+  Queue finished = std::move(finished_);
+  lock.unlock();
+  while (std::unique_ptr<Transfer> transfer = finished.Pop()) {
     const int32_t peer = transfer->peer;
     try {
       if (transfer->failure) listener.Lose(peer, *transfer->failure);
@@ -164,17 +215,17 @@ void Transport::Process(Listener& listener) {
                                 std::string("its message could not be read: ") + error.what()));
     }
   }
-  processing_.clear();
 }
 
 // A receive from oneself is something to wait for that any thread can complete.
 bool Transport::Nap(uint64_t milliseconds) {
   try {
     if (!bell_) bell_ = group_.Post(Moving(PLAIT_RECV, nullptr, 0, group_.rank(), kBellTag));
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     return false;
   }
-  const plait_status status = plait_request_wait_for(bell_->get(), milliseconds, nullptr);
+  const plait_status status =
+      plait_request_wait_for(bell_->get(), std::min(milliseconds, kLongestNapMs), nullptr);
   if (status == PLAIT_OK) {
     bell_.reset();
     has_rung_ = false;
@@ -185,8 +236,10 @@ bool Transport::Nap(uint64_t milliseconds) {
 void Transport::Ring() {
   if (has_rung_.exchange(true)) return;
   const Op op = Moving(PLAIT_SEND, nullptr, 0, group_.rank(), kBellTag);
-  plait_request* request = nullptr;
-  if (plait_group_post(group_.get(), &op, &request) == PLAIT_OK) plait_request_destroy(request);
+  for (int attempt = 0; attempt < kMostRingAttempts; ++attempt) {
+    if (PostAndForget(group_, {&op, 1}) == PLAIT_OK) return;
+  }
+  has_rung_ = false;
 }
 
 }  // namespace plait::rpc::detail

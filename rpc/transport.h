@@ -9,8 +9,9 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <vector>
+#include <utility>
 
+#include "rpc/signer.h"
 #include "rpc/wire.h"
 
 namespace plait::rpc::detail {
@@ -36,6 +37,7 @@ class Transport {
 
   const Group& group() const { return group_; }
   void Start();
+  // Throws if there is no memory to, and then the peer hears nothing.
   void Send(int32_t peer, Packet packet);
   // From now on, the end of each send notifies too.
   void WatchSends() { watches_sends_ = true; }
@@ -43,12 +45,29 @@ class Transport {
 
   // One thread at a time calls these two.
   void Process(Listener& listener);
-  // Drives the group until Ring. Returns false at once if the group has failed.
+  // Drives the group until Ring, or for a few seconds. Returns false at once if the group has
+  // failed.
   bool Nap(uint64_t milliseconds);
   void Ring();
 
  private:
   struct Transfer;
+  // Transfers, linked through themselves, since a callback must not fail for lack of memory.
+  class Queue {
+   public:
+    Queue() = default;
+    Queue(Queue&& other) noexcept
+        : first_(std::exchange(other.first_, nullptr)), last_(other.last_) {}
+    ~Queue();
+
+    void Push(std::unique_ptr<Transfer> transfer);
+    // Null if it is empty.
+    std::unique_ptr<Transfer> Pop();
+
+   private:
+    Transfer* first_ = nullptr;
+    Transfer* last_ = nullptr;
+  };
 
   void Post(std::unique_ptr<Transfer> transfer, std::span<Op> ops);
   void Listen(std::unique_ptr<Transfer> transfer);
@@ -61,9 +80,9 @@ class Transport {
   std::atomic<bool> watches_sends_ = false;
   std::atomic<bool> has_rung_ = false;
   std::optional<Request> bell_;
+  Signer signer_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Transfer>> finished_;
-  std::vector<std::unique_ptr<Transfer>> processing_;
+  Queue finished_;  // Guarded by mutex_.
   Group group_;
 };
 

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <map>
 
+#include "rpc/signer.h"
+
 namespace plait::rpc::detail {
 namespace {
 
@@ -195,7 +197,8 @@ Frame Decode(Packet packet, int32_t workers) {
 
 std::string Encode(const Envelope& envelope) {
   Writer writer;
-  writer.bytes.reserve(sizeof(uint64_t) * (3 + envelope.sizes.size()) + envelope.head.size());
+  writer.bytes.reserve(sizeof(uint64_t) * (3 + envelope.sizes.size()) + envelope.head.size() +
+                       kSignatureBytes);
   writer.Number(envelope.tag);
   writer.Number(envelope.is_indirect ? 1 : 0);
   writer.Numbers(envelope.sizes);

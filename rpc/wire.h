@@ -2,7 +2,8 @@
 //
 // A frame becomes a packet: a head with its fields and small tensors, and a blob for each large
 // tensor. An envelope carries the head and announces the blobs, which follow under a tag of their
-// own. Numbers have 64 bits, in the host's order.
+// own. Numbers have 64 bits, in the host's order. Envelopes are signed (signer.h). Blobs are not,
+// since nothing parses them.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@
 
 namespace plait::rpc::detail {
 
-constexpr uint64_t kWireVersion = 2;
+constexpr uint64_t kWireVersion = 3;
 constexpr uint64_t kEnvelopeBytes = 16 << 10;
 constexpr uint64_t kMaxHeadBytes = uint64_t{1} << 31;
 constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 40;

@@ -17,7 +17,7 @@ thread_local bool is_processing = false;
 Time DeadlineAfter(std::chrono::milliseconds timeout) {
   if (timeout.count() < 0) throw Error(PLAIT_ERROR_INVALID, "a timeout is negative; 0 means none");
   return timeout.count() == 0 || timeout > std::chrono::years(100) ? kNever
-                                                                   : Clock::now() + timeout;
+                                                                   : Time(Deadline(timeout));
 }
 
 Worker::Worker(std::vector<std::string> all_names, Group group, Options chosen)

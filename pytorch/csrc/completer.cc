@@ -40,9 +40,8 @@ bool Completer::IsCaller() { return is_completer || python_is_ending; }
 
 void Completer::StopAll() {
   python_is_ending = true;
-  const auto deadline = std::chrono::steady_clock::now() + kStopPatience;
-  while (completers_process == getpid() && completers_at_work != 0 &&
-         std::chrono::steady_clock::now() < deadline) {
+  const auto deadline = Deadline(kStopPatience);
+  while (completers_process == getpid() && completers_at_work != 0 && Deadline() < deadline) {
     std::this_thread::sleep_for(1ms);
   }
 }

@@ -258,9 +258,9 @@ bool Operation::AwaitCompletion(std::chrono::milliseconds patience) {
 
 void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
   if (timeout) {
-    const auto deadline = std::chrono::steady_clock::now() + *timeout;
+    const auto deadline = Deadline(*timeout);
     for (; !AwaitCompletion(std::min(*timeout, kSignalPause)); CheckSignals()) {
-      if (std::chrono::steady_clock::now() < deadline) continue;
+      if (Deadline() < deadline) continue;
       std::rethrow_exception(DistributedError(
           PLAIT_ERROR_TIMEOUT,
           c10::str("the wait gave up after ", timeout->count(), " ms; the operation goes on")));

@@ -41,11 +41,12 @@ plait_status GetNow(c10d::Store& store, const char* key, plait_sink sink, void* 
 // PyTorch's wait would keep every other thread from the store.
 plait_status Poll(c10d::Store& store, const char* key, uint64_t timeout_ms) {
   using namespace std::chrono;
-  const auto start = steady_clock::now();
+  const nanoseconds start = Deadline();
+  const nanoseconds end(plait_deadline_ns(timeout_ms));
   while (!store.check({key})) {
-    const auto waited = steady_clock::now() - start;
-    if (static_cast<uint64_t>(waited / 1ms) >= timeout_ms) return PLAIT_ERROR_TIMEOUT;
-    std::this_thread::sleep_for(std::clamp<nanoseconds>(waited / 8, 200us, 200ms));
+    const nanoseconds now = Deadline();
+    if (now >= end) return PLAIT_ERROR_TIMEOUT;
+    std::this_thread::sleep_for(std::clamp<nanoseconds>((now - start) / 8, 200us, 200ms));
   }
   return PLAIT_OK;
 }

@@ -7,6 +7,7 @@ import time
 import unittest
 import weakref
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -32,6 +33,24 @@ class Works(RanksTest):
         while not work.is_completed():
             time.sleep(0)
         self.same(tensor, torch.full((3, 2), 2.0))
+
+    @on_ranks(2)
+    def test_suspension_counts_toward_no_wait(self, rank):
+        if rank == 0:
+            self.store.set("pid", str(os.getpid()))
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            signal.signal(signal.SIGUSR1, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            work.wait(timedelta(seconds=1.5))
+            return
+        pid = int(self.store.get("pid"))
+        while ") T " not in Path(f"/proc/{pid}/stat").read_text():
+            time.sleep(0.001)
+        time.sleep(1.6)
+        os.kill(pid, signal.SIGCONT)
+        # Long enough for the wait to look at its deadline.
+        time.sleep(0.3)
+        dist.all_reduce(torch.ones(1))
 
     @on_ranks(3)
     def test_any_source(self, rank):

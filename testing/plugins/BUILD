@@ -8,7 +8,10 @@ plait_cc_library(
     srcs = ["//plugins/example:example.c"],
     hdrs = ["wrapper.h"],
     local_defines = ["plait_plugin_entry=example_plugin_entry"],
-    visibility = ["//testing/devices:__pkg__"],
+    visibility = [
+        "//rpc:__pkg__",
+        "//testing/devices:__pkg__",
+    ],
     deps = ["//core:plugin_header"],
 )
 
