@@ -25,6 +25,10 @@ PYBIND11_MODULE(_C, module) {
       .def("find_lost",
            torch::wrap_pybind_function_no_gil(+[](Backend& self) { return self.FindLost(); }))
       .def_property_readonly("plugin", &Backend::plugin)
+      .def("key", torch::wrap_pybind_function(+[](const Backend& self) {
+             const auto key = self.group()->Key();
+             return py::bytes(reinterpret_cast<const char*>(key.data()), key.size());
+           }))
       // PyTorch asks this of the ranks that a new group leaves out. They have no part to play.
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
   module.def("shared_tensor", torch::wrap_pybind_function(

@@ -13,6 +13,8 @@ from torch.distributed.algorithms.join import Joinable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from plait._signing import broadcast_signed
+
 _Found = list[tuple[str, Optimizer | LRScheduler]]
 
 
@@ -100,14 +102,14 @@ class _Broadcaster:
         file = io.BytesIO()
         if self.is_root:
             torch.save(value, file)
-        message = [(file.getvalue(), str(self._device))]
-        dist.broadcast_object_list(
-            message, group=self._group, group_src=self._root, device=self._device
+        message = broadcast_signed(
+            f"{self._device} ".encode() + file.getvalue(), self._group, self._root, self._device
         )
         if self.is_root:
             return value
-        data, device = message[0]
-        return torch.load(io.BytesIO(data), {device: str(self._device)}, weights_only=False)
+        device, _, data = message.partition(b" ")
+        places = {device.decode(): str(self._device)}
+        return torch.load(io.BytesIO(data), places, weights_only=False)
 
 
 def _custom_state_dict(optimizer: Optimizer | None) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """Shrinks a process group whose lost ranks are not known."""
 
 import contextlib
+import hashlib
+import json
+import os
 import socket
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from plait._backend import backend_of
 from plait._extension import native
+from plait._signing import broadcast_signed
 
 _successors: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
 _CONNECT_TIMEOUT = timedelta(seconds=10)
@@ -34,6 +39,19 @@ def _listen_beside(host: str, port: int) -> socket.socket:
     raise OSError(f"there is no route to {host}")
 
 
+def _share_loopback(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether all ranks are in one network namespace of one machine."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        place = f"{boot} {socket.gethostname()} {os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        place = socket.gethostname()
+    own = torch.tensor(list(hashlib.sha256(place.encode()).digest()), dtype=torch.uint8).to(device)
+    everyone = [torch.empty_like(own) for _ in range(group.size())]
+    dist.all_gather(everyone, own, group)
+    return all(torch.equal(each.cpu(), own.cpu()) for each in everyone)
+
+
 def _move_store(store: Any, group: dist.ProcessGroup, device: torch.device) -> Store | None:
     """A TCP store's host may be lost, or silent. So the new rank 0 serves a new store.
 
@@ -44,9 +62,10 @@ def _move_store(store: Any, group: dist.ProcessGroup, device: torch.device) -> S
     if not isinstance(store, TCPStore):
         return None
     moved, timeout = None, store.timeout  # type: ignore[attr-defined]
+    network = "127.0.0.1" if _share_loopback(group, device) else store.host
     if group.rank() == 0:
         with contextlib.suppress(OSError, dist.DistError):
-            listener = _listen_beside(store.host, store.port)
+            listener = _listen_beside(network, store.port)
             host, port, *_ = listener.getsockname()
             moved = TCPStore(
                 host,
@@ -56,11 +75,11 @@ def _move_store(store: Any, group: dist.ProcessGroup, device: torch.device) -> S
                 wait_for_workers=False,
                 master_listen_fd=listener.detach(),
             )
-    address = [(moved.host, moved.port) if moved else None]
-    dist.broadcast_object_list(address, group=group, group_src=0, device=device)
-    if address[0] and not moved:
+    text = json.dumps([moved.host, moved.port] if moved else [])
+    address = json.loads(broadcast_signed(text.encode(), group, 0, device))
+    if address and not moved:
         with contextlib.suppress(dist.DistError):
-            moved = TCPStore(*address[0], timeout=_CONNECT_TIMEOUT)
+            moved = TCPStore(address[0], address[1], timeout=_CONNECT_TIMEOUT)
             moved.set_timeout(timeout)
     return moved
 

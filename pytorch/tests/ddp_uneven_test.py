@@ -3,16 +3,26 @@
 import gc
 import os
 import signal
+import socket
 import threading
 import unittest
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ranks import RanksTest, fork_ranks, import_before_forking, on_ranks, reserved_port
+from ranks import (
+    RanksTest,
+    fork_ranks,
+    import_before_forking,
+    listening_addresses,
+    on_ranks,
+    reserved_port,
+)
 from torch import nn
 from torch.optim import lr_scheduler
 
+from plait._optimizers import _Broadcaster
 from plait.ddp import DistributedDataParallel as DDP
 
 
@@ -264,6 +274,39 @@ class Uneven(RanksTest):
 
         with reserved_port() as port:
             self.assertEqual(fork_ranks(3, body), [-signal.SIGKILL, 0, 0])
+
+    def test_on_one_host_the_new_store_is_on_loopback(self):
+        def body(rank):
+            store = dist.TCPStore("127.0.0.2", port, None, rank == 0, timedelta(seconds=20))
+            dist.init_process_group("plait", store=store, rank=rank, world_size=3)
+            # The old store's address stands for one on the network, whose route must not be taken.
+            with mock.patch.object(socket, "getaddrinfo", wraps=socket.getaddrinfo) as look_up:
+                self.recover_from(rank == 0, make()[0])
+            self.assertNotIn("127.0.0.2", [call.args[0] for call in look_up.call_args_list])
+            moved = dist.distributed_c10d._get_default_store()
+            self.assertEqual(moved.host, "127.0.0.1")
+            self.assertEqual(listening_addresses(), {"127.0.0.1"})
+            dist.barrier()
+
+        with reserved_port() as port:
+            self.assertEqual(fork_ranks(3, body), [-signal.SIGKILL, 0, 0])
+
+    @on_ranks(2)
+    def test_an_altered_broadcast_is_not_unpickled(self, rank):
+        def alter(tensor, **arguments):
+            broadcast(tensor, **arguments)
+            if rank == 1 and tensor.dtype == torch.uint8:
+                tensor[-1] ^= 1
+
+        broadcast = dist.broadcast
+        share = _Broadcaster(dist.group.WORLD, 0, torch.device("cpu"))
+        self.assertEqual(share({"rank": rank}), {"rank": 0})
+        with mock.patch.object(dist, "broadcast", alter), mock.patch.object(torch, "load") as load:
+            if rank == 0:
+                share("state")
+            else:
+                self.assertRaisesRegex(dist.DistBackendError, "forged or altered", share, None)
+        load.assert_not_called()
 
     @on_ranks(4, killed=[2])
     def test_a_subgroup_recovers_with_its_global_ranks(self, rank):

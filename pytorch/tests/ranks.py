@@ -40,6 +40,20 @@ def reserved_port():
         yield holder.getsockname()[1]
 
 
+def listening_addresses():
+    """Of this process's TCP listeners."""
+    addresses = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                continue
+            with socket.socket(fileno=os.dup(int(name))) as each:
+                listens = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and each.family != socket.AF_UNIX:
+                    addresses.add(each.getsockname()[0])
+    return addresses
+
+
 def is_shared(address):
     mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     shared = [each[0].split("-") for each in mappings if each[1] == "rw-s"]

@@ -9,7 +9,7 @@ import unittest
 
 import torch
 import torch.distributed as dist
-from ranks import fork_ranks, reserved_port
+from ranks import fork_ranks, listening_addresses, reserved_port
 from torch import nn
 from workers import WorkersTest, on_workers
 
@@ -331,6 +331,22 @@ class BesideAGroup(WorkersTest):
                     step()
                 for step in parts[1 - first_out][1:]:
                     step()
+
+            self.run_both(2, body)
+
+    def test_workers_of_one_host_listen_only_on_loopback(self):
+        # Nothing may dial the last name: the launcher says that no other host is involved.
+        launched = {"MASTER_ADDR": "node.invalid", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2"}
+        for variables in ({}, {"MASTER_ADDR": "localhost"}, launched):
+
+            def body(rank, variables=variables):
+                os.environ.update(variables)
+                rpc.init_rpc(f"w{rank}", rank=rank, world_size=2)
+                self.assertEqual(listening_addresses(), {"127.0.0.1"})
+                if variables is not launched:
+                    dist.init_process_group("plait", rank=rank, world_size=2)
+                    self.assertEqual(listening_addresses(), {"127.0.0.1"})
+                rpc.shutdown()
 
             self.run_both(2, body)
 
