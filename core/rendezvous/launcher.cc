@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <span>
 
 #include "core/os/ancestry.h"
@@ -159,6 +160,19 @@ Launch Describe(Launch launch, std::span<const Claim> claims) {
   return launch;
 }
 
+// Then Slurm's lists of nodes, which are sorted, need not begin with task 0's.
+bool HasArbitraryLayout() { return Text("SLURM_DISTRIBUTION").starts_with("arbitrary"); }
+
+// A line of the file is "HOSTS[*COUNT] [# COMMENT]".
+std::optional<std::string> FirstInSlurmHostfile() {
+  std::ifstream file(Text("SLURM_HOSTFILE"));
+  for (std::string line; std::getline(file, line);) {
+    const std::string_view hosts = Trim(std::string_view(line).substr(0, line.find_first_of("*#")));
+    if (!hosts.empty()) return std::string(hosts);
+  }
+  return std::nullopt;
+}
+
 // Below the range from which Linux picks ports for connections.
 uint16_t PortFor(std::string_view job) { return 20000 + Hash(job) % 9000; }
 
@@ -243,6 +257,7 @@ std::optional<std::string> MasterHost() {
   // Under mpirun the step is that of its daemons, which leaves out its own host.
   const bool by_mpirun = Environment("OMPI_COMM_WORLD_RANK") || Environment("MPI_LOCALNRANKS");
   std::optional<std::string> list = by_mpirun ? std::nullopt : Environment("SLURM_STEP_NODELIST");
+  if (list && HasArbitraryLayout()) list = FirstInSlurmHostfile().value_or(*list);
   if (!list) list = Environment("SLURM_JOB_NODELIST");
   if (!list) return std::nullopt;
   return FirstSlurmHost(*list);
@@ -255,6 +270,11 @@ HostPort StoreFromEnvironment(const Launch& launch) {
   if (!host) {
     Fail(PLAIT_ERROR_INVALID, "MASTER_ADDR is not set; set it to the host of rank 0, which is ",
          "127.0.0.1 if all ranks are on this one");
+  }
+  if (launch.place.rank == 0 && launch.hosts == HostCount::kSeveral && HasArbitraryLayout() &&
+      !Environment("MASTER_ADDR") && Environment("SLURMD_NODENAME").value_or(*host) != *host) {
+    Fail(PLAIT_ERROR_INVALID, "with --distribution=arbitrary the other ranks cannot tell where ",
+         "rank 0 is; set MASTER_ADDR=", Text("SLURMD_NODENAME"));
   }
   return {*host, PortFromEnvironment(launch)};
 }

@@ -1,6 +1,7 @@
 #include "core/rendezvous/launcher.h"
 
 #include <cstdlib>
+#include <fstream>
 #include <map>
 
 #include "testing/harness/errors.h"
@@ -98,6 +99,18 @@ TEST(Launcher, FindsSlurmsFirstHost) {
                                     {"SLURM_STEP_NODELIST", list}});
     EXPECT_TRUE(place.starts_with("5/8 at " + host + ":")) << place;
   }
+}
+
+TEST(Launcher, FindsRankZeroInSlurmsArbitraryLayout) {
+  const Variables arbitrary = Slurm("0", "3") + Variables{{"SLURM_DISTRIBUTION", "arbitrary"},
+                                                          {"SLURM_STEP_NODELIST", "n[1-2]"},
+                                                          {"SLURM_STEP_TASKS_PER_NODE", "1,2"},
+                                                          {"SLURMD_NODENAME", "n2"}};
+  const std::string hostfile = ::testing::TempDir() + "hostfile";
+  std::ofstream(hostfile) << "# The order of tasks.\n\nn2*2\nn1\n";
+  EXPECT_TRUE(Read(arbitrary + Variables{{"SLURM_HOSTFILE", hostfile}}).starts_with("0/3 at n2:"));
+  EXPECT_TRUE(Read(arbitrary + Variables{{"SLURMD_NODENAME", "n1"}}).starts_with("0/3 at n1:"));
+  EXPECT_TRUE(FailsWith([&] { Read(arbitrary); }, PLAIT_ERROR_INVALID, {"set MASTER_ADDR=n2"}));
 }
 
 TEST(Launcher, TellsASlurmStepFromItsBatchScript) {
