@@ -17,13 +17,21 @@
 namespace plait::core {
 namespace {
 
+// Returns a mapped range's pages, even where a peer still maps them. False if the system cannot.
+bool PunchHole(int file, void* start, uint64_t offset, uint64_t bytes) {
+  return fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                   static_cast<off_t>(bytes)) == 0 ||
+         madvise(start, bytes, MADV_REMOVE) == 0;
+}
+
 class Heap {
  public:
   static Heap& Get() {
     static Heap* const heap = [] {
+      auto* const made = new Heap;
       pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
                      [] { Get().StartAfresh(); });
-      return new Heap;
+      return made;
     }();
     return *heap;
   }
@@ -54,9 +62,21 @@ class Heap {
       start =
           mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_, static_cast<off_t>(end_));
     }
+    // Where no hole can be punched, as on gVisor, the file would keep the pages for good. The
+    // allocation is then a mapping of its own, which peers cannot map, and so shm stages it.
+    const bool in_file = start == MAP_FAILED || PunchHole(file_, start, end_, page);
+    if (!in_file) {
+      munmap(start, bytes);
+      start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    }
     if (start == MAP_FAILED) FailWithErrno("cannot allocate ", requested, " shared bytes");
-    ranges_[reinterpret_cast<uintptr_t>(start)] = {.offset = end_, .bytes = bytes};
-    end_ += bytes;
+    try {
+      ranges_[reinterpret_cast<uintptr_t>(start)] = {end_, bytes, in_file};
+    } catch (...) {
+      munmap(start, bytes);
+      throw;
+    }
+    if (in_file) end_ += bytes;
     used_.store(true, std::memory_order_relaxed);
     return start;
   }
@@ -69,11 +89,8 @@ class Heap {
            " did not come from plait_alloc, or is already freed");
     }
     const Range& range = node.mapped();
+    if (range.in_file) PunchHole(file_, memory, range.offset, range.bytes);
     munmap(memory, range.bytes);
-    if (range.inherited) return;
-    // Returns the pages even where a peer still maps them.
-    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(range.offset),
-              static_cast<off_t>(range.bytes));
   }
 
   bool Locate(const void* memory, uint64_t bytes, plait_heap_range& found) {
@@ -83,7 +100,7 @@ class Heap {
     const auto after = ranges_.upper_bound(address);
     if (after == ranges_.begin()) return false;
     const auto& [start, range] = *std::prev(after);
-    if (range.inherited || address + bytes > start + range.bytes) return false;
+    if (!range.in_file || address + bytes > start + range.bytes) return false;
     found.start = static_cast<const char*>(memory) - (address - start);
     found.offset = range.offset;
     found.bytes = range.bytes;
@@ -94,7 +111,7 @@ class Heap {
   struct Range {
     uint64_t offset;
     uint64_t bytes;
-    bool inherited = false;  // From before a fork: the parent's file, and the parent's to release.
+    bool in_file;  // False too after a fork: the file is the parent's, and the parent's to release.
   };
 
   int File() {
@@ -106,7 +123,7 @@ class Heap {
     if (file_ >= 0) close(file_);
     file_ = -1;
     end_ = 0;
-    for (auto& [start, range] : ranges_) range.inherited = true;
+    for (auto& [start, range] : ranges_) range.in_file = false;
     mutex_.unlock();
   }
 
