@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -31,21 +32,37 @@ typedef struct {
 /* A send, a receive, or a message that no receive has claimed yet. */
 typedef struct Message {
   struct Message* next;
+  struct Message* previous;
   Header header;
   const plait_task* task; /* Null while it is unclaimed. */
   char* early_copy;       /* Null if it is read straight into its receive's buffer. */
   uint64_t moved;         /* Bytes written or read so far. A send counts its header too. */
   uint64_t number;        /* In the order of posting. */
   int peer;
+  int unmatched; /* It is in a table. */
 } Message;
+
+typedef struct {
+  Message* first;
+  Message* last;
+} Queue;
+
+/* Unmatched messages, hashed by channel and tag, so that matching in any order takes linear time.
+ */
+typedef struct {
+  Queue few; /* The only bucket, until there are many messages. */
+  Queue* buckets;
+  size_t bucket_count;
+  size_t size;
+} Table;
 
 typedef struct {
   int socket;
   int broken;
-  Message* sends;     /* The first is being written. */
-  Message* receives;  /* Posted, and not matched yet. */
-  Message* unclaimed; /* Arrived or arriving, and not matched yet. */
-  Header header;      /* The one being read... */
+  Queue sends;     /* The first is being written. */
+  Table receives;  /* Posted, and not matched yet. */
+  Table unclaimed; /* Arrived or arriving, and not matched yet. */
+  Header header;   /* The one being read... */
   size_t header_read;
   Message* arriving; /* ...and then the message that follows it. */
 } Peer;
@@ -54,29 +71,73 @@ struct plait_transport {
   int size;
   int epoll;
   Peer* peers;
-  Message* from_any; /* Receives from any source, not matched yet. */
+  Table from_any; /* Receives from any source, not matched yet. */
   uint64_t posted;
 };
 
-/* ---- Queues ---------------------------------------------------------------------------------- */
+/* ---- Queues and tables ----------------------------------------------------------------------- */
 
-static void append(Message** queue, Message* message) {
-  while (*queue) queue = &(*queue)->next;
+static void append(Queue* queue, Message* message) {
   message->next = NULL;
-  *queue = message;
+  message->previous = queue->last;
+  *(queue->last ? &queue->last->next : &queue->first) = message;
+  queue->last = message;
 }
 
-/* The link to the oldest message with this channel and tag, or else the null one at the end. */
-static Message** find(Message** queue, const Header* key) {
-  while (*queue && ((*queue)->header.channel != key->channel || (*queue)->header.tag != key->tag)) {
-    queue = &(*queue)->next;
+static Message* detach(Queue* queue, Message* message) {
+  *(message->previous ? &message->previous->next : &queue->first) = message->next;
+  *(message->next ? &message->next->previous : &queue->last) = message->previous;
+  return message;
+}
+
+static Queue* bucket(Table* table, const Header* key) {
+  const uint64_t hash = ((uint64_t)key->channel << 32 | key->tag) * UINT64_C(0x9e3779b97f4a7c15);
+  return table->buckets ? &table->buckets[(hash >> 32) * table->bucket_count >> 32] : &table->few;
+}
+
+/* Empties the table. Messages with one channel and tag keep their order. */
+static Queue take_all(Table* table) {
+  Queue all = table->few;
+  for (size_t i = 0; i < table->bucket_count; ++i) {
+    Queue* each = &table->buckets[i];
+    while (each->first) append(&all, detach(each, each->first));
   }
-  return queue;
+  free(table->buckets);
+  memset(table, 0, sizeof(*table));
+  return all;
 }
 
-static Message* take(Message** link) {
-  Message* message = *link;
-  if (message) *link = message->next;
+/* Without the memory, the table only gets slower. */
+static void grow(Table* table) {
+  const size_t size = table->size;
+  Queue* buckets = (Queue*)calloc(2 * size, sizeof(Queue));
+  if (!buckets) return;
+  Queue all = take_all(table);
+  *table = (Table){.buckets = buckets, .bucket_count = 2 * size, .size = size};
+  while (all.first) {
+    Message* message = detach(&all, all.first);
+    append(bucket(table, &message->header), message);
+  }
+}
+
+static void insert(Table* table, Message* message) {
+  if (++table->size > table->bucket_count + 8) grow(table);
+  append(bucket(table, &message->header), message);
+  message->unmatched = 1;
+}
+
+static Message* take(Table* table, Message* message) {
+  --table->size;
+  message->unmatched = 0;
+  return detach(bucket(table, &message->header), message);
+}
+
+/* The oldest message with this channel and tag, or null. */
+static Message* find(Table* table, const Header* key) {
+  Message* message = bucket(table, key)->first;
+  while (message && (message->header.channel != key->channel || message->header.tag != key->tag)) {
+    message = message->next;
+  }
   return message;
 }
 
@@ -92,7 +153,7 @@ static void end(Message* message, plait_status status) {
   const plait_task* task = message->task;
   plait_outcome outcome = {.struct_size = sizeof(outcome), .status = status};
   outcome.bytes = message->header.bytes; /* The core reports one that was too long. */
-  outcome.message = "the connection is closed";
+  outcome.message = status == PLAIT_ERROR_ABORTED ? "cancelled" : "the connection is closed";
   outcome.peer = message->peer;
   if (message->early_copy) {
     const uint64_t bytes = task ? smaller(capacity(task), outcome.bytes) : 0;
@@ -102,19 +163,22 @@ static void end(Message* message, plait_status status) {
   if (task) host->complete(task, &outcome);
 }
 
-static void fail_all(Message** queue) {
-  while (*queue) end(take(queue), PLAIT_ERROR_PEER_LOST);
+static void fail_queue(Queue* queue) {
+  while (queue->first) end(detach(queue, queue->first), PLAIT_ERROR_PEER_LOST);
+}
+
+static void fail_table(Table* table) {
+  Queue all = take_all(table);
+  fail_queue(&all);
 }
 
 /* Messages that arrived whole can still be received. */
 static void break_off(Peer* peer) {
   peer->broken = 1;
-  fail_all(&peer->sends);
-  fail_all(&peer->receives);
+  fail_queue(&peer->sends);
+  fail_table(&peer->receives);
   if (peer->arriving) {
-    Message** link = &peer->unclaimed;
-    while (*link && *link != peer->arriving) link = &(*link)->next;
-    if (*link) *link = NULL;
+    if (peer->arriving->unmatched) take(&peer->unclaimed, peer->arriving);
     end(peer->arriving, PLAIT_ERROR_PEER_LOST);
     peer->arriving = NULL;
   }
@@ -125,7 +189,7 @@ static void break_off(Peer* peer) {
 /* Each makes one system call, and returns 1 if bytes moved, 0 if none can, or -1 on failure. */
 
 static int write_some(Peer* peer) {
-  Message* message = peer->sends;
+  Message* message = peer->sends.first;
   if (!message) return 0;
   const uint64_t of_header = smaller(message->moved, sizeof(Header));
   const uint64_t of_body = message->moved - of_header;
@@ -139,22 +203,25 @@ static int write_some(Peer* peer) {
   if (written < 0) return errno == EAGAIN ? 0 : -1;
   message->moved += (uint64_t)written;
   if (message->moved == sizeof(Header) + message->header.bytes) {
-    peer->sends = message->next;
-    end(message, PLAIT_OK);
+    end(detach(&peer->sends, message), PLAIT_OK);
   }
   return 1;
 }
 
 /* Finds a home for the message whose header has just been read. */
 static Message* admit(plait_transport* self, Peer* peer) {
-  Message** named = find(&peer->receives, &peer->header);
-  Message** any = find(&self->from_any, &peer->header);
-  Message* message = take(*any && (!*named || (*any)->number < (*named)->number) ? any : named);
-  if (!message) {
+  Message* named = find(&peer->receives, &peer->header);
+  Message* any = find(&self->from_any, &peer->header);
+  Message* message = NULL;
+  if (any && (!named || any->number < named->number)) {
+    message = take(&self->from_any, any);
+  } else if (named) {
+    message = take(&peer->receives, named);
+  } else {
     message = (Message*)malloc(sizeof(Message) + peer->header.bytes);
     if (!message) return NULL;
-    *message = (Message){.early_copy = (char*)(message + 1)};
-    append(&peer->unclaimed, message);
+    *message = (Message){.header = peer->header, .early_copy = (char*)(message + 1)};
+    insert(&peer->unclaimed, message);
   }
   message->header = peer->header;
   message->peer = (int)(peer - self->peers);
@@ -197,9 +264,9 @@ static int read_some(plait_transport* self, Peer* peer) {
 
 /* Gives a receive a message that has arrived from this peer, or begun to, if there is one. */
 static int claim(Peer* peer, const plait_task* task, const Header* key) {
-  Message* early = take(find(&peer->unclaimed, key));
+  Message* early = find(&peer->unclaimed, key);
   if (!early) return 0;
-  early->task = task;
+  take(&peer->unclaimed, early)->task = task;
   if (early != peer->arriving) end(early, PLAIT_OK);
   return 1;
 }
@@ -213,12 +280,15 @@ static void post_one(plait_transport* self, const plait_task* task) {
     for (int rank = 0; rank < self->size; ++rank) {
       if (claim(&self->peers[rank], task, &header)) return;
     }
-    append(&self->from_any, message);
+    insert(&self->from_any, message);
     return;
   }
   Peer* peer = &self->peers[task->peer];
-  if (task->kind == PLAIT_RECV && claim(peer, task, &header)) return;
-  append(task->kind == PLAIT_SEND ? &peer->sends : &peer->receives, message);
+  if (task->kind == PLAIT_SEND) {
+    append(&peer->sends, message);
+  } else if (!claim(peer, task, &header)) {
+    insert(&peer->receives, message);
+  }
   if (peer->broken) break_off(peer);
 }
 
@@ -229,7 +299,8 @@ static void plugin_post(plait_transport* self, const plait_task* const* tasks, u
 static int is_open(const Peer* peer) { return peer->socket >= 0 && !peer->broken; }
 
 static int is_busy(const plait_transport* self, const Peer* peer) {
-  return peer->sends || peer->receives || peer->arriving || (self->from_any && is_open(peer));
+  return peer->sends.first || peer->receives.size || peer->arriving ||
+         (self->from_any.size && is_open(peer));
 }
 
 static int32_t plugin_progress(plait_transport* self) {
@@ -238,14 +309,14 @@ static int32_t plugin_progress(plait_transport* self) {
   for (Peer* peer = self->peers; peer < self->peers + self->size; ++peer) {
     if (!is_busy(self, peer)) continue;
     const int wrote = write_some(peer);
-    if (wrote < 0) fail_all(&peer->sends); /* What it sent before it closed can still be read. */
+    if (wrote < 0) fail_queue(&peer->sends); /* What it sent before it closed can still be read. */
     const int read = read_some(self, peer);
     if (read < 0) break_off(peer);
     moved |= wrote != 0 || read != 0;
     any_open |= is_open(peer);
   }
-  if (self->from_any && !any_open) {
-    fail_all(&self->from_any);
+  if (self->from_any.size && !any_open) {
+    fail_table(&self->from_any);
     moved = 1;
   }
   return moved;
@@ -254,7 +325,7 @@ static int32_t plugin_progress(plait_transport* self) {
 /* Optional, but without it the core has to poll. */
 static int32_t plugin_arm(plait_transport* self) {
   for (Peer* peer = self->peers; peer < self->peers + self->size; ++peer) {
-    struct epoll_event event = {.events = peer->sends ? EPOLLIN | EPOLLOUT : EPOLLIN};
+    struct epoll_event event = {.events = peer->sends.first ? EPOLLIN | EPOLLOUT : EPOLLIN};
     if (!is_busy(self, peer)) {
       epoll_ctl(self->epoll, EPOLL_CTL_DEL, peer->socket, NULL);
     } else if (epoll_ctl(self->epoll, EPOLL_CTL_MOD, peer->socket, &event) != 0 &&
@@ -265,6 +336,15 @@ static int32_t plugin_arm(plait_transport* self) {
   return self->epoll;
 }
 
+/* Optional. With it, a receive can time out alone, and under shm+NAME one from any source can take
+ * a message that comes through shm. */
+static void plugin_cancel(plait_transport* self, const plait_task* task) {
+  Message* message = (Message*)task->scratch;
+  if (!message->unmatched) return;
+  Table* table = task->peer < 0 ? &self->from_any : &self->peers[task->peer].receives;
+  end(take(table, message), PLAIT_ERROR_ABORTED);
+}
+
 /* This may run during any other call, so it leaves the work to progress, which now finds every
  * socket closed. */
 static void plugin_abort(plait_transport* self) {
@@ -273,11 +353,25 @@ static void plugin_abort(plait_transport* self) {
   }
 }
 
+/* Closing a TCP socket that has unread input resets it, and drops the output that is still queued.
+ * So that a port to TCP loses no completed send, this reads the input first. */
+static void close_gently(int socket) {
+  char unwanted[4096];
+  int left = 0;
+  ioctl(socket, FIONREAD, &left);
+  for (ssize_t got = 1; left > 0 && got > 0; left -= (int)got) {
+    got = recv(socket, unwanted, sizeof(unwanted), MSG_DONTWAIT);
+  }
+  close(socket);
+}
+
 static void plugin_close(plait_transport* self) {
   for (Peer* peer = self->peers; peer < self->peers + self->size; ++peer) {
-    fail_all(&peer->unclaimed);
-    if (peer->socket >= 0) close(peer->socket);
+    fail_table(&peer->unclaimed);
+    free(peer->receives.buckets);
+    if (peer->socket >= 0) close_gently(peer->socket);
   }
+  free(self->from_any.buckets);
   if (self->epoll >= 0) close(self->epoll);
   free(self->peers);
   free(self);
@@ -292,6 +386,9 @@ typedef struct {
 
 static plait_status fail_with_errno(plait_status status) {
   char text[128];
+  if (errno == EMFILE || errno == ENFILE) {
+    return host->fail(PLAIT_ERROR_LIMIT, "too many open files; raise `ulimit -n` or fs.file-max");
+  }
   return host->fail(status, strerror_r(errno, text, sizeof(text)));
 }
 
@@ -407,6 +504,7 @@ const plait_plugin* plait_plugin_entry(const plait_host* table) {
       .progress = plugin_progress,
       .abort = plugin_abort,
       .arm = plugin_arm,
+      .cancel = plugin_cancel,
   };
   host = table;
   return &plugin;

@@ -60,6 +60,7 @@ constexpr plait_plugin kPlugin = {
     .post = PostTasks,
     .progress = [](plait_transport* transport) -> int32_t { return transport->Progress(); },
     .abort = [](plait_transport* transport) { transport->Abort(); },
+    .cancel = [](plait_transport* transport, const plait_task* task) { transport->Cancel(task); },
 };
 
 }  // namespace

@@ -24,8 +24,23 @@ constexpr uint64_t kWindowBytes = 4 * kPieceBytes;
 uint64_t KeyOf(const plait_task* task) { return uint64_t{task->channel} << 32 | task->tag; }
 uint64_t BytesOf(const plait_task* task) { return task->count * task->element_bytes; }
 
-bool Accepts(const plait_task* receive, const Packet& packet) {
-  return receive->peer == PLAIT_ANY_SOURCE || receive->peer == packet.header().source;
+// A task's place in the order of posting.
+uint64_t& OrderOf(const plait_task* task) { return *static_cast<uint64_t*>(task->scratch); }
+
+// The oldest entry with this key and source, or the end.
+template <typename Map>
+auto FindOldest(Map& unmatched, uint64_t key, int source) {
+  const auto found = unmatched.lower_bound({key, source, 0});
+  const bool same = found != unmatched.end() && std::get<0>(found->first) == key &&
+                    std::get<1>(found->first) == source;
+  return same ? found : unmatched.end();
+}
+
+// Either may be the end.
+template <typename Map, typename Iterator>
+Iterator Older(const Map& unmatched, Iterator a, Iterator b) {
+  if (a == unmatched.end() || b == unmatched.end()) return a == unmatched.end() ? b : a;
+  return std::get<2>(a->first) < std::get<2>(b->first) ? a : b;
 }
 
 // Drops what does not fit.
@@ -64,6 +79,7 @@ void Transport::Connect(const plait_setup& setup) {
 }
 
 void Transport::Post(const plait_task* task) noexcept {
+  OrderOf(task) = next_unmatched_++;
   try {
     pending_.insert(task);
     if (aborted_ || !engine_) return;  // Progress fails it.
@@ -105,10 +121,26 @@ void Transport::StartSend(const plait_task* task) {
 }
 
 void Transport::StartReceive(const plait_task* task) {
-  for (auto [each, end] = unmatched_messages_.equal_range(KeyOf(task)); each != end; ++each) {
-    if (Accepts(task, each->second)) return Match(task, unmatched_messages_.extract(each).mapped());
+  const uint64_t key = KeyOf(task);
+  auto oldest = FindOldest(unmatched_messages_, key, task->peer);
+  if (task->peer == PLAIT_ANY_SOURCE) {
+    for (auto each = unmatched_messages_.lower_bound({key, 0, 0});
+         each != unmatched_messages_.end() && std::get<0>(each->first) == key;
+         each = unmatched_messages_.lower_bound({key, std::get<1>(each->first) + 1, 0})) {
+      oldest = Older(unmatched_messages_, oldest, each);
+    }
   }
-  unmatched_receives_.emplace(KeyOf(task), task);
+  if (oldest != unmatched_messages_.end()) {
+    return Match(task, unmatched_messages_.extract(oldest).mapped());
+  }
+  unmatched_receives_.emplace(Position(key, task->peer, OrderOf(task)), task);
+}
+
+void Transport::Cancel(const plait_task* task) noexcept {
+  if (unmatched_receives_.erase({KeyOf(task), task->peer, OrderOf(task)}) == 0) return;
+  const plait_outcome outcome{sizeof(plait_outcome), PLAIT_ERROR_ABORTED, task->peer};
+  pending_.erase(task);
+  host_.complete(task, &outcome);
 }
 
 bool Transport::Exchange() {
@@ -132,11 +164,14 @@ void Transport::Handle(Packet packet) {
   peers_[header.source].wholes_confirmed = header.wholes_taken;
   if (header.kind == Header::Kind::kGrant) return SendPieces(header);
   if (header.kind == Header::Kind::kPiece) return TakePiece(packet);
-  for (auto [each, end] = unmatched_receives_.equal_range(header.key); each != end; ++each) {
-    if (!Accepts(each->second, packet)) continue;
-    return Match(unmatched_receives_.extract(each).mapped(), packet);
+  const auto oldest =
+      Older(unmatched_receives_, FindOldest(unmatched_receives_, header.key, header.source),
+            FindOldest(unmatched_receives_, header.key, PLAIT_ANY_SOURCE));
+  if (oldest != unmatched_receives_.end()) {
+    return Match(unmatched_receives_.extract(oldest).mapped(), packet);
   }
-  unmatched_messages_.emplace(header.key, std::move(packet));
+  unmatched_messages_.emplace(Position(header.key, header.source, next_unmatched_++),
+                              std::move(packet));
 }
 
 void Transport::Match(const plait_task* task, const Packet& packet) {

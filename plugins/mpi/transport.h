@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -23,6 +24,8 @@ class Transport {
   void Connect(const plait_setup& setup);
   void Post(const plait_task* task) noexcept;
   bool Progress() noexcept;
+  // Only a receive that has no message yet.
+  void Cancel(const plait_task* task) noexcept;
   void Abort() noexcept { aborted_ = true; }
 
  private:
@@ -30,6 +33,8 @@ class Transport {
     int mpi_rank = -1;
     uint64_t wholes_sent = 0, wholes_confirmed = 0, wholes_taken = 0;
   };
+  // Channel and tag, the source, and the order of posting or arrival.
+  using Position = std::tuple<uint64_t, int, uint64_t>;
   struct Transfer {
     const plait_task* task;
     uint64_t bytes;
@@ -55,14 +60,14 @@ class Transport {
   Engine* engine_ = nullptr;  // Null in a group of one, and after a failure.
   uint64_t group_ = 0;
   uint64_t next_message_ = 0;
+  uint64_t next_unmatched_ = 0;
   std::atomic<bool> aborted_ = false;
   plait_outcome failure_{sizeof(plait_outcome)};
   char failure_text_[128] = "";
 
   std::unordered_set<const plait_task*> pending_;
-  // By key, and then oldest first.
-  std::multimap<uint64_t, const plait_task*> unmatched_receives_;
-  std::multimap<uint64_t, Packet> unmatched_messages_;
+  std::map<Position, const plait_task*> unmatched_receives_;
+  std::map<Position, Packet> unmatched_messages_;
   std::unordered_map<uint64_t, Transfer> sends_;           // By message.
   std::map<std::pair<int, uint64_t>, Transfer> receives_;  // By source and message.
 };
