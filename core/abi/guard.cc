@@ -11,6 +11,13 @@ struct ThreadError {
   std::string message;
 };
 
+// Made ahead, since copying an exception allocates nothing and making one does.
+const Error& OutOfMemory() {
+  static const auto* const error = new Error(PLAIT_ERROR_LIMIT, "out of memory");
+  return *error;
+}
+[[gnu::constructor]] void MakeOutOfMemory() { OutOfMemory(); }
+
 }  // namespace
 
 plait_status SetError(plait_status status, std::string_view message) noexcept {
@@ -25,14 +32,12 @@ plait_status SetError(plait_status status, std::string_view message) noexcept {
 const std::string& LastError() { return PerThread<ThreadError>().message; }
 
 Error CurrentError() {
-  // Made ahead, since copying an exception allocates nothing and making one does.
-  static const Error out_of_memory(PLAIT_ERROR_LIMIT, "out of memory");
   try {
     throw;
   } catch (const Error& error) {
     return error;
   } catch (const std::bad_alloc&) {
-    return out_of_memory;
+    return OutOfMemory();
   } catch (const std::exception& error) {
     return {PLAIT_ERROR_SYSTEM, error.what()};
   } catch (...) {

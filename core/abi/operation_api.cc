@@ -41,17 +41,21 @@ plait_status plait_group_post_batch(plait_group* group, const plait_op* const* o
         Use(group, "the group").group->engine()->shared_from_this();
     if (count == 0) return;
     NotNull(ops, "ops");
+    std::vector<std::unique_ptr<plait_request>> handles;
+    std::vector<Request*> pointers;
     // A count beyond any batch is no guide to how much of `ops` can be read.
     engine->Vet({ops, count <= Engine::kMaxPending ? count : 0}, [&] {
       engine->CheckRoom(count);
       NotNull(requests, "the request's out-parameter");
+      Background::Require();
+      handles.resize(count);
+      pointers.resize(count);
+      for (uint64_t i = 0; i < count; ++i) {
+        handles[i].reset(
+            new plait_request{.engine = engine, .request = std::make_shared<Request>()});
+        pointers[i] = handles[i]->request.get();
+      }
     });
-    std::vector<std::unique_ptr<plait_request>> handles(count);
-    std::vector<Request*> pointers(count);
-    for (uint64_t i = 0; i < count; ++i) {
-      handles[i].reset(new plait_request{.engine = engine, .request = std::make_shared<Request>()});
-      pointers[i] = handles[i]->request.get();
-    }
     engine->Submit({ops, count}, pointers);
     uint64_t callbacks = 0;
     for (uint64_t i = 0; i < count; ++i) {

@@ -7,26 +7,34 @@
 
 namespace plait::core {
 
-Fault Fault::From(const plait_task& task, const plait_outcome& outcome, int rank) {
+namespace {
+
+std::string DescribeOutcome(const plait_task& task, const plait_outcome& outcome, int rank) {
   const plait_fingerprint* const own =
       outcome.own_fingerprint != nullptr ? outcome.own_fingerprint : task.fingerprint;
   if (outcome.status == PLAIT_ERROR_MISMATCH && outcome.peer_fingerprint != nullptr &&
       own != nullptr) {
-    return {outcome.status, outcome.peer,
-            DescribeMismatch(rank, Unpack(*own), outcome.peer, Unpack(*outcome.peer_fingerprint))};
+    return DescribeMismatch(rank, Unpack(*own), outcome.peer, Unpack(*outcome.peer_fingerprint));
   }
   const char* why = outcome.message != nullptr ? outcome.message : kStatuses[outcome.status].name;
+  return outcome.status == PLAIT_ERROR_PEER_LOST
+             ? Cat("rank ", rank, " lost ",
+                   outcome.peer < 0 ? "a peer" : Cat("rank ", outcome.peer), ": ", why)
+             : Cat("the backend failed on rank ", rank, ": ", why);
+}
+
+}  // namespace
+
+Fault Fault::From(const plait_task& task, const plait_outcome& outcome, int rank) {
   return {outcome.status, outcome.peer,
-          outcome.status == PLAIT_ERROR_PEER_LOST
-              ? Cat("rank ", rank, " lost ",
-                    outcome.peer < 0 ? "a peer" : Cat("rank ", outcome.peer), ": ", why)
-              : Cat("the backend failed on rank ", rank, ": ", why)};
+          WordIfPossible([&] { return DescribeOutcome(task, outcome, rank); })};
 }
 
 Fault Fault::OfLength(const plait_task& task, const plait_outcome& outcome, int rank) {
-  return {PLAIT_ERROR_MISMATCH, outcome.peer,
-          Cat("ranks disagree: rank ", rank, " expected ", task.count, " bytes but rank ",
-              outcome.peer, " sent ", outcome.bytes, "; use check=on to see their calls")};
+  return {PLAIT_ERROR_MISMATCH, outcome.peer, WordIfPossible([&] {
+            return Cat("ranks disagree: rank ", rank, " expected ", task.count, " bytes but rank ",
+                       outcome.peer, " sent ", outcome.bytes, "; use check=on to see their calls");
+          })};
 }
 
 Context::Among::Among(Context& context, std::span<const int> ranks)
@@ -156,7 +164,7 @@ bool Context::Step() {
       routine_.await_resume();
     } catch (...) {
       const Error error = CurrentError();
-      if (!fault_) fault_ = {error.status(), -1, error.what()};
+      if (!fault_) fault_ = {error.status(), -1, WordIfPossible([&] { return error.what(); })};
       // It may have thrown halfway through building a round.
       for (const plait_task* view : std::exchange(next_round_, {})) {
         OnComplete(Task::Of(view), {});
@@ -164,14 +172,6 @@ bool Context::Step() {
     }
   }
   return steps != 0;
-}
-
-std::vector<const plait_task*> Context::Held() const {
-  std::vector<const plait_task*> held;
-  for (const Slot& slot : slots_) {
-    if (slot.held) held.push_back(&slot.view);
-  }
-  return held;
 }
 
 void Context::Reset() {

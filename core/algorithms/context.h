@@ -10,11 +10,13 @@
 #include <deque>
 #include <functional>
 #include <memory_resource>
+#include <new>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "core/algorithms/frame_pool.h"
 #include "core/algorithms/hosts.h"
 #include "core/algorithms/routine.h"
 #include "core/operation/task.h"
@@ -42,12 +44,26 @@ struct Tuning {
   bool self_checking;
 };
 
+// A failure must be reported even with no memory for its text, which `word` makes.
+template <typename Word>
+std::string WordIfPossible(Word word) {
+  try {
+    return word();
+  } catch (const std::bad_alloc&) {
+    return "out of memory";  // Short enough to need none.
+  }
+}
+
 // A task's failure, as the plugin or an algorithm reported it.
 struct Fault {
   // `task` is what the outcome is of, and `rank` is this one.
   static Fault From(const plait_task& task, const plait_outcome& outcome, int rank);
   // Of one of the core's receives that did not arrive whole.
   static Fault OfLength(const plait_task& task, const plait_outcome& outcome, int rank);
+  // Like those two, it cannot fail.
+  Fault Copy() const {
+    return {status, peer, WordIfPossible([&] { return message; })};
+  }
 
   plait_status status;
   int peer;
@@ -143,7 +159,12 @@ class Context final : TaskOwner {
   bool done() const { return !fault_ && routine_.handle().done(); }
   const std::optional<Fault>& fault() const { return fault_; }
   // The tasks that the plugin still holds.
-  std::vector<const plait_task*> Held() const;
+  template <typename Visit>
+  void ForEachHeld(Visit visit) const {
+    for (const Slot& slot : slots_) {
+      if (slot.held) visit(slot.view);
+    }
+  }
   static bool Holds(const plait_task& task) { return static_cast<Slot&>(Task::Of(&task)).held; }
   bool holds_any() const { return free_.size() != slots_.size(); }
   // Forgets the collective, once no task is held.
@@ -171,7 +192,7 @@ class Context final : TaskOwner {
   std::span<const int> among_;
   Tuning tuning_;
   std::optional<Hosts> hosts_;
-  std::pmr::unsynchronized_pool_resource pool_;
+  FramePool pool_;
   std::deque<Slot> slots_;
   std::vector<Slot*> free_;
   std::vector<const plait_task*> next_round_;

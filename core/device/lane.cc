@@ -72,7 +72,7 @@ bool Lane::Step(Work& work) {
     work.Start(*this, RunOnDevice);
   }
   const bool stepped = work.Step();
-  if (work.fault()) fault_seen_ = work.fault();
+  if (work.fault()) fault_seen_ = work.fault()->Copy();
   if (stepped && work.posted()) owner_.OnWorkEnqueued(work);
   return stepped;
 }
@@ -114,7 +114,7 @@ bool Lane::Retire() {
     next = over ? landing_.erase(next) : std::next(next);
     if (!over) continue;
     // The rest are only what the abort made of them.
-    if (work.fault()) work.fault() = first_fault_;
+    if (work.fault()) work.fault() = first_fault_->Copy();
     owner_.OnWorkOver(work);
   }
   return landing_.size() != before;
@@ -122,7 +122,7 @@ bool Lane::Retire() {
 
 void Lane::Break(const Fault& fault) {
   if (first_fault_) return;
-  first_fault_ = fault;
+  first_fault_ = fault.Copy();
   Abort();
   landing_.splice(landing_.end(), queue_);
   landing_.splice(landing_.end(), independent_);

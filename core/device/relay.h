@@ -17,6 +17,7 @@ class Relay final : Carrier {
  public:
   Relay(WorkOwner& owner, Carrier& plugin) : owner_(owner), plugin_(plugin) {}
 
+  // If either of these two throws, the relay has not taken the work.
   void Add(Work& work);
   // For a transfer that the lane has finished: the sender says so, and the receiver hears it.
   void Confirm(Work& work);

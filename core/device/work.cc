@@ -62,7 +62,9 @@ bool Work::Reduce(const plait_task& task, std::span<const void* const> inputs, B
 
 void Work::NoteException() {
   const Error error = CurrentError();
-  if (!fault_) fault_ = {error.status(), -1, Cat("on rank ", rank_, ", ", error.what())};
+  if (!fault_)
+    fault_ = {error.status(), -1,
+              WordIfPossible([&] { return Cat("on rank ", rank_, ", ", error.what()); })};
 }
 
 bool Work::Passed(bool& awaited) {
@@ -110,7 +112,7 @@ bool Work::Step() {
 }
 
 void Work::Halt(const Fault& fault) {
-  if (!fault_ && !posted()) fault_ = fault;
+  if (!fault_ && !posted()) fault_ = fault.Copy();
 }
 
 void Work::OnEnqueued(Task& task) {

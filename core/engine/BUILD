@@ -9,13 +9,24 @@ plait_cc_library(
         ["*.cc"],
         exclude = ["*_test.cc"],
     ),
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["shm_extension.h"],
+    ),
     deps = [
+        ":shm_extension",
         "//core/device",
         "//core/health",
         "//core/recorder",
         "//core/registry",
     ],
+)
+
+plait_cc_library(
+    name = "shm_extension",
+    hdrs = ["shm_extension.h"],
+    visibility = ["//plugins/shm:__pkg__"],
+    deps = ["//core:plugin_header"],
 )
 
 plait_api_test(name = "alone_test")
@@ -33,4 +44,28 @@ plait_api_test(
     name = "lifetime_test",
     # A false alarm of g++ 12 about std::optional, under the sanitizers.
     copts = ["-Wno-maybe-uninitialized"],
+)
+
+plait_api_test(
+    name = "limits_test",
+    size = "medium",
+    srcs = [
+        "allocation_test.cc",
+        "exhaustion_test.cc",
+    ],
+    deps = ["//testing/harness:engines"],
+)
+
+plait_api_test(
+    name = "transfers_test",
+    size = "medium",
+    srcs = [
+        "leaving_test.cc",
+        "scaling_test.cc",
+        "two_level_test.cc",
+    ],
+    deps = [
+        "//testing/harness:engines",
+        "//testing/plugins:wrapper",
+    ],
 )

@@ -46,7 +46,7 @@ plait_status Engine::Run(const plait_op* op, plait_result* result) {
   alone_.stage = Request::Stage::kWithPlugin;
   const plait_task* const task = &alone_.view;
   transports_.Post({&task, 1});
-  PollBriefly({.transfers = !collective, .collective = collective});
+  PollBriefly(collective ? Transports::Load{.collective = true} : transports_.LoadOf(task->peer));
   if (returned_.empty() || alone_.fault || alone_.truncated()) [[unlikely]] {
     return JoinLate(lock, *op, result);
   }

@@ -20,6 +20,13 @@ constexpr auto kTickFor = 50ms;
 
 }  // namespace
 
+void Background::Require() {
+  Background& self = PerProcess<Background>();
+  if (self.started_.load(std::memory_order_relaxed)) return;
+  const std::lock_guard lock(self.mutex_);
+  self.Start();
+}
+
 void Background::Attend(Engine& engine, bool urgent) {
   Background& self = PerProcess<Background>();
   // An exchange, so that the thread cannot unlist the engine without seeing its new work.
@@ -33,11 +40,25 @@ void Background::Attend(Engine& engine, bool urgent) {
 
 void Background::Welcome(Engine& engine, bool tended) {
   Background& self = PerProcess<Background>();
-  if (!tended) return;
   const std::lock_guard lock(self.mutex_);
+  if (tended) self.Start();
+  std::erase_if(self.live_, [](const std::weak_ptr<Engine>& each) { return each.expired(); });
+  self.engines_.reserve(self.live_.size() + 1);
+  self.tended_.reserve(self.tended_.size() + 1);
+  self.live_.push_back(engine.weak_from_this());
+  if (!tended) return;
   self.tended_.push_back(engine.shared_from_this());
-  self.Start();
   if (self.bell_) self.bell_->Ring();
+}
+
+Background::Engines Background::LiveEngines() {
+  Background& self = PerProcess<Background>();
+  Engines live;
+  const std::lock_guard lock(self.mutex_);
+  for (const std::weak_ptr<Engine>& each : self.live_) {
+    if (std::shared_ptr<Engine> engine = each.lock()) live.push_back(std::move(engine));
+  }
+  return live;
 }
 
 void Background::DropClosed() {
@@ -51,18 +72,16 @@ void Background::Enlist(Engine& engine) {
   const std::lock_guard lock(mutex_);
   engines_.push_back(engine.shared_from_this());
   engine_count_ = engines_.size();
-  Start();
+  if (Guard([&] { Start(); }) == PLAIT_OK) return;
+  Guard([] { Warn(Cat("operations will advance only while a thread waits: ", LastError())); });
 }
 
 void Background::Start() {
   if (thread_.joinable() || stopping_) return;
-  try {
-    bell_.emplace();
-    thread_ = StartThread("plait-progress", [this] { Serve(); });
-    [[maybe_unused]] static const int registered = std::atexit(StopAtExit);
-  } catch (...) {
-    Warn(Cat("operations will advance only while a thread waits: ", CurrentError().what()));
-  }
+  bell_.emplace();
+  thread_ = StartThread("plait-progress", [this] { Serve(); });
+  started_ = true;
+  [[maybe_unused]] static const int registered = std::atexit(StopAtExit);
 }
 
 // So that no plugin is running when its own destructors do.
@@ -80,6 +99,7 @@ void Background::StopAtExit() {
 Background::Engines Background::Unattended() {
   Engines unattended;
   const std::lock_guard lock(mutex_);
+  unattended.reserve(engines_.size());  // A throw below would leave the list half erased.
   std::erase_if(engines_, [&](const std::shared_ptr<Engine>& engine) {
     if (engine->has_work()) {
       if (engine->waiters == 0) unattended.push_back(engine);

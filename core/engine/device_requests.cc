@@ -95,15 +95,18 @@ void Engine::RouteOnDevice(Request& request) {
   request.stage = request.collective() ? Stage::kQueued : Stage::kWithDevice;
   if (request.collective()) queue_.Push(request);
   if (staged && request.collective()) return;
-  request.work_is_out = true;
-  if (staged) return relay_.Add(work);
 
   work.awaits_check = request.collective() && settings_.strict_check;
-  for (const Request* at = &request; at->joins_previous && !work.joins_previous;) {
+  for (const Request* at = &request; !staged && at->joins_previous && !work.joins_previous;) {
     at = at->previous;
     work.joins_previous = at->form == Form::kOnDevice;
   }
-  lane_.Add(work, device_backend_->Has(PLAIT_CAPABILITY_TAGGED));
+  try {
+    staged ? relay_.Add(work) : lane_.Add(work, device_backend_->Has(PLAIT_CAPABILITY_TAGGED));
+    request.work_is_out = true;
+  } catch (...) {
+    FailToStart(request);
+  }
 }
 
 bool Engine::NeedsConfirmation() const {
@@ -135,11 +138,16 @@ void Engine::OnWorkOver(Work& work) {
   if (request.form == Form::kOnDevice && !request.confirming && !work.fault() &&
       (NeedsConfirmation() || !device_backend_->Has(PLAIT_CAPABILITY_TAGGED))) {
     if (request.doom) return;
-    request.confirming = request.work_is_out = true;
-    return relay_.Confirm(work);
+    try {
+      relay_.Confirm(work);
+      request.confirming = request.work_is_out = true;
+    } catch (...) {
+      FailToStart(request);
+    }
+    return;
   }
   request.stage = Stage::kReturned;
-  request.fault = work.fault();
+  if (work.fault()) request.fault = work.fault()->Copy();
   if (request.view.kind == PLAIT_RECV) {
     request.result.source = work.received.source;
     request.result.bytes = work.received.bytes;

@@ -52,12 +52,15 @@ Engine::Engine(const Backend& backend, const Transports& transports,
       trace_directory_(Environment("PLAIT_TRACE_DIR")),
       transports_(transports),
       roster_(std::move(roster)),
+      peers_ended_(membership_.size),
+      losses_told_(membership_.size),
       device_only_(backend.Has(PLAIT_CAPABILITY_ON_DEVICE)),
       device_backend_(device_only_ ? &backend : nullptr),
       lane_backend_name_(device_only_ ? backend.name() : ""),
       lane_(*this, on_device),
       relay_(*this, *this),
       context_(*this, membership_.rank, membership_.size, settings_.tuning, settings_.hosts) {
+  transports_.Connect(membership_.rank, settings_.hosts ? &*settings_.hosts : nullptr);
   transfers_.reserve(1);
   alone_.For(*this);
 }
@@ -81,10 +84,11 @@ Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* con
 void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests) {
   size_t prepared = 0;
   try {
-    if (closing_) Fail(PLAIT_ERROR_ABORTED, "the group is being destroyed");
+    if (closing_) RefuseWhileClosing();
     CheckRoom(ops.size());
     for (; prepared < ops.size(); ++prepared) Prepare(ops[prepared], *requests[prepared]);
     if (ops.size() > 1) transfers_.reserve(ops.size());
+    deadlines_.Reserve(pending_count_.load(std::memory_order_relaxed) + ops.size());
   } catch (...) {
     Refuse(ops, prepared);
   }
@@ -105,7 +109,7 @@ Time Engine::Admit(Lock& lock, std::span<Request* const> requests, bool polls) {
   for (Request* request : requests) Route(*request);
   PostTransfers();
   // Before its check, which then costs the operation nothing.
-  if (devices_busy()) AdvanceDevices(devices_moved_ = Clock::now());
+  if (devices_busy()) Guard([&] { AdvanceDevices(devices_moved_ = Clock::now()); });
   if (!queue_.empty()) StartQueued();
 
   // Read only now, while the other ranks' data is on its way.
@@ -177,8 +181,18 @@ void Engine::Number(Request& request) {
   if (request.view.kind == PLAIT_SEND) roster_->CountSends(1);
 }
 
+void Engine::CountPending(const Request& request, int change) {
+  if (request.collective()) {
+    pending_collectives_ += change;
+    return;
+  }
+  const Transports::Load load = transports_.LoadOf(request.view.peer);
+  if (load.transfers) pending_transfers_ += change;
+  if (load.local_transfers) pending_local_transfers_ += change;
+}
+
 void Engine::Enlist(Request& request) {
-  ++(request.collective() ? pending_collectives_ : pending_transfers_);
+  CountPending(request, 1);
   if (request.callback != nullptr) ++pending_callbacks_;
   request.keep_alive = request.weak_from_this().lock();
 
@@ -190,8 +204,7 @@ void Engine::Enlist(Request& request) {
 
 void Engine::StartClock(Request& request) {
   request.posted = now_;
-  request.deadline = After(now_, request.timeout_ms);
-  review_at_ = std::min(review_at_, request.deadline);
+  deadlines_.Add(request, After(now_, request.timeout_ms));
 }
 
 void Engine::Route(Request& request) {
@@ -210,22 +223,29 @@ void Engine::Route(Request& request) {
 }
 
 void Engine::MatchWithSelf(Request& request) {
-  request.stage = Stage::kWithSelf;
-  for (Request* other = first_pending_; other != &request; other = other->next) {
-    if (other->stage != Stage::kWithSelf || other->doom || other->view.kind == request.view.kind ||
-        other->view.tag != request.view.tag) {
-      continue;
+  const bool sends = request.view.kind == PLAIT_SEND;
+  const SelfTransfers::key_type wanted(sends ? PLAIT_RECV : PLAIT_SEND, request.view.tag);
+  const auto oldest = self_transfers_.lower_bound(wanted);
+  if (oldest == self_transfers_.end() || oldest->first != wanted) {
+    try {
+      request.self_entry =
+          self_transfers_.emplace(std::pair(request.view.kind, request.view.tag), &request);
+      request.stage = Stage::kWithSelf;
+    } catch (...) {
+      FailToStart(request);
     }
-    const bool sends = request.view.kind == PLAIT_SEND;
-    const ConstBytes data = Input((sends ? request : *other).view);
-    const Bytes room = Output((sends ? *other : request).view);
-    if (!data.empty() && !room.empty()) {
-      std::memmove(room.data(), data.data(), std::min(data.size(), room.size()));
-    }
-    const plait_outcome outcome{.peer = membership_.rank, .bytes = data.size()};
-    OnComplete(*other, outcome);
-    return OnComplete(request, outcome);
+    return;
   }
+  Request& other = *oldest->second;
+  self_transfers_.erase(oldest);
+  const ConstBytes data = Input((sends ? request : other).view);
+  const Bytes room = Output((sends ? other : request).view);
+  if (!data.empty() && !room.empty()) {
+    std::memmove(room.data(), data.data(), std::min(data.size(), room.size()));
+  }
+  const plait_outcome outcome{.peer = membership_.rank, .bytes = data.size()};
+  OnComplete(other, outcome);
+  OnComplete(request, outcome);
 }
 
 void Engine::PostTransfers() {
@@ -271,7 +291,11 @@ bool Engine::StartQueued() {
 void Engine::StartRoutine(Request& request) {
   request.stage = Stage::kInRoutine;
   in_routine_ = &request;
-  context_.Start(HostRoutineOf(request));
+  try {
+    context_.Start(HostRoutineOf(request));
+  } catch (...) {
+    return FailToStart(request);
+  }
   StepRoutine();
 }
 
@@ -284,7 +308,7 @@ bool Engine::StepRoutine() {
     Release(request);
     OnComplete(request, {});
   } else if (context_.fault()) {
-    request.fault = context_.fault();
+    request.fault = context_.fault()->Copy();
     returned_.Push(request);
   }
   return stepped;
@@ -327,13 +351,14 @@ bool Engine::Collect() {
       Finish(request, PLAIT_OK, {});
     }
   }
-  return (doomed_count_ != 0 && Reap()) || any;
+  return (first_doomed_ != nullptr && Reap()) || any;
 }
 
 void Engine::FinishTruncated(Request& request) {
-  Finish(request, PLAIT_ERROR_TRUNCATED,
-         Cat("rank ", request.result.source, " sent ", request.result.bytes,
-             " bytes, but there was room for ", request.room(), "; post a larger receive"));
+  Finish(request, PLAIT_ERROR_TRUNCATED, WordIfPossible([&] {
+           return Cat("rank ", request.result.source, " sent ", request.result.bytes,
+                      " bytes, but there was room for ", request.room(), "; post a larger receive");
+         }));
 }
 
 Record Engine::RecordOf(const Request& request, plait_status status) const {
@@ -344,7 +369,9 @@ Record Engine::RecordOf(const Request& request, plait_status status) const {
 void Engine::Conclude(Request& request, plait_status status) {
   if (request.view.kind == PLAIT_SEND) roster_->CountSends(-1);
   if (request.collective() && status == PLAIT_OK) {
-    roster_->Finished(static_cast<int64_t>(request.call().sequence));
+    const auto sequence = static_cast<int64_t>(request.call().sequence);
+    roster_->Finished(sequence);
+    transports_.PublishFinished(sequence);
   }
   recorder_.Add(RecordOf(request, status));
   request.result.status = status;
@@ -353,10 +380,11 @@ void Engine::Conclude(Request& request, plait_status status) {
 void Engine::Finish(Request& request, plait_status status, std::string_view message) {
   Release(request);
   request.work.reset();
-  if (request.doom) --doomed_count_;
+  if (request.doom) ForgetDoomed(request);
+  deadlines_.Remove(request);
   (request.previous != nullptr ? request.previous->next : first_pending_) = request.next;
   (request.next != nullptr ? request.next->previous : last_pending_) = request.previous;
-  --(request.collective() ? pending_collectives_ : pending_transfers_);
+  CountPending(request, -1);
   Conclude(request, status);
   if (status != PLAIT_OK) Explain(request, message);
   if (request.callback != nullptr) {
@@ -367,8 +395,9 @@ void Engine::Finish(Request& request, plait_status status, std::string_view mess
 }
 
 void Engine::Explain(Request& request, std::string_view message) {
-  if (request.lost_peer >= 0) losses_told_.insert(request.lost_peer);
-  request.message = Cat(ErrorPrefix(), Describe(request.call()), " failed: ", message);
+  if (request.lost_peer >= 0) losses_told_[request.lost_peer] = true;
+  request.message = WordIfPossible(
+      [&] { return Cat(ErrorPrefix(), Describe(request.call()), " failed: ", message); });
 }
 
 void Engine::Complete(Request& request) {
@@ -389,7 +418,7 @@ void Engine::RunCallbacks(Lock& lock) {
     sleepers_.Wake();
     if (request.result.status != PLAIT_OK) SetError(request.result.status, request.message);
     if (Guard([&] { request.callback(request.callback_context, &request.result); }) != PLAIT_OK) {
-      Warn(Cat("a completion callback threw: ", LastError()));
+      Guard([] { Warn(Cat("a completion callback threw: ", LastError())); });
     }
     lock.lock();
     Complete(request);
@@ -416,6 +445,10 @@ bool Engine::Advance(Time now) {
   if (devices_busy()) changed |= AdvanceDevices(now_);
   if (in_routine_ != nullptr) changed |= StepRoutine();
   changed |= Collect();
+  if (now_ >= deadlines_.next()) [[unlikely]] {
+    ExpireDeadlines();
+    changed |= Collect();
+  }
   if (news_.load(std::memory_order_relaxed) || now_ >= review_at_) [[unlikely]] {
     Review(first_pending_, changed);
     changed |= Collect();
@@ -443,14 +476,14 @@ std::optional<Engine::Nap> Engine::PrepareNap() {
     return std::nullopt;
   }
   // An abort owes nobody a readable descriptor.
-  const bool polls = armed == Transports::Armed::kMustPoll || doomed_count_ != 0;
+  const bool polls = armed == Transports::Armed::kMustPoll || first_doomed_ != nullptr;
   const Time now = Clock::now();
   Clock::duration pause = polls ? kPollPause : kLongestNap;
   if (lane_.busy() || relay_.must_poll() || context_.must_poll()) {
     pause = std::clamp<Clock::duration>((now - devices_moved_) / kDeviceLateness,
                                         kShortestDevicePause, kPollPause);
   }
-  nap.until = std::min(review_at_, now + pause);
+  nap.until = std::min({review_at_, deadlines_.next(), now + pause});
   return nap;
 }
 

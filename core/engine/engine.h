@@ -1,6 +1,8 @@
 // Runs one group's operations over its plugin. Thread-safe, and only Run and Close block.
 // engine.cc is the path of an operation that succeeds, alone.cc a blocking call's short cut on it,
 // failure.cc the path of one that fails, and device_requests.cc what device memory adds to them.
+//
+// Once a request is accepted, nothing throws past it: a lack of memory fails the request instead.
 #pragma once
 
 #include <atomic>
@@ -13,6 +15,7 @@
 
 #include "core/device/lane.h"
 #include "core/device/relay.h"
+#include "core/engine/deadlines.h"
 #include "core/engine/request.h"
 #include "core/engine/sleepers.h"
 #include "core/engine/transports.h"
@@ -78,11 +81,13 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   void Abandon();
   // Ends what is pending, and releases the plugin and the roster.
   void Close();
+  // Delivers the sends that have completed. Nothing else ends.
+  void CloseAtExit();
   void Dump(const std::string& directory);
 
   struct Nap {
     Time until;
-    Transports::Descriptors descriptors{-1, -1, -1};
+    Transports::Descriptors descriptors = Transports::kNoDescriptors;
   };
   // How to sleep until Advance has work, once among the sleepers. Nothing if it may have some now.
   std::optional<Nap> PrepareNap();
@@ -118,7 +123,10 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   void OnWorkOver(Work& work) override;
 
   // engine.cc. All of these need the lock. Run inlines whatever is not marked otherwise.
-  Transports::Load load() const { return {pending_transfers_ != 0, pending_collectives_ != 0}; }
+  Transports::Load load() const {
+    return {pending_transfers_ != 0, pending_local_transfers_ != 0, pending_collectives_ != 0};
+  }
+  void CountPending(const Request& request, int change);
   void PollBriefly(Transports::Load load);
   void PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests);
   void Prepare(const plait_op* given, Request& request);
@@ -155,6 +163,10 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   bool UnlockAndNotify(Lock& lock, bool changed);
   Record RecordOf(const Request& request, plait_status status) const;
 
+  // exit.cc. Likewise.
+  bool exited() const { return exiting_thread_ != std::thread::id(); }
+  [[noreturn, gnu::noinline]] void RefuseWhileClosing();
+
   // alone.cc. Likewise.
   uint32_t KindsAlone() const;
   // False if the call must take its turn like any other.
@@ -180,7 +192,12 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   [[gnu::noinline]] const Cause* StandingFailure(const Request& request) const;
   [[gnu::noinline]] void OnFault(Request& request);
   [[gnu::noinline]] void Review(Request* first, bool moving);
-  void CheckDeadline(Request& request);
+  void FailWhatIsLost(Request* first, bool moving, bool news);
+  [[gnu::noinline]] void ExpireDeadlines();
+  void TimeOut(Request& request);
+  // For a handler of the exception that kept the request from starting.
+  [[gnu::cold, gnu::noinline]] void FailToStart(Request& request);
+  std::optional<Cause> CollectiveCause(const Board& board, const Request& request) const;
   struct Verdict {
     Cause cause;
     int lost_peer = -1;
@@ -190,6 +207,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   std::optional<Verdict> JudgeAnySource(const Board& board) const;
   void Condemn(Request& request, const Cause& cause);
   [[gnu::noinline]] void Doom(Request& request, const Cause& cause);
+  [[gnu::noinline]] void ForgetDoomed(Request& request);
+  void Announce(Notice::Kind kind, const Cause& cause, int index = 0);
   bool Cancel(const plait_task& task);
   bool CallOff(Request& transfer);
   void FailCollectives(const Cause& cause);
@@ -215,7 +234,10 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   std::atomic<uint64_t> pending_count_ = 0;  // Counts those awaiting a callback too.
   std::atomic<uint64_t> pending_callbacks_ = 0;
   int pending_transfers_ = 0;
+  int pending_local_transfers_ = 0;
   int pending_collectives_ = 0;
+  Deadlines deadlines_;
+  SelfTransfers self_transfers_;
   RequestLine queue_;  // Collectives, and the transfers of a backend without tags.
   int queue_holders_ = 0;
   Request* in_routine_ = nullptr;
@@ -228,13 +250,18 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   std::atomic<bool> news_ = false;  // The roster has a notice that no review has seen.
   bool troubled_ = false;           // It has any at all.
   Time review_at_ = kNever;
-  int doomed_count_ = 0;
+  Request* first_doomed_ = nullptr;
+  Request* last_doomed_ = nullptr;
+  bool doomed_in_queue_ = false;
+  std::thread::id exiting_thread_;
   bool closing_ = false;
   std::atomic<bool> closed_ = false;
   std::optional<Cause> group_failure_;
   std::optional<Cause> collective_failure_;
   std::map<int, Cause> peer_failures_;
-  std::set<int> losses_told_;  // To a receive from any source.
+  std::vector<bool> peers_ended_;  // By rank: gone, with what it sent still to be received.
+  // By rank: whether a receive from any source has been told of its loss.
+  std::vector<bool> losses_told_;
   // Abort reaches the plugin ahead of the lock, which a stuck call may hold.
   std::mutex abort_mutex_;
   std::optional<Cause> abort_cause_;

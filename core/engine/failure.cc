@@ -18,6 +18,8 @@ using Stage = Request::Stage;
 constexpr auto kExplanationPatience = 500ms;
 // How long a receive may go on collecting what a lost peer had already sent.
 constexpr auto kDrainPatience = 100ms;
+// How soon a review that ran out of memory is tried again.
+constexpr auto kMemoryPause = 1ms;
 // How long destroying a group waits for an aborted plugin.
 constexpr auto kClosePatience = 5s;
 
@@ -26,6 +28,13 @@ int PeerOf(const Request& request) {
   const bool staged_from_any = request.work && request.view.peer == PLAIT_ANY_SOURCE;
   return staged_from_any ? request.work->received.source : request.view.peer;
 }
+
+// These two cannot fail.
+Cause CopyOf(const Cause& cause) {
+  return {cause.status, WordIfPossible([&] { return cause.message; }), cause.worded, cause.certain};
+}
+
+Fault FaultOf(const Cause& cause) { return {cause.status, -1, CopyOf(cause).message}; }
 
 }  // namespace
 
@@ -49,7 +58,7 @@ void Engine::OnFault(Request& request) {
   std::optional<Cause> aborted;
   {
     const std::lock_guard lock(abort_mutex_);
-    aborted = abort_cause_;
+    if (abort_cause_) aborted = CopyOf(*abort_cause_);
   }
   if (aborted) return FailEverything(*aborted);
   if (const auto known = peer_failures_.find(request.fault->peer);
@@ -67,7 +76,7 @@ void Engine::OnFault(Request& request) {
     troubled_ = true;
     review_at_ = now_;
   } else {
-    const Cause cause{request.fault->status, request.fault->message};
+    const Cause cause{request.fault->status, request.fault->Copy().message};
     Condemn(request, cause);
     // The peer would otherwise wait for a transfer that will never happen.
     if (const int peer = PeerOf(request);
@@ -77,6 +86,13 @@ void Engine::OnFault(Request& request) {
   }
 }
 
+void Engine::FailToStart(Request& request) {
+  const Error error = CurrentError();
+  Condemn(request, {error.status(), WordIfPossible([&] {
+                      return Cat("on rank ", membership_.rank, ", ", error.what());
+                    })});
+}
+
 // Looks at `first` and the requests after it. `moving` says that data may still be arriving.
 void Engine::Review(Request* first, bool moving) {
   const bool news = news_.exchange(false);
@@ -84,11 +100,12 @@ void Engine::Review(Request* first, bool moving) {
   if (news) first = first_pending_;
   if (first == first_pending_) review_at_ = kNever;
   now_ = Clock::now();
-  for (Request* request = first; request != nullptr; request = request->next) {
-    CheckDeadline(*request);
+  if (Guard([&] { FailWhatIsLost(first, moving, news); }) != PLAIT_OK) {
+    review_at_ = std::min(review_at_, now_ + kMemoryPause);
   }
-  if (!troubled_) return;
+}
 
+void Engine::FailWhatIsLost(Request* first, bool moving, bool news) {
   std::vector<std::pair<Request*, Verdict>> verdicts;
   std::vector<Verdict> losses;
   std::optional<Cause> trouble;
@@ -124,21 +141,23 @@ void Engine::Review(Request* first, bool moving) {
 
 void Engine::SetTimeout(Request& request, uint64_t timeout_ms) {
   Lock lock(mutex_);
-  if (request.complete() || request.overdue || request.doom) return;
+  if (request.complete() || !Deadlines::Has(request) || request.doom) return;
   request.timeout_ms = timeout_ms;
-  request.deadline = After(Clock::now(), timeout_ms);
-  review_at_ = std::min(review_at_, request.deadline);
+  deadlines_.Remove(request);
+  deadlines_.Add(request, After(Clock::now(), timeout_ms));
   // A thread may be asleep until the old one.
   UnlockAndNotify(lock, true);
 }
 
-void Engine::CheckDeadline(Request& request) {
-  if (request.overdue || request.doom) return;
-  if (now_ < request.deadline) {
-    review_at_ = std::min(review_at_, request.deadline);
-    return;
+void Engine::ExpireDeadlines() {
+  while (now_ >= deadlines_.next()) {
+    Request& request = deadlines_.front();
+    if (!request.doom) TimeOut(request);
+    deadlines_.Remove(request);
   }
-  request.overdue = true;
+}
+
+void Engine::TimeOut(Request& request) {
   const std::string message = Cat("rank ", membership_.rank, " timed out after ",
                                   request.timeout_ms, " ms in ", Describe(request.call()));
   if (request.collective()) {
@@ -151,6 +170,25 @@ void Engine::CheckDeadline(Request& request) {
   }
 }
 
+// A rank that died after finishing the collective has left its whole part in shm, so the others
+// can finish it too, however late they come.
+std::optional<Cause> Engine::CollectiveCause(const Board& board, const Request& request) const {
+  const auto sequence = static_cast<int64_t>(request.call().sequence);
+  std::optional<Cause> cause = board.CollectiveCause(sequence);
+  const auto harmless = [&](const Notice& notice) {
+    return notice.kind == Kind::kDead && transports_.LastFinished(notice.rank) >= sequence;
+  };
+  if (!cause || request.form == Form::kOnDevice ||
+      std::ranges::none_of(board.notices(), harmless)) {
+    return cause;
+  }
+  Board rest(membership_.size);
+  for (const Notice& notice : board.notices()) {
+    if (!harmless(notice)) rest.Add(notice);
+  }
+  return rest.CollectiveCause(sequence) ? cause : std::nullopt;
+}
+
 // Nothing if the request may go on for now.
 std::optional<Engine::Verdict> Engine::Judge(const Board& board, Request& request, bool moving) {
   std::optional<Verdict> verdict;
@@ -158,7 +196,7 @@ std::optional<Engine::Verdict> Engine::Judge(const Board& board, Request& reques
     if (!verdict && cause) verdict = {*cause};
   };
   if (request.collective()) {
-    consider(board.CollectiveCause(static_cast<int64_t>(request.call().sequence)));
+    consider(CollectiveCause(board, request));
   } else if (request.view.peer == PLAIT_ANY_SOURCE) {
     verdict = JudgeAnySource(board);
   } else if (request.view.peer != membership_.rank) {
@@ -216,7 +254,7 @@ std::vector<Engine::Verdict> Engine::Losses(const Board& board) const {
 // A receive from any source hears of each loss once, and fails for good when nobody is left.
 std::optional<Engine::Verdict> Engine::JudgeAnySource(const Board& board) const {
   for (const Verdict& loss : Losses(board)) {
-    if (!losses_told_.contains(loss.lost_peer)) return loss;
+    if (!losses_told_[loss.lost_peer]) return loss;
   }
   std::optional<Cause> latest;
   for (int peer = 0; peer < membership_.size; ++peer) {
@@ -232,11 +270,27 @@ std::optional<Engine::Verdict> Engine::JudgeAnySource(const Board& board) const 
 
 void Engine::Doom(Request& request, const Cause& cause) {
   if (request.doom) return;
-  request.doom = cause;
-  ++doomed_count_;
+  request.doom = CopyOf(cause);
+  request.previous_doomed = std::exchange(last_doomed_, &request);
+  (request.previous_doomed != nullptr ? request.previous_doomed->next_doomed : first_doomed_) =
+      &request;
+  doomed_in_queue_ |= request.stage == Stage::kQueued;
+  if (request.stage == Stage::kWithSelf) self_transfers_.erase(request.self_entry);
   if (request.work_is_out && (request.form == Form::kStaged || request.confirming)) {
-    relay_.Halt(*request.work, {cause.status, -1, cause.message});
+    relay_.Halt(*request.work, FaultOf(cause));
   }
+}
+
+void Engine::ForgetDoomed(Request& request) {
+  Request* const previous = request.previous_doomed;
+  Request* const next = request.next_doomed;
+  (previous != nullptr ? previous->next_doomed : first_doomed_) = next;
+  (next != nullptr ? next->previous_doomed : last_doomed_) = previous;
+}
+
+// If there is no memory for this, the others learn of the failure at their deadlines.
+void Engine::Announce(Kind kind, const Cause& cause, int index) {
+  Guard([&] { roster_->Announce(kind, cause.status, CopyOf(cause).message, index); });
 }
 
 // Whether the plugin gave the task back.
@@ -266,11 +320,11 @@ void Engine::Condemn(Request& request, const Cause& cause) {
 void Engine::FailCollectives(const Cause& cause) {
   if (!backend_.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) return FailEverything(cause);
   if (collective_failure_) return;
-  collective_failure_ = cause;
+  collective_failure_ = CopyOf(cause);
   troubled_ = true;
   DumpIfAsked(cause.message);
-  roster_->Announce(Kind::kFailed, cause.status, cause.message);
-  lane_.Break({cause.status, -1, cause.message});
+  Announce(Kind::kFailed, cause);
+  lane_.Break(FaultOf(cause));
   const bool aborted = transports_.AbortCollectives();
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     if (!request->fails_with_collectives()) continue;
@@ -282,19 +336,24 @@ void Engine::FailCollectives(const Cause& cause) {
     if (!Cancel(request->view)) FailEverything(cause);
   }
   if (aborted) return;
-  for (const plait_task* task : context_.Held()) {
-    if (!Context::Holds(*task) || Cancel(*task)) continue;
-    FailPeer(kKinds[task->kind].transfer() ? task->peer : -1, cause);
-  }
+  context_.ForEachHeld([&](const plait_task& task) {
+    if (!Cancel(task)) FailPeer(kKinds[task.kind].transfer() ? task.peer : -1, cause);
+  });
 }
 
 // A negative peer is an unknown one.
 void Engine::FailPeer(int peer, const Cause& cause) {
   if (peer < 0 || !backend_.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) return FailEverything(cause);
-  if (!peer_failures_.emplace(peer, cause).second) return;
+  if (peers_ended_[peer] || peer_failures_.contains(peer)) return;
+  if (roster_->Read([&](const Board& board) { return board.Gone(peer); }) &&
+      transports_.EndPeer(peer)) {
+    peers_ended_[peer] = true;
+    return DumpIfAsked(cause.message);
+  }
+  if (Guard([&] { peer_failures_.emplace(peer, cause); }) != PLAIT_OK) return FailEverything(cause);
   troubled_ = true;
   DumpIfAsked(cause.message);
-  roster_->Announce(Kind::kSevered, cause.status, cause.message, peer);
+  Announce(Kind::kSevered, cause, peer);
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     if (!request->fails_with_collectives() && request->view.peer == peer) Doom(*request, cause);
   }
@@ -303,36 +362,38 @@ void Engine::FailPeer(int peer, const Cause& cause) {
 
 void Engine::FailEverything(const Cause& cause) {
   if (group_failure_) return;
-  group_failure_ = cause;
+  group_failure_ = CopyOf(cause);
   if (!collective_failure_) {
-    collective_failure_ = cause;
+    collective_failure_ = CopyOf(cause);
     DumpIfAsked(cause.message);
   }
   troubled_ = true;
-  roster_->Announce(Kind::kFailed, cause.status, cause.message);
-  roster_->Announce(Kind::kSevered, cause.status, cause.message, -1);
+  Announce(Kind::kFailed, cause);
+  Announce(Kind::kSevered, cause, -1);
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     Doom(*request, cause);
   }
-  lane_.Break({cause.status, -1, cause.message});
+  lane_.Break(FaultOf(cause));
   transports_.Abort();
 }
 
 // Finishes the doomed requests whose buffers are free. Runs only when none is in `returned_`.
 bool Engine::Reap() {
-  for (RequestLine waiting = std::exchange(queue_, {}); !waiting.empty();) {
-    if (Request& request = waiting.Pop(); !request.doom) queue_.Push(request);
+  if (std::exchange(doomed_in_queue_, false)) {
+    for (RequestLine waiting = std::exchange(queue_, {}); !waiting.empty();) {
+      if (Request& request = waiting.Pop(); !request.doom) queue_.Push(request);
+    }
   }
-  const int before = doomed_count_;
-  for (Request* next = first_pending_; next != nullptr;) {
-    Request& request = *std::exchange(next, next->next);
-    if (!request.doom) continue;
+  bool any = false;
+  for (Request* next = first_doomed_; next != nullptr;) {
+    Request& request = *std::exchange(next, next->next_doomed);
     const bool held = request.stage == Stage::kWithPlugin || request.work_is_out ||
                       (request.stage == Stage::kInRoutine && context_.holds_any()) ||
                       (request.work && !request.work->Drained());
     if (!held) Finish(request, request.doom->status, request.doom->message);
+    any |= !held;
   }
-  return doomed_count_ != before;
+  return any;
 }
 
 void Engine::Abort(const std::string& reason) {
@@ -350,10 +411,11 @@ void Engine::AbortFor(const Cause& cause) {
   {
     const std::lock_guard lock(abort_mutex_);
     if (!abort_cause_) abort_cause_ = cause;
+    transports_.Abort();
   }
-  transports_.Abort();
   lane_.Abort();
   Lock lock(mutex_);
+  if (exited()) return;
   FailEverything(cause);
   UnlockAndNotify(lock, true);
   Advance(Clock::now());
@@ -363,6 +425,7 @@ void Engine::Close() {
   const Cause cause{PLAIT_ERROR_ABORTED,
                     Cat("rank ", membership_.rank, " destroyed the group with operations pending")};
   Lock lock(mutex_);
+  if (exited()) return roster_->Listen(nullptr);
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     Condemn(*request, cause);
   }
@@ -428,7 +491,7 @@ void Engine::DumpIfAsked(const std::string& failure) {
   try {
     DumpLocked(*trace_directory_, failure);
   } catch (...) {
-    Warn(CurrentError().what());
+    Guard([] { Warn(CurrentError().what()); });
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,11 @@
 #include "core/operation/fingerprint.h"
 
 namespace plait::core {
+
+struct Request;
+// Transfers within this rank that wait for their other half, by kind and tag, and then oldest
+// first.
+using SelfTransfers = std::multimap<std::pair<plait_kind, uint32_t>, Request*>;
 
 // The engine's lock guards it until it is complete. After that, the engine never touches it.
 struct Request : Task, std::enable_shared_from_this<Request> {
@@ -26,6 +32,7 @@ struct Request : Task, std::enable_shared_from_this<Request> {
     kReturned,    // Its buffers are free.
   };
 
+  static constexpr size_t kNoIndex = SIZE_MAX;
   static constexpr plait_result kBlankResult{sizeof(plait_result), PLAIT_COMPLETE};
 
   bool reached(plait_state goal) const { return state.load(std::memory_order_acquire) >= goal; }
@@ -54,9 +61,9 @@ struct Request : Task, std::enable_shared_from_this<Request> {
   bool work_is_out = false;     // With the lane or the relay.
   bool confirming = false;      // A transfer that has left the lane for the relay.
   bool holds_queue = false;
-  bool overdue = false;
   Time posted;
-  Time deadline = kNever;
+  size_t deadline_index = kNoIndex;    // Until it is overdue or finished.
+  SelfTransfers::iterator self_entry;  // While it is kWithSelf and not doomed.
   // What the plugin reported. A lost peer may be a mere symptom, so its cause is awaited a while.
   std::optional<Fault> fault;
   Time explain_by;
@@ -68,6 +75,8 @@ struct Request : Task, std::enable_shared_from_this<Request> {
   std::shared_ptr<Request> keep_alive;  // Null in a blocking call.
   Request* previous = nullptr;
   Request* next = nullptr;
+  Request* previous_doomed = nullptr;
+  Request* next_doomed = nullptr;
   Request* next_in_line = nullptr;
 };
 

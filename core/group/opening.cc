@@ -67,6 +67,9 @@ void OpenTransports(const Backend& backend, const Options& options,
     open(Transports::kCollectives, backend.far(), all);
   }
   if (hosts) open(Transports::kLocal, *backend.near(), hosts->members(hosts->own()));
+  if (hosts && hosts->local_size() > 1 && backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) {
+    open(Transports::kLocalTransfers, *backend.near(), hosts->members(hosts->own()));
+  }
 }
 
 DeviceTransport OpenDeviceTransport(const Backend& backend, const Options& options,

@@ -28,7 +28,8 @@ struct LiveRosters {
   std::set<Roster*> all;
 };
 
-[[gnu::destructor]] void LeaveAll() {
+// The priority puts it after the engines' flush, which has none.
+[[gnu::destructor(101)]] void LeaveAll() {
   LiveRosters& live = PerProcess<LiveRosters>();
   const std::lock_guard lock(live.mutex);
   for (Roster* roster : live.all) roster->Leave("exited");

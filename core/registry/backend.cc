@@ -8,6 +8,8 @@
 namespace plait::core {
 
 Backend::Backend(plait_plugin_entry_function entry, std::string path) : path_(std::move(path)) {
+  // Its first call allocates, and it must not throw once a plugin calls it.
+  kHost.reduce_kernel(PLAIT_FLOAT32, PLAIT_SUM);
   try {
     const plait_plugin* table = nullptr;
     CallPlugin("it refused to load: ", [&] {
@@ -143,8 +145,10 @@ plait_backend_info Backend::Describe() const {
 void Backend::Probe() const {
   if (near_ != nullptr && !automatic()) near_->Probe();
   if (plugin_.probe == nullptr) return;
-  CallPlugin(Cat("the backend ", name_, " cannot run here: "),
-             [&] { return plugin_.probe() == PLAIT_OK ? PLAIT_OK : PLAIT_ERROR_UNAVAILABLE; });
+  CallPlugin(Cat("the backend ", name_, " cannot run here: "), [&] {
+    const plait_status status = plugin_.probe();
+    return status == PLAIT_OK || status == PLAIT_ERROR_LIMIT ? status : PLAIT_ERROR_UNAVAILABLE;
+  });
 }
 
 }  // namespace plait::core

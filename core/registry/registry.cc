@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 
+#include "core/os/descriptor.h"
 #include "core/os/process.h"
 #include "core/registry/elf.h"
 #include "core/text/text.h"
@@ -27,6 +28,8 @@ struct Registry {
   std::recursive_mutex mutex;  // A plugin's entry point may load another.
   std::map<plait_plugin_entry_function, std::unique_ptr<Backend>> by_entry;
   std::map<std::string, const Backend*> registered;
+  // By name and search path. A process that is out of descriptors could not look again.
+  std::map<std::pair<std::string, std::vector<std::string>>, const Backend*> found;
   std::map<std::pair<const Backend*, const Backend*>, Backend> combined;
 };
 
@@ -68,6 +71,9 @@ std::map<std::string, fs::path> PluginFiles() {
       const std::string file = path.filename();
       if (!file.starts_with(kPrefix) || !file.ends_with(kSuffix)) continue;
       files.emplace(Fold(path.stem().string().substr(kPrefix.size())), path);
+    }
+    if (errno = unreadable.value(); errno == EMFILE || errno == ENFILE) {
+      FailWithErrno("cannot look for plugins in ", Quote(directory));
     }
   }
   return files;
@@ -156,8 +162,14 @@ const Backend& LoadBackend(std::string_view backend) {
   if (const auto found = registry.registered.find(name); found != registry.registered.end()) {
     return *found->second;
   }
+  const auto search = std::pair(name, SearchPath());
+  if (const auto found = registry.found.find(search); found != registry.found.end()) {
+    return *found->second;
+  }
   const std::map<std::string, fs::path> files = PluginFiles();
-  if (const auto file = files.find(name); file != files.end()) return LoadFile(file->second);
+  if (const auto file = files.find(name); file != files.end()) {
+    return *registry.found.emplace(search, &LoadFile(file->second)).first->second;
+  }
   const std::set<std::string> known = ListBackends();
   Fail(PLAIT_ERROR_NOT_FOUND, "unknown backend ", Quote(backend), ": there is no ", kPrefix, name,
        kSuffix, " in ", Join(SearchPath()), ". ",

@@ -12,9 +12,28 @@
 
 namespace plait::plugin {
 
+// Which limit an errno means, or null.
+inline const char* LimitBehind(int error) {
+  switch (error) {
+    case EMFILE:
+      return " (raise `ulimit -n`)";
+    case ENFILE:
+      return " (raise the sysctl fs.file-max)";
+    case ENOMEM:
+    case ENOBUFS:
+      return " (check the memory limit, `ulimit -v` and the sysctl vm.max_map_count)";
+    default:
+      return nullptr;
+  }
+}
+
+// Running out of something is PLAIT_ERROR_LIMIT, whatever `status` says.
 [[noreturn]] inline void FailWithErrno(const std::string& what,
                                        plait_status status = PLAIT_ERROR_SYSTEM) {
-  throw Error(status, what + ": " + std::generic_category().message(errno));
+  const int error = errno;
+  const std::string message = what + ": " + std::generic_category().message(error);
+  if (const char* limit = LimitBehind(error)) throw Error(PLAIT_ERROR_LIMIT, message + limit);
+  throw Error(status, message);
 }
 
 class File {

@@ -1,6 +1,7 @@
 // A C++ plugin's side of the C boundary.
 #pragma once
 
+#include <new>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,19 @@ inline void CheckHost(plait_status status) {
   if (status != PLAIT_OK) throw HostFailure{status};
 }
 
+inline bool IsOutOfMemory(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+}
+
+inline plait_status StatusOf(const std::exception& error) {
+  if (const auto* own = dynamic_cast<const Error*>(&error)) return own->status();
+  return IsOutOfMemory(error) ? PLAIT_ERROR_LIMIT : PLAIT_ERROR_SYSTEM;
+}
+
+inline const char* ReasonOf(const std::exception& error) {
+  return IsOutOfMemory(error) ? "out of memory" : error.what();
+}
+
 // Turns what `body` throws into a status.
 template <typename Body>
 plait_status Guard(Body body) noexcept {
@@ -30,10 +44,8 @@ plait_status Guard(Body body) noexcept {
     return PLAIT_OK;
   } catch (const HostFailure& failure) {
     return failure.status;
-  } catch (const Error& error) {
-    return host->fail(error.status(), error.what());
   } catch (const std::exception& error) {
-    return host->fail(PLAIT_ERROR_SYSTEM, error.what());
+    return host->fail(StatusOf(error), ReasonOf(error));
   }
 }
 

@@ -50,7 +50,7 @@ class Table {
       step();
       return true;
     } catch (const std::exception& error) {
-      Of(self).Shut(PLAIT_ERROR_SYSTEM, error.what());
+      Of(self).Shut(StatusOf(error), ReasonOf(error));
       return false;
     }
   }

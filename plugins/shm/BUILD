@@ -12,13 +12,27 @@ plait_cc_plugin(
         exclude = ["*_test.cc"],
     ),
     visibility = ["//visibility:public"],
-    deps = ["//plugins/boundary"],
+    deps = [
+        "//core/engine:shm_extension",
+        "//plugins/boundary",
+    ],
 )
 
 conformance_test(
     name = "conformance_test",
     plugin = ":libplait_shm.so",
     rpc_tests = 11,
+)
+
+# On one host auto is shm, so this leaves out the long tests of data that the run above has.
+conformance_test(
+    name = "auto_conformance_test",
+    args = [
+        "--filter=COL-1,COL-3,DIS-*,DTH-1,DTH-4,GRP-*,P2P-8,P2P-10,REC-*",
+        "--ranks=2,3",
+    ],
+    backend = "auto",
+    plugin = ":libplait_shm.so",
 )
 
 # The routes that the default options do not take.

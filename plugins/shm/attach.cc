@@ -103,7 +103,7 @@ std::vector<File> Admit(const plait_setup& setup, const File& desk, Attachment& 
     Pause(setup, watched);
     CheckHost(setup.check(&setup));
     File socket(accept4(desk.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!socket && errno == EMFILE) FailWithErrno("cannot accept a rank", PLAIT_ERROR_LIMIT);
+    if (!socket && LimitBehind(errno) != nullptr) FailWithErrno("cannot accept a rank");
     if (socket && SameUser(socket)) callers.push_back(std::move(socket));
     for (File& caller : callers) {
       Greeting greeting{};
@@ -193,7 +193,8 @@ Attachment Attach(const plait_setup& setup, uint64_t segment_bytes, uint64_t& to
                 std::min(blob.size(), sizeof(own)));
   }
 
-  File own_heap(fcntl(heap->descriptor(), F_DUPFD_CLOEXEC, 0));
+  const int heap_descriptor = heap->descriptor();
+  File own_heap(heap_descriptor < 0 ? -1 : fcntl(heap_descriptor, F_DUPFD_CLOEXEC, 0));
   if (!own_heap) FailWithErrno("cannot share this process's heap");
   if (setup.rank == 0) {
     Distribute(setup, desk, std::move(own_heap), segment_bytes, attachment);

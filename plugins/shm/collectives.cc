@@ -59,6 +59,7 @@ void Collectives::Open(Cell& cell, const plait_task& task) {
 
 void Collectives::StartLarge(const plait_task& task) {
   task_ = &task;
+  route_ = Route::kUndecided;  // Already, so that an exception fails the task.
   plan_ = Plan(task, task.kind, size_);
   Cell& cell = CellOf(rank_, calls_ + 1);
   DescribeBuffers(cell.buffers);

@@ -18,7 +18,7 @@
 
 namespace plait::shm {
 
-constexpr uint32_t kWireVersion = 1;
+constexpr uint32_t kWireVersion = 2;
 constexpr int kMaxRanks = 256;
 // Processors fetch cache lines in pairs.
 constexpr size_t kLine = 128;
@@ -51,6 +51,8 @@ struct Counters {
   alignas(kLine) std::atomic<uint64_t> done;    // It has no more use for anybody's slot.
   // It has handed back the buffers of a collective that others may still be reading.
   alignas(kLine) std::atomic<uint32_t> gave_up;
+  // The core's number for the last collective that it finished. Read only after its death.
+  alignas(kLine) std::atomic<int64_t> last_finished;
 };
 
 // A rank opens every collective by writing the next of its cells. A small payload arrives with the

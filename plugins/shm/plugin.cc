@@ -44,17 +44,24 @@ struct plait_transport {
     attachment = {};
   }
 
-  // Runs one step of work. An error that is no single task's fails them all.
+  // Each runs one step of work. An error that is no single task's fails all of that class.
   template <typename Step>
-  bool Run(Step step) noexcept {
-    bool moved = true;
+  bool RunCollective(Step step) noexcept {
     try {
-      moved = step();
+      return step();
     } catch (const std::exception& error) {
-      FailAll(PLAIT_ERROR_SYSTEM, error.what());
+      collectives.GiveUp(StatusOf(error), ReasonOf(error));
+      return true;
     }
-    segment.WakeTouched();
-    return moved;
+  }
+  template <typename Step>
+  bool RunTransfers(Step step) noexcept {
+    try {
+      return step();
+    } catch (const std::exception& error) {
+      transfers.FailAll(StatusOf(error), ReasonOf(error));
+      return true;
+    }
   }
 
   [[gnu::cold, gnu::noinline]] void FailAll(plait_status status, const char* why) {
@@ -80,6 +87,7 @@ bool IsTransfer(const plait_task& task) {
 
 plait_status Probe() {
   if (File(memfd_create("plait-probe", MFD_CLOEXEC))) return PLAIT_OK;
+  if (LimitBehind(errno) != nullptr) return PLAIT_OK;  // Opening will name the limit.
   return host->fail(PLAIT_ERROR_UNAVAILABLE, "this kernel or sandbox refuses memfd_create");
 }
 
@@ -103,10 +111,12 @@ void Post(plait_transport* self, const plait_task* const* tasks, uint64_t count)
       CompleteWithFailure(*task, PLAIT_ERROR_ABORTED, -1, "aborted");
       continue;
     }
-    self->Run([&] {
-      IsTransfer(*task) ? self->transfers.Start(*task) : self->collectives.Start(*task);
-      return true;
-    });
+    if (IsTransfer(*task)) {
+      self->RunTransfers([&] { return self->transfers.Start(*task), true; });
+    } else {
+      self->RunCollective([&] { return self->collectives.Start(*task), true; });
+    }
+    self->segment.WakeTouched();
   }
 }
 
@@ -116,10 +126,9 @@ int32_t Progress(plait_transport* self) {
     self->quiet = true;
     return 0;
   }
-  const bool moved = self->Run([&] {
-    const bool collective_moved = self->collectives.Progress();
-    return self->transfers.Progress() || collective_moved;
-  });
+  bool moved = self->RunCollective([&] { return self->collectives.Progress(); });
+  moved |= self->RunTransfers([&] { return self->transfers.Progress(); });
+  self->segment.WakeTouched();
   self->quiet = !moved;
   return moved ? 1 : 0;
 }
@@ -136,6 +145,20 @@ void Cancel(plait_transport* self, const plait_task* task) {
   IsTransfer(*task) ? self->transfers.Cancel(*task)
                     : self->collectives.GiveUp(PLAIT_ERROR_ABORTED, "cancelled");
 }
+
+constexpr ShmExtension kExtension{
+    .open = Open,
+    .join_group = [](plait_transport* self, std::span<const int> ranks,
+                     ShmExtension::Claim claim) { self->transfers.JoinGroup(ranks, claim); },
+    .end_peer =
+        [](plait_transport* self, int peer) {
+          Transfers& transfers = self->transfers;
+          self->RunTransfers([&] { return transfers.EndPeer(transfers.MemberOf(peer)), true; });
+        },
+    .last_finished = [](plait_transport* self, int rank) -> std::atomic<int64_t>& {
+      return self->segment.area(self->transfers.MemberOf(rank)).counters.last_finished;
+    },
+};
 
 constexpr plait_option kInlineBytes{
     sizeof(plait_option), PLAIT_OPTION_SIZE, "inline_bytes", "8K",
@@ -199,8 +222,11 @@ constexpr plait_plugin kPlugin{
     .cancel = Cancel,
     .fail_peer =
         [](plait_transport* self, int32_t peer) {
-          self->transfers.FailPeer(peer, PLAIT_ERROR_ABORTED, "aborted");
+          self->transfers.FailPeer(self->transfers.MemberOf(peer), PLAIT_ERROR_ABORTED, "aborted");
         },
+    .extension = [](const char* name) -> const void* {
+      return std::string_view(name) == ShmExtension::kName ? &kExtension : nullptr;
+    },
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "plugins/shm/transfers.h"
 
+#include <cstdio>
+#include <memory>
 #include <new>
 
 #include "plugins/shm/copy.h"
@@ -12,6 +14,10 @@ using Type = Record::Type;
 // These bound one call of progress, for each peer.
 constexpr int kRecordsPerCall = 16;
 constexpr uint64_t kReadBytesPerCall = 4 * kMiB;
+
+constexpr const char* kPeerFailed = "an earlier transfer with it failed";
+
+uint64_t KeyOf(uint32_t channel, uint32_t tag) { return uint64_t{channel} << 32 | tag; }
 
 std::byte* Target(const Transfer& transfer) {
   return static_cast<std::byte*>(transfer.task->output) + transfer.moved;
@@ -32,6 +38,20 @@ Transfers::Transfers(Segment& segment, PeerMemory& memory, Handover handover, ui
   }
 }
 
+Transfers::~Transfers() {
+  for (Peer& peer : peers_) DropArrivals(peer);
+}
+
+void Transfers::JoinGroup(std::span<const int> ranks, ShmExtension::Claim claim) {
+  ranks_ = ranks;
+  claim_ = claim;
+}
+
+int Transfers::MemberOf(int rank) const {
+  if (ranks_.empty() || rank < 0) return rank;
+  return static_cast<int>(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
+}
+
 void Transfers::Count(const Transfer& transfer, int change) {
   pending_ += change;
   (transfer.peer < 0 ? any_source_pending_ : peers_[transfer.peer].pending) += change;
@@ -39,9 +59,10 @@ void Transfers::Count(const Transfer& transfer, int change) {
 
 void Transfers::End(Transfer& transfer, plait_status status, const char* why) {
   const plait_task* task = transfer.task;
+  const int peer = transfer.peer;
   const plait_outcome outcome{.struct_size = sizeof(plait_outcome),
                               .status = status,
-                              .peer = transfer.peer,
+                              .peer = ranks_.empty() || peer < 0 ? peer : ranks_[peer],
                               .bytes = transfer.sent_bytes,
                               .message = why};
   Count(transfer, -1);
@@ -50,14 +71,13 @@ void Transfers::End(Transfer& transfer, plait_status status, const char* why) {
 }
 
 [[gnu::flatten]] void Transfers::Start(const plait_task& task) {
-  Transfer& transfer = *new (task.scratch) Transfer(task);
-  Count(transfer, 1);
-  if (task.peer >= 0 && peers_[task.peer].failed) {
-    return End(transfer, PLAIT_ERROR_PEER_LOST, "an earlier transfer with it failed");
-  }
-  if (task.kind == PLAIT_RECV) return StartReceive(transfer);
   // Announcing may complete the task, which is then no longer ours to read.
-  const int peer = task.peer;
+  const int peer = MemberOf(task.peer);
+  Transfer& transfer = *new (task.scratch) Transfer(task, peer);
+  Count(transfer, 1);
+  if (failure_ != PLAIT_OK) return End(transfer, failure_, failure_text_.data());
+  if (task.kind == PLAIT_RECV) return StartReceive(transfer);
+  if (peers_[peer].failed) return End(transfer, PLAIT_ERROR_PEER_LOST, kPeerFailed);
   peers_[peer].unannounced.Push(transfer);
   if (Announce(peers_[peer])) segment_.Touch(peer);
 }
@@ -109,13 +129,14 @@ bool Transfers::Announce(Peer& peer) {
     record->type = whole ? Type::kMessage : Type::kOffer;
     record->channel = task.channel;
     record->tag = task.tag;
-    record->offer = send.offer = ++peer.offers_made;
+    send.key = record->offer = ++peer.offers_made;
     record->bytes = send.bytes;
     peer.out.Commit(whole ? send.bytes : 0);
     if (whole) {
       peer.out.SpendCredit(send.bytes);
       End(send);
     } else {
+      send.cancellable = false;
       peer.offered.Push(send);
     }
   }
@@ -135,7 +156,7 @@ bool Transfers::StreamOut(Peer& peer) {
     handover_.Put({peer.out.Payload(bytes), bytes},
                   static_cast<const std::byte*>(send.task->input) + send.moved);
     record->type = Type::kData;
-    record->offer = send.offer;
+    record->offer = send.key;
     record->bytes = bytes;
     peer.out.Commit(bytes);
     peer.streaming_out.Pop();
@@ -145,17 +166,47 @@ bool Transfers::StreamOut(Peer& peer) {
   return written > 0;
 }
 
-bool Transfers::Matches(const Transfer& receive, const Envelope& envelope) {
-  return (receive.peer == envelope.source || receive.peer == PLAIT_ANY_SOURCE) &&
-         receive.task->tag == envelope.tag && receive.task->channel == envelope.channel;
+// The oldest that a receive could take. The offer of a peer that is gone holds up its later
+// messages with that tag, or they would go to the wrong receives.
+Transfers::Arrival* Transfers::FindArrival(int source, uint64_t key) {
+  if (arrival_count_ == 0) return nullptr;
+  Arrival* oldest = nullptr;
+  for (Peer& peer : source < 0 ? std::span(peers_) : std::span(peers_).subspan(source, 1)) {
+    Arrival* const arrival = peer.arrivals.Find(key);
+    if (arrival == nullptr || (peer.failed && arrival->envelope.offered)) continue;
+    if (oldest == nullptr || arrival->order < oldest->order) oldest = arrival;
+  }
+  return oldest;
 }
 
 void Transfers::StartReceive(Transfer& transfer) {
-  const auto arrival = std::ranges::find_if(
-      unmatched_arrivals_, [&](const Unmatched& each) { return Matches(transfer, each.envelope); });
-  if (arrival == unmatched_arrivals_.end()) return unmatched_receives_.Push(transfer);
-  Deliver(transfer, arrival->envelope, arrival->payload.data());
-  unmatched_arrivals_.erase(arrival);
+  transfer.key = KeyOf(transfer.task->channel, transfer.task->tag);
+  transfer.order = next_order_++;
+  if (Arrival* found = FindArrival(transfer.peer, transfer.key)) {
+    if (!Claim(transfer)) return;
+    const std::unique_ptr<Arrival> arrival(&peers_[found->envelope.source].arrivals.Remove(*found));
+    --arrival_count_;
+    return Deliver(transfer, arrival->envelope, arrival->payload.data());
+  }
+  if (transfer.peer < 0) return from_any_.Push(transfer);
+  Peer& peer = peers_[transfer.peer];
+  peer.failed ? End(transfer, PLAIT_ERROR_PEER_LOST, kPeerFailed) : peer.unmatched.Push(transfer);
+}
+
+bool Transfers::Claim(Transfer& receive) {
+  if (receive.peer >= 0 || claim_ == nullptr || claim_(*receive.task)) return true;
+  End(receive, PLAIT_ERROR_ABORTED, "matched elsewhere");
+  return false;
+}
+
+// The oldest that takes a message of this peer's, or null.
+Transfer* Transfers::TakeReceive(Peer& peer, uint64_t key) {
+  Transfer* const named = peer.unmatched.Find(key);
+  while (Transfer* any = from_any_.Find(key)) {
+    if (named != nullptr && named->order < any->order) break;
+    if (Claim(from_any_.Remove(*any))) return any;
+  }
+  return named != nullptr ? &peer.unmatched.Remove(*named) : nullptr;
 }
 
 // Stops when nothing more is expected from the rank: what is left there needs no copying aside.
@@ -176,27 +227,24 @@ uint64_t Transfers::Handle(int rank, const Record& record) {
   const uint64_t bytes = record.bytes;
   if (record.type == Type::kMessage || record.type == Type::kOffer) {
     const bool offered = record.type == Type::kOffer;
-    const Envelope envelope{rank,
-                            record.channel,
-                            record.tag,
-                            offered,
-                            record.offer,
-                            bytes,
+    const Envelope envelope{rank, offered, record.offer, bytes,
                             offered ? record.source : Record::Source{}};
+    const uint64_t key = KeyOf(record.channel, record.tag);
     const uint64_t length = offered ? 0 : bytes;
     std::byte* payload = peer.in.Payload(length);
-    if (Transfer* receive = unmatched_receives_.Take(
-            [&](const Transfer& each) { return Matches(each, envelope); })) {
+    if (Transfer* receive = TakeReceive(peer, key)) {
       Deliver(*receive, envelope, payload);
     } else {
-      unmatched_arrivals_.push_back({envelope, {payload, payload + length}});
+      peer.arrivals.Push(*new Arrival{key, next_order_++, envelope, {payload, payload + length}});
+      ++arrival_count_;
     }
     return length;
   }
 
-  TransferList& list = record.type == Type::kData ? peer.streaming_in : peer.offered;
-  Transfer* transfer = list.Take([&](const Transfer& each) { return each.offer == record.offer; });
+  KeyedQueue<Transfer>& list = record.type == Type::kData ? peer.streaming_in : peer.offered;
+  Transfer* transfer = list.Find(record.offer);
   if (transfer == nullptr) throw Error(PLAIT_ERROR_SYSTEM, "the shared segment is corrupt");
+  list.Remove(*transfer);
   if (record.type == Type::kAccept) {
     transfer->bytes = bytes;
     peer.streaming_out.Push(*transfer);
@@ -225,7 +273,8 @@ void Transfers::Deliver(Transfer& receive, const Envelope& envelope, std::byte* 
     peer.in.ReturnCredit(envelope.bytes);
     return End(receive);
   }
-  receive.offer = envelope.offer;
+  receive.cancellable = false;
+  receive.key = envelope.offer;
   receive.address = envelope.from.address;
   try {
     receive.mapped = memory_.Map(envelope.source, envelope.from.location);
@@ -244,7 +293,7 @@ bool Transfers::Accept(Peer& peer) {
     if (record == nullptr) break;
     Transfer& receive = peer.unaccepted.Pop();
     record->type = Type::kAccept;
-    record->offer = receive.offer;
+    record->offer = receive.key;
     record->bytes = receive.bytes;
     peer.out.Commit();
     peer.streaming_in.Push(receive);
@@ -275,7 +324,7 @@ bool Transfers::ReadSenderMemory(int rank) {
     peer.reading.Push(receive);
   } else {
     record->type = Type::kTaken;
-    record->offer = receive.offer;
+    record->offer = receive.key;
     peer.out.Commit();
     End(receive);
   }
@@ -283,32 +332,59 @@ bool Transfers::ReadSenderMemory(int rank) {
 }
 
 void Transfers::Cancel(const plait_task& task) {
-  TransferList& list =
-      task.kind == PLAIT_RECV ? unmatched_receives_ : peers_[task.peer].unannounced;
-  if (Transfer* transfer = list.Take([&](const Transfer& each) { return each.task == &task; })) {
-    End(*transfer, PLAIT_ERROR_ABORTED, "cancelled");
+  Transfer& transfer = *static_cast<Transfer*>(task.scratch);
+  if (!transfer.cancellable) return;
+  if (task.kind == PLAIT_SEND) {
+    peers_[transfer.peer].unannounced.Remove(transfer);
+  } else {
+    (transfer.peer < 0 ? from_any_ : peers_[transfer.peer].unmatched).Remove(transfer);
+  }
+  End(transfer, PLAIT_ERROR_ABORTED, "cancelled");
+}
+
+void Transfers::EndAll(Queue<Transfer> transfers, plait_status status, const char* why) {
+  while (!transfers.empty()) End(transfers.Pop(), status, why);
+}
+
+void Transfers::Disconnect(Peer& peer, plait_status status, const char* why) {
+  if (std::exchange(peer.failed, true)) return;
+  peer.out.Withdraw();
+  for (Queue<Transfer>* queue :
+       {&peer.unannounced, &peer.streaming_out, &peer.unaccepted, &peer.reading}) {
+    EndAll(std::exchange(*queue, {}), status, why);
+  }
+  for (KeyedQueue<Transfer>* queue : {&peer.offered, &peer.streaming_in, &peer.unmatched}) {
+    EndAll(queue->TakeAll(), status, why);
+  }
+}
+
+void Transfers::DropArrivals(Peer& peer) {
+  for (Queue<Arrival> all = peer.arrivals.TakeAll(); !all.empty(); --arrival_count_) {
+    delete &all.Pop();
   }
 }
 
 void Transfers::FailPeer(int rank, plait_status status, const char* why) {
+  Disconnect(peers_[rank], status, why);
+  DropArrivals(peers_[rank]);
+}
+
+void Transfers::EndPeer(int rank) {
   Peer& peer = peers_[rank];
-  if (std::exchange(peer.failed, true)) return;
-  peer.out.Withdraw();
-  for (TransferList* list : {&peer.unannounced, &peer.offered, &peer.streaming_out,
-                             &peer.unaccepted, &peer.streaming_in, &peer.reading}) {
-    while (!list->empty()) End(list->Pop(), status, why);
+  for (uint32_t left = peer.failed ? 0 : Channel::kRecords; left > 0; --left) {
+    const Record* record = peer.in.Peek();
+    if (record == nullptr) break;
+    peer.in.Pop(Handle(rank, *record));
   }
-  while (Transfer* receive =
-             unmatched_receives_.Take([&](const Transfer& each) { return each.peer == rank; })) {
-    End(*receive, status, why);
-  }
-  std::erase_if(unmatched_arrivals_,
-                [&](const Unmatched& arrival) { return arrival.envelope.source == rank; });
+  Disconnect(peer, PLAIT_ERROR_PEER_LOST, "it is gone");
 }
 
 void Transfers::FailAll(plait_status status, const char* why) {
+  if (failure_ != PLAIT_OK) return;
+  failure_ = status;
+  std::snprintf(failure_text_.data(), failure_text_.size(), "%s", why);
   for (int rank = 0; rank < segment_.size(); ++rank) FailPeer(rank, status, why);
-  while (!unmatched_receives_.empty()) End(unmatched_receives_.Pop(), status, why);
+  EndAll(from_any_.TakeAll(), status, why);
 }
 
 }  // namespace plait::shm

@@ -2,7 +2,7 @@
 
 load("//tools/rules:script.bzl", "script_test")
 
-def conformance_test(name, plugin, args = [], size = "medium", under_shm = False, rpc_tests = -1, data = [], **kwargs):
+def conformance_test(name, plugin, args = [], size = "medium", under_shm = False, rpc_tests = -1, data = [], backend = None, **kwargs):
     """Runs the suite on a plugin's shared object.
 
     Args:
@@ -13,6 +13,7 @@ def conformance_test(name, plugin, args = [], size = "medium", under_shm = False
       under_shm: Whether to test it as shm+NAME.
       rpc_tests: If set, how many of the tests of RPC and contexts must run, and not be skipped.
       data: Further files.
+      backend: A name to test in place of the plugin's path, such as auto.
       **kwargs: For the test rule.
     """
     suite = Label(":suite_alone")
@@ -24,7 +25,7 @@ def conformance_test(name, plugin, args = [], size = "medium", under_shm = False
         name = name,
         size = size,
         script = Label(":conformance_test.sh"),
-        args = [str(rpc_tests), "$(rootpath %s)" % suite, "%s$(rootpath %s)" % ("shm+" if under_shm else "", plugin)] + args + fewer_ranks,
+        args = [str(rpc_tests), "$(rootpath %s)" % suite, backend or "%s$(rootpath %s)" % ("shm+" if under_shm else "", plugin)] + args + fewer_ranks,
         data = data + [suite, plugin],
         **kwargs
     )

@@ -9,6 +9,7 @@ plait_cc_library(
     hdrs = ["wrapper.h"],
     local_defines = ["plait_plugin_entry=example_plugin_entry"],
     visibility = [
+        "//core/engine:__pkg__",
         "//rpc:__pkg__",
         "//testing/devices:__pkg__",
     ],

@@ -128,6 +128,56 @@ CONFORMANCE_TEST(DTH_4, BufferedSendOutlivesItsSender, .fewest_ranks = 2, .most_
   EXPECT_TRUE(message.Verify());
 }
 
+// The sender also has a message that it never receives. Closing a TCP socket with unread input
+// drops what it has yet to send.
+void SendAndLeave(Rank& rank, bool destroys) {
+  std::optional<Group> group = Group::Create(rank.config());
+  ASSERT_TRUE(PassesAround(*group, 8));
+  constexpr uint64_t kCount = 40;
+  const auto message = [&](uint64_t number) {
+    return rank.number() == 0 ? Message::To(0, 1, 4000, number) : Message::From(1, 0, 4000, number);
+  };
+  if (rank.number() == 0) {
+    // It leaves as soon as all are complete, which without buffering takes the receiver.
+    for (uint64_t number = 0; number < kCount; ++number) {
+      const Message out = message(number);
+      Request sent = group->Post(out.op());
+      if (!sent.WaitFor(50ms)) rank.Say("sender", "waits");
+      sent.Wait();
+    }
+    rank.Say("sender", "is done");
+    rank.Hear("stray");
+    if (!destroys) rank.Exit();
+    return;
+  }
+  const Message stray = Message::To(1, 0, 8);
+  const bool done = rank.Hear("sender") == "is done";
+  std::optional<Request> unread;
+  if (done) unread.emplace(group->Post(stray.op(9))).WaitFor(50ms);
+  // A plugin without peer isolation fails everything for a send that is left pending.
+  const bool leaves = done && unread->Test();
+  if (leaves) {
+    rank.Say("stray");
+    while (group->LostRanks().empty()) std::this_thread::sleep_for(1ms);
+  }
+  for (uint64_t number = 0; number < kCount; ++number) {
+    const Message in = message(number);
+    group->Run(in.op());
+    ASSERT_TRUE(in.Verify());
+  }
+  if (!leaves) rank.Say("stray");
+  group.reset();
+}
+
+CONFORMANCE_TEST(DTH_4, SendsOutliveAClosingWithUnreadInput, .needs = kTagged, .fewest_ranks = 2,
+                 .most_ranks = 2, .where = Where::kHost) {
+  SendAndLeave(rank, true);
+}
+CONFORMANCE_TEST(DTH_4, SendsOutliveAnExit, .needs = kTagged, .fewest_ranks = 2, .most_ranks = 2,
+                 .where = Where::kHost) {
+  SendAndLeave(rank, false);
+}
+
 CONFORMANCE_TEST(DTH_5, ForkedChildNeitherHarmsNorHides, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const SharedArray<int> memory = Allocate<int>(1);
