@@ -29,3 +29,16 @@ plait_api_test(
     name = "mesh_test",
     size = "medium",
 )
+
+plait_cc_test(
+    name = "liveness_test",
+    srcs = ["liveness_test.cc"],
+    deps = [
+        ":health",
+        "//third_party:gtest_main",
+    ],
+)
+
+plait_api_test(
+    name = "suspension_test",
+)

@@ -20,6 +20,19 @@ TEST(Board, CreationNamesRankZeroOnceWhicheverDeathWasHeardFirst) {
             "rank 2" + advice + "; rank 0 died too, which may be the cause");
 }
 
+TEST(Board, AnUnreachableRankIsGoneButNotCeasedUntilItsDeathIsProven) {
+  Board board(3);
+  board.Add({.kind = Notice::Kind::kUnreachable, .rank = 2, .reason = "is cut off"});
+  EXPECT_TRUE(board.Gone(2));
+  EXPECT_FALSE(board.Ceased(2));
+  EXPECT_EQ(board.CollectiveCause(1)->message, "rank 2 is cut off");
+  EXPECT_EQ(board.TransferCause(0, 2)->message, "rank 2 is cut off");
+  EXPECT_FALSE(board.TransferCause(0, 1));
+  board.Add({.kind = Notice::Kind::kDead, .rank = 2});
+  EXPECT_TRUE(board.Ceased(2));
+  EXPECT_TRUE(board.CollectiveCause(1)->message.starts_with("rank 2 died;"));
+}
+
 TEST(Board, LostAreThoseGoneAndThoseSilentAtARollCall) {
   const Time start = Clock::now();
   Board board(5);

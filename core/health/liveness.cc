@@ -21,7 +21,8 @@ void Liveness::OnAnswer() {
   failed_dials_ = broken_dials_ = 0;
 }
 
-void Liveness::OnLinkEnd(Ending ending, bool answered, bool own_user, bool own_host, Time now) {
+void Liveness::OnLinkEnd(Ending ending, LinkFacts link, Time now) {
+  const auto [answered, own_user, own_host] = link;
   if (!unlinked_since_) unlinked_since_ = now;
   const bool closed = ending == Ending::kClosed || ending == Ending::kReset;
   if (answered) {
@@ -68,8 +69,8 @@ Time Liveness::UnreachableAt() const {
   return *rejected_since_ + (sentinels_[0].up || sentinels_[1].up ? kRejectionPatience : 0s);
 }
 
-Fate Liveness::Decide(Time now) {
-  if (now >= DeadAt()) fate_ = Fate::kDead;
+Fate Liveness::Decide(Time now, bool dial_accepted) {
+  if (now >= DeadAt() && !dial_accepted) fate_ = Fate::kDead;
   if (now >= UnreachableAt()) fate_ = std::max(fate_, Fate::kUnreachable);
   return fate_;
 }

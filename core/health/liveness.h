@@ -26,19 +26,26 @@ enum class Fate : uint8_t {
   kDead,
 };
 
+// What is known of a connection that has ended.
+struct LinkFacts {
+  bool answered = false;
+  bool own_user = false;  // It was a Unix socket.
+  bool own_host = false;
+};
+
 class Liveness {
  public:
   // The peer has answered on a connection that carries messages.
   void OnAnswer();
-  // The last such connection has ended, or a dial failed. `own_host` is whether the peer is here.
-  void OnLinkEnd(Ending ending, bool answered, bool own_user, bool own_host, Time now);
+  // The last such connection has ended, or a dial failed.
+  void OnLinkEnd(Ending ending, LinkFacts link, Time now);
   void OnSentinelUp(Sentinel sentinel);
   void OnSentinelEnd(Sentinel sentinel, Ending ending, Time now);
 
-  Fate Decide(Time now);
+  // `dial_accepted` is whether a dial has connected, and waits for the peer to answer.
+  Fate Decide(Time now, bool dial_accepted);
   // When Decide might change with nothing else happening.
   Time next_decision(Time now) const;
-  Fate fate() const { return fate_; }
   bool sentinels_up() const { return sentinels_[0].up && sentinels_[1].up; }
   // Before the next dial. The first come quickly, since a dying process breaks connections too.
   Clock::duration redial_pause() const;

@@ -188,7 +188,8 @@ void Mesh::OnEnd(LinkId id, const Link& link) {
   const Address address = Address::Parse(addresses_[rank]);
   const bool own_host =
       address.loopback() || address.host_port().host == hub_.address().host_port().host;
-  peer.liveness.OnLinkEnd(link.ending(), answered, link.reach() == Reach::kOwnUser, own_host, now);
+  peer.liveness.OnLinkEnd(link.ending(), {answered, link.reach() == Reach::kOwnUser, own_host},
+                          now);
   peer.redial_at = now + peer.liveness.redial_pause();
   peer.why_lost = Cat("at ", addresses_[rank], " ", link.Explain());
   if (answered && link.reach() != Reach::kOwnUser) {
@@ -198,7 +199,9 @@ void Mesh::OnEnd(LinkId id, const Link& link) {
 
 // Returns when it next needs to run.
 Time Mesh::Tend(int rank, Peer& peer, Time now) {
-  if (const Fate fate = peer.liveness.Decide(now); fate != peer.reported) {
+  const bool dial_accepted = std::ranges::any_of(
+      peer.links, [&](LinkId id) { return !links_[id].answered && hub_.Find(id)->connected(); });
+  if (const Fate fate = peer.liveness.Decide(now, dial_accepted); fate != peer.reported) {
     peer.reported = fate;
     for (const auto& [group, channel] : channels_) channel->OnLoss(rank, fate, peer.why_lost);
   }

@@ -20,3 +20,8 @@ plait_api_test(
     name = "trust_test",
     deps = [":net"],
 )
+
+plait_api_test(
+    name = "secret_test",
+    deps = [":net"],
+)

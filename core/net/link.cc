@@ -49,6 +49,12 @@ void Link::ResetOnClose(bool reset) const {
   setsockopt(fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
 }
 
+bool Link::connected() const {
+  sockaddr_storage peer{};
+  socklen_t length = sizeof(peer);
+  return getpeername(fd(), reinterpret_cast<sockaddr*>(&peer), &length) == 0;
+}
+
 short Link::events() const { return blocked_ ? POLLIN | POLLOUT : POLLIN; }
 
 void Link::Send(std::string_view frame) {

@@ -41,6 +41,8 @@ class Link {
   int fd() const { return socket_.get(); }
   short events() const;
   Reach reach() const { return reach_; }
+  // Whether the two kernels have made the connection.
+  bool connected() const;
   bool proven() const { return session_.proven(); }
   bool flushed() const { return session_.flushed(); }
   Ending ending() const { return session_.ending(); }

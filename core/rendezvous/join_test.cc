@@ -1,3 +1,5 @@
+#include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -113,6 +115,36 @@ TEST_P(Join, SecondRankZeroIsRefused) {
   if (tcp) EXPECT_EQ(Reap(Start(url, 2, 3, Joins)), 0);
   EXPECT_EQ(Reap(leader.pid), 0);
   EXPECT_EQ(Reap(follower), 0);
+}
+
+TEST_P(Join, AnotherJobsRankIsTurnedAwayAndThisJobGoesOn) {
+  const auto in_job = [](const char* id, const std::function<void(const GroupConfig&)>& body) {
+    return [=](const GroupConfig& config) {
+      setenv("PLAIT_JOB_ID", id, 1);
+      body(config);
+    };
+  };
+  const pid_t leader = Start(url, 0, 2, in_job("a", Joins));
+  EXPECT_EQ(Reap(Start(url, 1, 2, in_job("b", Expects(PLAIT_ERROR_MISMATCH, "another job")))), 0);
+  EXPECT_EQ(Reap(Start(url, 1, 2, in_job("a", Joins))), 0);
+  EXPECT_EQ(Reap(leader), 0);
+}
+
+TEST_P(Join, RunningOutOfDescriptorsNamesTheLimit) {
+  constexpr int kSize = 12;
+  std::vector<pid_t> ranks{Start(url, 0, kSize, [](const GroupConfig& config) {
+    const rlim_t most = open("/dev/null", O_RDONLY) + 16;
+    const rlimit files{most, most};
+    setrlimit(RLIMIT_NOFILE, &files);
+    Expects(PLAIT_ERROR_LIMIT, "ulimit -n")(config);
+  })};
+  while (std::ssize(ranks) < kSize) {
+    ranks.push_back(Start(url, ranks.size(), kSize, [](GroupConfig config) {
+      config.timeout = 3s;
+      EXPECT_THROW(Group::Create(config), Error);
+    }));
+  }
+  for (const pid_t rank : ranks) EXPECT_EQ(Reap(rank), 0);
 }
 
 TEST_P(Join, DeathOfAFollowerIsNamed) {

@@ -1,12 +1,14 @@
 load("@plait_gloo//:found.bzl", NO_GLOO = "MISSING")
 load("@plait_ucx//:found.bzl", NO_UCX = "MISSING")
 load("//testing/harness:rules.bzl", "unless_missing")
-load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library", "plait_cc_test")
+load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_binary", "plait_cc_library", "plait_cc_test")
 
 plait_cc_library(
     name = "chaos",
     srcs = [
         "main.cc",
+        "network.cc",
+        "network.h",
         "rank.cc",
         "trial.h",
     ],
@@ -17,6 +19,13 @@ plait_cc_library(
         "//third_party:gflags",
         "//tools/process",
     ],
+)
+
+plait_cc_binary(
+    name = "driver",
+    testonly = True,
+    visibility = ["//testing/hosts:__pkg__"],
+    deps = [":chaos"],
 )
 
 # Short runs. Flags given to `bazel run` come after these, and replace them.

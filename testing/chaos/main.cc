@@ -1,5 +1,6 @@
-// Kills, stops and desynchronizes ranks at random moments. No trial may hang, crash, give a wrong
-// result, name the wrong cause or leave anything behind. The driver never loads the plugin.
+// Kills, stops and desynchronizes ranks, and breaks their network, at random moments. No trial may
+// hang, crash, give a wrong result, name the wrong cause or leave anything behind. The driver never
+// loads the plugin.
 #include <sys/mman.h>
 #include <sys/wait.h>
 
@@ -8,10 +9,12 @@
 #include <cstdio>
 #include <filesystem>
 #include <random>
+#include <sstream>
 #include <thread>
 
 #include <gflags/gflags.h>
 
+#include "testing/chaos/network.h"
 #include "testing/chaos/trial.h"
 #include "testing/harness/ranks.h"
 #include "tools/process/child.h"
@@ -19,7 +22,9 @@
 DEFINE_string(backend, "shm", "The backend's name or path.");
 DEFINE_int32(trials, 1000, "How many trials to run.");
 DEFINE_uint64(seed, 1, "The first trial's seed. Each later one has the next.");
-DEFINE_int32(patience_ms, 400, "The deadline in trials that need one. Raise it on a busy machine.");
+DEFINE_int32(patience_ms, 1000,
+             "The deadline in trials that need one. Raise it on a busy machine.");
+DEFINE_string(hosts, "", "The process ids of hosts to spread the ranks over, with commas between.");
 DEFINE_int32(limit_ms, 0, "Fail if any survivor takes longer than this to name a death.");
 
 namespace plait::chaos {
@@ -29,14 +34,29 @@ using namespace std::chrono_literals;
 
 constexpr auto kHang = 50s;
 
+// Those that must sit out a deadline are the rarer.
+constexpr std::array kFaultsOnAHost{Fault::kKill,         Fault::kKill,      Fault::kKill,
+                                    Fault::kKillTwice,    Fault::kKillTwice, Fault::kKillAtStart,
+                                    Fault::kStop,         Fault::kSuspend,   Fault::kDesynchronize,
+                                    Fault::kDesynchronize};
+constexpr std::array kFaultsAcrossHosts{
+    Fault::kKill,      Fault::kKill,         Fault::kKillTwice,    Fault::kStop,
+    Fault::kSuspend,   Fault::kCloseControl, Fault::kResetControl, Fault::kDropHost,
+    Fault::kResetHost, Fault::kResetHost};
+
+std::vector<std::string> Hosts() {
+  std::vector<std::string> hosts;
+  std::istringstream list(FLAGS_hosts);
+  for (std::string host; std::getline(list, host, ',');) hosts.push_back(host);
+  return hosts;
+}
+
 class Driver {
  public:
   Driver(uint64_t seed, Scoreboard& board) : random_(seed), board_(board) {
-    // Those that must sit out a deadline are the rarer.
-    constexpr std::array kFaults{Fault::kKill,      Fault::kKill,          Fault::kKill,
-                                 Fault::kKillTwice, Fault::kKillTwice,     Fault::kKillAtStart,
-                                 Fault::kStop,      Fault::kDesynchronize, Fault::kDesynchronize};
-    const Fault fault = kFaults[Below(kFaults.size())];
+    // In turn, so that a short run has every kind.
+    const auto& faults = hosts_.empty() ? kFaultsOnAHost : kFaultsAcrossHosts;
+    const Fault fault = faults[seed % faults.size()];
     const int fewest = fault == Fault::kStop || fault == Fault::kKillTwice ? 3 : 2;
     const int size = fewest + Below(kMostRanks - fewest + 1);
     const int victim = Below(size);
@@ -48,6 +68,10 @@ class Driver {
               victim,
               (victim + 1 + Below(size - 1)) % size,
               FLAGS_patience_ms * 1ms};
+    // The first two are apart.
+    for (int rank = 0; rank < size && !hosts_.empty(); ++rank) {
+      places_.push_back(rank < 2 ? rank : Below(hosts_.size()));
+    }
   }
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
@@ -56,7 +80,10 @@ class Driver {
   // Returns what went wrong.
   std::string Run(std::vector<double>& delays_ms) {
     for (int rank = 0; rank < trial_.size; ++rank) {
-      ranks_.push_back(testing::Fork([&] { RunRank(trial_, rank, board_); }));
+      ranks_.push_back(testing::Fork([&] {
+        if (!hosts_.empty()) EnterHost(hosts_[places_[rank]]);
+        RunRank(trial_, rank, board_);
+      }));
     }
     const Clock::time_point deadline = Clock::now() + kHang;
     const bool at_start = trial_.fault == Fault::kKillAtStart;
@@ -72,11 +99,13 @@ class Driver {
       for (int rank = 0; rank < trial_.size; ++rank) {
         if (board_.struck[rank] != struck) continue;
         if (struck) kill(ranks_[rank], SIGCONT);
-        problems += Collect(rank, struck && trial_.fault != Fault::kStop ? SIGKILL : 0, deadline);
+        const bool killed = struck && trial_.fault != Fault::kStop && !IsCut(trial_.fault);
+        problems += Collect(rank, killed ? SIGKILL : 0, deadline);
         if (struck || trial_.fault != Fault::kKill) continue;
         delays_ms.push_back((board_.first_error[rank].load() - struck_at) / 1.0ms);
       }
     }
+    if (IsCut(trial_.fault)) RunOnNetwork("reconnect", places_[trial_.victim]);
     if (waitpid(-1, nullptr, WNOHANG) >= 0) problems += " A process was left behind.";
     return problems;
   }
@@ -85,12 +114,31 @@ class Driver {
   int Below(int64_t limit) { return static_cast<int>(random_() % limit); }
 
   Clock::time_point Strike(int rank, std::chrono::microseconds within) {
-    if (trial_.fault == Fault::kDesynchronize) return {};
+    if (trial_.fault == Fault::kDesynchronize || BreaksControl(trial_.fault)) return {};
     std::this_thread::sleep_for(Below(within.count()) * 1us);
+    if (trial_.fault == Fault::kSuspend) return Suspend();
+    if (IsCut(trial_.fault)) return Cut(places_[rank]);
     board_.struck[rank] = true;
     const Clock::time_point now = Clock::now();
     kill(ranks_[rank], trial_.fault == Fault::kStop ? SIGSTOP : SIGKILL);
     return now;
+  }
+
+  Clock::time_point Suspend() {
+    for (const pid_t rank : ranks_) kill(rank, SIGSTOP);
+    std::this_thread::sleep_for(trial_.patience * 5 / 4);
+    for (const pid_t rank : ranks_) kill(rank, SIGCONT);
+    return {};
+  }
+
+  Clock::time_point Cut(int host) {
+    const int inside = std::ranges::count(places_, host);
+    for (int rank = 0; rank < trial_.size; ++rank) {
+      const int side = places_[rank] == host ? inside : trial_.size - inside;
+      board_.struck[rank] = 2 * side <= trial_.size;
+    }
+    RunOnNetwork(trial_.fault == Fault::kDropHost ? "cut_off" : "reset_at", host);
+    return {};
   }
 
   std::string Collect(int rank, int expected_status, Clock::time_point deadline) {
@@ -110,6 +158,8 @@ class Driver {
   std::mt19937_64 random_;
   Scoreboard& board_;
   std::string store_file_ = testing::FreshPath();
+  std::vector<std::string> hosts_ = Hosts();
+  std::vector<int> places_;  // Each rank's host.
   Trial trial_;
   std::vector<pid_t> ranks_;
 };

@@ -1,5 +1,7 @@
 #include <numeric>
+#include <thread>
 
+#include "testing/chaos/network.h"
 #include "testing/chaos/trial.h"
 #include "testing/conformance/exercise.h"
 #include "testing/harness/errors.h"
@@ -34,10 +36,14 @@ class Worker {
     ++board_.created;
     std::optional<Group> shrunk;
     while (!Survives(shrunk ? *shrunk : *world) && !::testing::Test::HasFailure()) {
-      // A rank that was stopped has been left behind, and only must not get a wrong result.
-      if (board_.struck[rank_]) return;
-      shrunk = (shrunk ? *shrunk : *world)
-                   .Shrink({.timeout = trial_.fault == Fault::kStop ? trial_.patience : 60s});
+      const Group& failed = shrunk ? *shrunk : *world;
+      const GroupConfig config{.timeout = NeedsDeadline() ? trial_.patience : 60s};
+      if (board_.struck[rank_]) {
+        // A rank that was stopped has been left behind, and only must not get a wrong result.
+        if (IsCut(trial_.fault)) EXPECT_THROW(failed.Shrink(config), Error) << "a minority went on";
+        return;
+      }
+      shrunk = failed.Shrink(config);
       members_.resize(shrunk->size());
       for (int rank = 0; rank < shrunk->size(); ++rank) {
         members_[rank] = shrunk->Translate(rank, *world).value_or(-1);
@@ -54,7 +60,10 @@ class Worker {
   // False if the group failed, as it should have.
   bool Survives(const Group& group) {
     try {
-      for (uint64_t step = 0; !Finished(group); ++step) Step(group, step);
+      for (uint64_t step = 0; !Finished(group); ++step) {
+        Step(group, step);
+        if (BreaksControl(trial_.fault)) BreakAndUseControl(group, step);
+      }
       return true;
     } catch (const Error& error) {
       if (recoveries_ == 0) board_.first_error[rank_] = Clock::now();
@@ -63,11 +72,24 @@ class Worker {
     }
   }
 
-  Op Timed(Op op) const { return trial_.fault == Fault::kStop ? op.Timeout(trial_.patience) : op; }
+  bool NeedsDeadline() const {
+    return trial_.fault == Fault::kStop || trial_.fault == Fault::kSuspend || IsCut(trial_.fault);
+  }
+  Op Timed(Op op) const { return NeedsDeadline() ? op.Timeout(trial_.patience) : op; }
+
+  // Making a group sends many control messages, none of which may be lost or repeated.
+  void BreakAndUseControl(const Group& group, uint64_t step) const {
+    const std::jthread breaker([&] {
+      std::this_thread::sleep_for(Scramble(Scramble(trial_.seed, step), rank_) % 3000 * 1us);
+      BreakControlConnections(trial_.fault == Fault::kResetControl);
+    });
+    group.Split(0, -rank_).Barrier();
+  }
 
   bool Finished(const Group& group) {
     bool over =
-        board_.last_blow_landed && recoveries_ > 0 && ++steps_since_ > 3 &&
+        board_.last_blow_landed && (recoveries_ > 0 || IsHarmless(trial_.fault)) &&
+        ++steps_since_ > 3 &&
         std::ranges::none_of(members_, [&](int member) { return board_.struck[member].load(); });
     group.Run(Timed(Allreduce(&over, &over, 1, PLAIT_MIN)));
     return over;
@@ -91,7 +113,7 @@ class Worker {
     const Exercise exercise(group, spec);
     group.Run(Timed(exercise.op()));
     EXPECT_TRUE(exercise.Verify());
-    if (trial_.fault == Fault::kStop) return;  // Only a collective's deadline names every absentee.
+    if (NeedsDeadline()) return;  // Only a collective's deadline names every absentee.
 
     const int self = group.rank();
     const Message out = Message::To(self, (self + 1) % group.size(), length, step);
@@ -112,6 +134,11 @@ class Worker {
 
   ::testing::AssertionResult NamesTheFault(const Error& error) const {
     const std::string text = error.what();
+    // The backend may notice a reset first, and words that in its own way. Shrinking names the
+    // side.
+    if (IsCut(trial_.fault) && error.status() != PLAIT_ERROR_MISMATCH) {
+      return ::testing::AssertionSuccess();
+    }
     for (size_t rank = 0; rank < members_.size(); ++rank) {
       const std::string name = "rank " + std::to_string(rank);
       const auto says = [&](plait_status status, const std::string& words) {

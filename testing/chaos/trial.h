@@ -13,7 +13,27 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kMostRanks = 8;
 
-enum class Fault : uint8_t { kKill, kKillTwice, kKillAtStart, kStop, kDesynchronize };
+enum class Fault : uint8_t {
+  kKill,
+  kKillTwice,
+  kKillAtStart,
+  kStop,
+  kDesynchronize,
+  kSuspend,  // Every rank, for longer than the deadline. No call may fail.
+  // The rest need hosts.
+  kCloseControl,  // Control connections, again and again. No call may fail.
+  kResetControl,
+  kDropHost,  // The victim's host is cut off. Only a majority may go on.
+  kResetHost,
+};
+
+constexpr bool BreaksControl(Fault fault) {
+  return fault == Fault::kCloseControl || fault == Fault::kResetControl;
+}
+constexpr bool IsHarmless(Fault fault) { return fault == Fault::kSuspend || BreaksControl(fault); }
+constexpr bool IsCut(Fault fault) {
+  return fault == Fault::kDropHost || fault == Fault::kResetHost;
+}
 
 struct Trial {
   std::string backend;
@@ -29,7 +49,8 @@ struct Trial {
 // In memory that the driver shares with the ranks.
 struct Scoreboard {
   std::atomic<int> created;
-  // Set before the signal is sent, so that an error about any other rank is a false one.
+  // Set before the signal is sent, so that an error about any other rank is a false one. In a cut,
+  // the ranks that have no majority.
   std::array<std::atomic<bool>, kMostRanks> struck;
   // A death at the very end of creation fails it on some ranks and not on others.
   std::array<std::atomic<bool>, kMostRanks> never_joined;

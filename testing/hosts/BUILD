@@ -46,6 +46,36 @@ hosts_test(name = "choice_test")
 hosts_test(name = "cut_test")
 
 hosts_test(
+    name = "identity_test",
+    data = [
+        "@plait_mpich//:prefix",
+        "@plait_openmpi//:prefix",
+    ],
+)
+
+hosts_test(
+    name = "proxy_test",
+    data = ["proxy.py"],
+)
+
+hosts_test(name = "strangers_test")
+
+[hosts_test(
+    name = name + "_chaos_test",
+    # Flags given to `bazel run` come after these, and replace them.
+    args = [
+        "--backend=" + backend,
+        "--trials=10",
+        "--patience_ms=1500",
+    ],
+    data = ["//testing/chaos:driver"],
+    script = "chaos_test.sh",
+) for name, backend in [
+    ("auto", "auto"),
+    ("gloo", "gloo"),
+]]
+
+hosts_test(
     name = "launchers_test",
     data = [
         "//testing/plugins:libplait_faulty.so",

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Slow and cut links. With a cut, no process dies, so only the deadline can tell, and only a majority may go on.
+# Slow and cut links. With a cut, no process dies, so only a majority may go on.
 source testing/hosts/harness.sh
 
-# cut_during PLACES HOST BACKEND: cuts HOST off in the middle of the job.
+# cut_during PLACES HOST BACKEND [HOW]: cuts HOST off in the middle of the job.
 cut_during() {
   rm -f ready
   mkfifo ready
-  (timeout 60 cat ready >/dev/null && cut_off "$2") &
+  (timeout 60 cat ready >/dev/null && "${4:-cut_off}" "$2") &
   run 1 job "$1" "$member" --backend="$3" --ready=ready
   wait
   reconnect "$2"
@@ -38,6 +38,32 @@ test_the_majority_goes_on() {
     says_times 4 "went on among 4 with $backend"
     says_times 2 'needs a majority'
   done
+}
+
+test_a_reset_is_no_death() {
+  cut_during '1 2' 2 auto reset_at
+  says_times 2 'needs a majority'
+  does_not_say 'went on'
+  cut_during '1 2 2 3 3' 2 auto reset_at
+  says_times 3 'went on among 3'
+  says_times 2 'needs a majority'
+}
+
+# No survivor shares their host, and the survivor is no majority.
+test_the_death_of_a_whole_host_is_proven() {
+  rm -f ready && mkfifo ready
+  (timeout 60 cat ready >/dev/null && kill -KILL $(cat pid[123])) &
+  run 137 job '1 2 2 2' sh -c 'echo $$ >pid$RANK; exec "$@"' - "$member" --ready=ready
+  wait
+  says 'rank 0 ended with peer_lost' ' died; ' 'rank 0 went on among 1'
+}
+
+test_control_connections_have_keepalive() {
+  rm -f ready && mkfifo ready
+  (timeout 60 cat ready >/dev/null && on 1 ss -tnoH state established >sockets && kill -KILL "$(<pid1)") &
+  run 137 job '1 2' sh -c 'echo $$ >pid$RANK; exec "$@"' - "$member" --backend=gloo --ready=ready
+  wait
+  (($(grep -c keepalive sockets) >= 3)) || fail "no keepalive in $(<sockets)"
 }
 
 test_a_slow_link_loses_no_send_that_was_complete() {

@@ -61,6 +61,13 @@ cut_off() {
     chain out { type filter hook output priority 0; oifname != "lo" drop; }
   }'
 }
+# reset_at HOST: it answers every packet to or from the others with a RST, as a firewall may.
+reset_at() {
+  on "$1" nft -f - <<<'table inet cut {
+    chain in { type filter hook input priority 0; iifname != "lo" tcp flags & rst == 0 reject with tcp reset; }
+    chain out { type filter hook output priority 0; oifname != "lo" tcp flags & rst == 0 reject with tcp reset; }
+  }'
+}
 reconnect() { on "$1" nft delete table inet cut; }
 
 # job "HOST HOST..." COMMAND...: runs a rank on each, with plain variables. Returns the highest exit
