@@ -179,7 +179,7 @@ void PrintRow(const Operation& operation, uint64_t bytes, double seconds, int ra
                          ? algorithm
                          : algorithm * operation.bus_factor * (ranks - 1) / ranks;
   std::printf(
-      csv ? "%s,%" PRIu64 ",%.3f,%.3f,%.3f\n" : "%-15s %12" PRIu64 " %14.3f %12.3f %12.3f\n",
+      csv ? "%s,%" PRIu64 ",%.3f,%.6f,%.6f\n" : "%-15s %12" PRIu64 " %14.3f %12.3f %12.3f\n",
       operation.name, bytes, seconds * 1e6, algorithm, bus);
   std::fflush(stdout);
 }

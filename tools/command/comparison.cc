@@ -49,7 +49,7 @@ void TakeLine(std::string line, const Comparison& comparison, Contender& contend
   if (comparison.csv && name.find_first_of(",\"\n") != std::string::npos) {
     name = (std::ostringstream() << std::quoted(name, '"', '"')).str();
   }
-  std::printf(comparison.csv ? "%s,%" PRIu64 ",%.3f,%.3f,%.3f,%s\n"
+  std::printf(comparison.csv ? "%s,%" PRIu64 ",%.3f,%.6f,%.6f,%s\n"
                              : "%-15s %12" PRIu64 " %14.3f %12.3f %12.3f  %s\n",
               Printable(timing.operation).c_str(), timing.bytes, timing.microseconds,
               timing.algorithm_bandwidth, timing.bus_bandwidth, name.c_str());
