@@ -60,8 +60,10 @@ bool Mesh::CanProveDeath(int rank) const {
   return Met(rank) && (!peers_.at(rank).over_tcp || peers_.at(rank).liveness.sentinels_up());
 }
 
+LinkId Mesh::Dial(int rank) { return hub_.Dial(Address::Parse(addresses_[rank])); }
+
 void Mesh::Watch(int rank) {
-  if (peers_.try_emplace(rank).second) Adopt(rank, hub_.Dial(Address::Parse(addresses_[rank])));
+  if (peers_.try_emplace(rank).second) Adopt(rank, Dial(rank));
 }
 
 void Mesh::Send(int rank, uint64_t group, std::string_view message) {
@@ -74,14 +76,19 @@ void Mesh::Send(int rank, uint64_t group, std::string_view message) {
   if (!peer.links.empty()) hub_.Send(peer.links.front(), frame);
 }
 
-void Mesh::Adopt(int rank, LinkId link) {
+void Mesh::Adopt(int rank, LinkId link, bool is_redial) {
   Peer& peer = peers_[rank];
   links_[link] = {rank};
   peer.links.push_back(link);
   peer.redial_at = kNever;
-  hub_.Send(link, Encode(Frame::kHello, rank_));
-  if (peer.links.size() > 1) return;
-  for (const std::string& frame : peer.outbox.unacknowledged()) hub_.Send(link, frame);
+  hub_.Send(link, Encode(Frame::kHello, rank_, is_redial));
+  if (peer.links.size() == 1) Resend(peer);
+}
+
+// For when the first link has changed.
+void Mesh::Resend(const Peer& peer) {
+  for (const std::string& frame : peer.outbox.unacknowledged())
+    hub_.Send(peer.links.front(), frame);
 }
 
 void Mesh::AdoptSentinel(int rank, Sentinel sentinel, LinkId link) {
@@ -96,10 +103,11 @@ void Mesh::AdoptSentinel(int rank, Sentinel sentinel, LinkId link) {
 void Mesh::OnFrame(LinkId link, std::string_view frame) {
   Reader reader(frame);
   const auto type = reader.Number<Frame>();
-  if (type == Frame::kHello) return OnHello(link, reader.Index(std::ssize(addresses_)));
-  if (type == Frame::kSentinel) {
+  if (type == Frame::kHello || type == Frame::kSentinel) {
     const int rank = reader.Index(std::ssize(addresses_));
-    return OnSentinel(link, rank, kSentinels[reader.Index(kSentinels.size())]);
+    return type == Frame::kHello
+               ? OnHello(link, rank, reader.Number<bool>())
+               : OnSentinel(link, rank, kSentinels[reader.Index(kSentinels.size())]);
   }
   const auto info = links_.find(link);
   if (info == links_.end() || info->second.sentinel) Reader::Malformed();
@@ -114,17 +122,16 @@ void Mesh::OnFrame(LinkId link, std::string_view frame) {
   Deliver(sender, group, reader.rest());
 }
 
-void Mesh::OnHello(LinkId link, int rank) {
-  const bool dialed = links_.contains(link);
-  if (!dialed) Adopt(rank, link);
+void Mesh::OnHello(LinkId link, int rank, bool is_redial) {
+  if (!links_.contains(link)) Adopt(rank, link);
   LinkInfo& info = links_[link];
   if (info.rank != rank || info.sentinel) Reader::Malformed();
   info.answered = true;
   Peer& peer = peers_[rank];
-  // The peer dials again when it has lost a connection, which may still look open from here.
-  if (!dialed && peer.met && peer.links.front() != link) {
-    std::ranges::rotate(peer.links, peer.links.end() - 1);
-    for (const std::string& frame : peer.outbox.unacknowledged()) hub_.Send(link, frame);
+  // The link that the peer lost may still look open from here.
+  if (is_redial && peer.links.front() != link) {
+    std::iter_swap(peer.links.begin(), std::ranges::find(peer.links, link));
+    Resend(peer);
   }
   peer.met = true;
   peer.over_tcp = hub_.Find(link)->reach() != Reach::kOwnUser;
@@ -178,10 +185,7 @@ void Mesh::OnEnd(LinkId id, const Link& link) {
     // sending on it shows.
     hub_.Send(peer.links.front(),
               Encode(Frame::kAcknowledgement, peer.inbox.TakeAcknowledgement()));
-    if (!was_first) return;
-    for (const std::string& frame : peer.outbox.unacknowledged()) {
-      hub_.Send(peer.links.front(), frame);
-    }
+    if (was_first) Resend(peer);
     return;
   }
   // Ranks of one host listen on one address, unless they are told otherwise.
@@ -207,7 +211,7 @@ Time Mesh::Tend(int rank, Peer& peer, Time now) {
   }
   const Time decision = peer.liveness.next_decision(now);
   if (peer.reported != Fate::kAlive) return decision;
-  if (now >= peer.redial_at) Adopt(rank, hub_.Dial(Address::Parse(addresses_[rank])));
+  if (now >= peer.redial_at) Adopt(rank, Dial(rank), /*is_redial=*/true);
 
   const bool answers =
       std::ranges::any_of(peer.links, [&](LinkId id) { return links_[id].answered; });
@@ -218,7 +222,7 @@ Time Mesh::Tend(int rank, Peer& peer, Time now) {
   if (now < peer.sentinels_at) return std::min(decision, peer.sentinels_at);
   for (const Sentinel sentinel : kSentinels) {
     if (peer.sentinels[static_cast<size_t>(sentinel)] != 0) continue;
-    AdoptSentinel(rank, sentinel, hub_.Dial(Address::Parse(addresses_[rank])));
+    AdoptSentinel(rank, sentinel, Dial(rank));
   }
   return decision;
 }

@@ -59,7 +59,9 @@ class Mesh final : Hub::Handler {
  private:
   // A frame begins with one of these.
   enum class Frame : uint8_t {
-    kHello,     // The sender's rank. The first frame each way on a link that carries messages.
+    // The sender's rank, and whether it had lost every link. The first frame each way on a link
+    // that carries messages.
+    kHello,
     kSentinel,  // The sender's rank and the kind. The only frame each way on a sentinel.
     kMessage,   // An acknowledgement, the message's number, its group, and the message.
     kAcknowledgement,
@@ -97,10 +99,12 @@ class Mesh final : Hub::Handler {
   void OnFrame(LinkId link, std::string_view frame) override;
   void OnEnd(LinkId id, const Link& link) override;
   Time OnTick(Time now) override;
-  void OnHello(LinkId link, int rank);
+  void OnHello(LinkId link, int rank, bool is_redial);
   void OnSentinel(LinkId link, int rank, Sentinel sentinel);
   void Deliver(int sender, uint64_t group, std::string_view message);
-  void Adopt(int rank, LinkId link);
+  LinkId Dial(int rank);
+  void Adopt(int rank, LinkId link, bool is_redial = false);
+  void Resend(const Peer& peer);
   void AdoptSentinel(int rank, Sentinel sentinel, LinkId link);
   Time Tend(int rank, Peer& peer, Time now);
 

@@ -47,14 +47,17 @@ void ForEachInterface(Visit visit) {
 
 }  // namespace
 
-std::string HostIdentity() {
+std::string LoopbackIdentity() {
   std::string boot;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  std::error_code absent;
+  return boot + std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
+}
+
+std::string HostIdentity() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
-  std::error_code absent;
-  return Cat(name.data(), " ", boot,
-             std::filesystem::read_symlink("/proc/self/ns/net", absent).string());
+  return Cat(name.data(), " ", LoopbackIdentity());
 }
 
 uint16_t ParsePort(std::string_view text, std::string_view what) {

@@ -26,6 +26,8 @@ struct HostPort {
 uint16_t ParsePort(std::string_view text, std::string_view what);
 
 // Equal in processes that share a loopback network, and almost surely different otherwise.
+std::string LoopbackIdentity();
+// With the host's name too, which tells apart machines that were cloned while running.
 std::string HostIdentity();
 
 class Address {

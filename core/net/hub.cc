@@ -124,8 +124,8 @@ void Hub::Accept(const Descriptor& listener, Time now) {
   const Reach reach = local                                  ? Reach::kOwnUser
                       : Address::OfSocket(socket).loopback() ? Reach::kLoopback
                                                              : Reach::kNetwork;
-  links_.emplace(next_id_++,
-                 Entry{Link(std::move(socket), reach, credentials_), now + kProofPatience});
+  links_.emplace(next_id_++, Entry{Link(std::move(socket), reach, address_, credentials_),
+                                   now + kProofPatience});
 }
 
 void Hub::Deliver(LinkId id, Link& link) {

@@ -12,17 +12,26 @@
 
 namespace plait::core {
 
-Link::Link(Descriptor accepted, Reach reach, const Credentials& credentials)
-    : session_(Role::kListener, credentials.realm),
-      secret_(credentials.secret),
+// A stranger who can write the store could have a rank dial it, relay the handshake to the real
+// listener, and take over. So the proof covers which listener the dialer meant.
+std::string Credentials::RealmAt(const Address& address, Reach reach) const {
+  if (any_address) return realm;
+  const bool ambiguous = reach == Reach::kLoopback;
+  return Cat(realm, " at ", address.ToString(), " ", ambiguous ? LoopbackIdentity() : "");
+}
+
+Link::Link(Descriptor accepted, Reach reach, const Address& listener, Credentials credentials)
+    : session_(Role::kListener),
+      credentials_(std::move(credentials)),
       socket_(std::move(accepted)),
       reach_(reach) {
+  session_.Greet(credentials_.RealmAt(listener, reach_));
   Flush();
 }
 
-Link::Link(const Address& address, const Credentials& credentials)
-    : session_(Role::kDialer, credentials.realm, credentials.caller),
-      secret_(credentials.secret),
+Link::Link(const Address& address, Credentials credentials)
+    : session_(Role::kDialer, credentials.caller),
+      credentials_(std::move(credentials)),
       dialed_(address),
       socket_(DialLocally(address)),
       reach_(Reach::kOwnUser) {
@@ -32,6 +41,7 @@ Link::Link(const Address& address, const Credentials& credentials)
     socket_ = address.Dial();
   }
   if (socket_) {
+    session_.Greet(credentials_.RealmAt(address, reach_));
     Flush();
     return;
   }
@@ -112,14 +122,14 @@ bool Link::SwitchToLocal() {
   if (!local) return false;
   socket_ = std::move(local);
   reach_ = Reach::kOwnUser;
-  session_.Greet();
+  session_.Greet(credentials_.RealmAt(*dialed_, reach_));
   written_ = 0;
   return true;
 }
 
 void Link::ChooseSecret() {
   try {
-    session_.SetSecret(secret_.For(reach_));
+    session_.SetSecret(credentials_.secret.For(reach_));
   } catch (const Error& error) {
     own_fault_ = error;
     // The handshake still runs, so that the peer hears of a refusal and does not wait.

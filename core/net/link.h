@@ -15,15 +15,20 @@
 namespace plait::core {
 
 struct Credentials {
+  // The realm for a connection to the listener at `address`.
+  std::string RealmAt(const Address& address, Reach reach) const;
+
   std::string realm;  // What the listener serves. Sets jobs apart even where they share a secret.
   Secret secret{};
   Caller caller{};
+  // Whether dialers may know the listener by another address than its own, as through a NAT.
+  bool any_address = false;
 };
 
 class Link {
  public:
-  Link(Descriptor accepted, Reach reach, const Credentials& credentials);
-  Link(const Address& address, const Credentials& credentials);
+  Link(Descriptor accepted, Reach reach, const Address& listener, Credentials credentials);
+  Link(const Address& address, Credentials credentials);
 
   void Send(std::string_view frame);
   // Moves whatever bytes it can, and appends the frames that have arrived.
@@ -57,7 +62,7 @@ class Link {
   void ChooseSecret();
 
   Session session_;
-  Secret secret_;
+  Credentials credentials_;
   std::optional<Address> dialed_;
   Descriptor socket_;
   Reach reach_;

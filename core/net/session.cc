@@ -17,12 +17,8 @@ constexpr size_t kGreetingBytes = kHeaderBytes + sizeof(uint64_t) + sizeof(Calle
 
 }  // namespace
 
-Session::Session(Role role, std::string realm, Caller caller)
-    : role_(role), realm_(std::move(realm)), caller_(caller) {
-  Greet();
-}
-
-void Session::Greet() {
+void Session::Greet(std::string realm) {
+  realm_ = std::move(realm);
   nonce_ = RandomBytes(kNonceBytes);
   output_ = kMagic;
   output_ += {static_cast<char>(kCoreWireVersion), static_cast<char>(role_)};

@@ -46,13 +46,12 @@ constexpr bool IsBreak(Ending ending) {
 
 class Session {
  public:
-  // `realm` is what the listener serves.
-  Session(Role role, std::string realm, Caller caller = {});
+  explicit Session(Role role, Caller caller = {}) : role_(role), caller_(caller) {}
 
-  // Call it before the first Receive.
+  // Call these before the first Receive. `realm` is what the listener serves. Greeting again begins
+  // anew, for another socket.
+  void Greet(std::string realm);
   void SetSecret(std::string secret) { secret_ = std::move(secret); }
-  // Begins again, for another socket. Call it before the first Receive.
-  void Greet();
 
   // Held back until the peer has proven itself.
   void Send(std::string_view frame);

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 #include <fstream>
+#include <thread>
 
 #include "core/net/hub.h"
 #include "core/net/wire.h"
@@ -62,7 +63,7 @@ TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
       ASSERT_TRUE(address.loopback()) << address.ToString();
       EXPECT_TRUE(IsDropped(Say(address, "GET / HTTP/1.0\r\n\r\n").get()));
       EXPECT_TRUE(IsDropped(Say(address, "PLAIT\n\2d" + std::string(500, '\xff')).get()));
-      for (const Credentials& other_job : {Credentials{"store", theirs}, {"mesh 1"}}) {
+      for (const Credentials& other_job : {Credentials{"store", theirs, {}, true}, {"mesh 1"}}) {
         Link link(address, other_job);
         EXPECT_FALSE(link.AwaitProof(After(30000)));
         EXPECT_TRUE(IsMismatch(link.ending()));
@@ -80,7 +81,7 @@ TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
 TEST(Trust, OversizedOrMalformedFrameEndsOnlyItsConnection) {
   Store store = Store::Serve("tcp://127.0.0.1:0");
   for (const std::string& bytes : {Encode(kMaxFrameBytes + 1), Encode("too short")}) {
-    Link link(Address::Parse(store.url().substr(6)), {"store"});
+    Link link(Address::Parse(store.url().substr(6)), {.realm = "store", .any_address = true});
     ASSERT_TRUE(link.AwaitProof(After(30000)));
     ASSERT_EQ(send(link.fd(), bytes.data(), bytes.size(), 0), std::ssize(bytes));
     EXPECT_TRUE(IsDropped(link.fd()));
@@ -97,7 +98,8 @@ TEST(Trust, WrongSecretGetsAnErrorThatSaysSo) {
 }
 
 Session Knowing(Role role, const std::string& secret) {
-  Session session(role, "realm");
+  Session session(role);
+  session.Greet("realm");
   session.SetSecret(secret);
   return session;
 }
@@ -136,6 +138,49 @@ TEST(Handshake, TellsAnImpostorNothing) {
   std::vector<std::string> frames;
   EXPECT_EQ(Converse(dialer, impostor, frames).find("payload"), std::string::npos);
   EXPECT_EQ(dialer.ending(), Ending::kWrongSecret);
+}
+
+// Listens on loopback, and passes the bytes of one connection to and from `target`.
+class Relay {
+ public:
+  explicit Relay(const Address& target) : listener_(Address::Parse("127.0.0.1:0").Bind()) {
+    listen(listener_.get(), 1);
+    thread_ = std::jthread([this, target] {
+      ASSERT_TRUE(AwaitReady(listener_.get(), POLLIN, After(30000)));
+      const Descriptor near([&] { return accept(listener_.get(), nullptr, nullptr); });
+      const Descriptor far = Say(target, "");
+      std::array<pollfd, 2> ends{{{near.get(), POLLIN, 0}, {far.get(), POLLIN, 0}}};
+      std::array<char, 256> bytes{};
+      while (poll(ends.data(), ends.size(), 30000) > 0) {
+        const size_t from = ends[0].revents != 0 ? 0 : 1;
+        const ssize_t got = recv(ends[from].fd, bytes.data(), bytes.size(), 0);
+        if (got <= 0) return;
+        send(ends[1 - from].fd, bytes.data(), got, MSG_NOSIGNAL);
+      }
+    });
+  }
+  Address address() const { return Address::OfSocket(listener_); }
+
+ private:
+  Descriptor listener_;
+  std::jthread thread_;
+};
+
+TEST(Handshake, CannotBeRelayedFromAnotherAddress) {
+  struct : Hub::Handler {
+    void OnFrame(LinkId /*link*/, std::string_view /*frame*/) override {}
+    void OnEnd(LinkId /*id*/, const Link& /*link*/) override {}
+  } handler;
+  setenv("PLAIT_JOB_SECRET", "ours", 1);
+  // A store may be reached that way, since nothing in it is trusted.
+  for (const bool is_store : {true, false}) {
+    const Credentials credentials{.realm = "realm", .any_address = is_store};
+    Hub hub(Address::Parse("127.0.0.1:0"));
+    hub.Start(credentials, handler);
+    const Relay relay(hub.address());
+    EXPECT_EQ(Link(relay.address(), credentials).AwaitProof(After(30000)), is_store);
+  }
+  unsetenv("PLAIT_JOB_SECRET");
 }
 
 TEST(Trust, GroupsKeyIsItsMembersAlone) {

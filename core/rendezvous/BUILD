@@ -26,10 +26,12 @@ plait_cc_library(
         "join.cc",
         "join_protocol.h",
         "mover.cc",
+    ],
+    hdrs = [
+        "join.h",
         "mover.h",
         "ticket.h",
     ],
-    hdrs = ["join.h"],
     deps = [
         ":launcher",
         "//core/store",
@@ -48,6 +50,11 @@ plait_cc_test(
 
 plait_api_test(
     name = "join_test",
+)
+
+plait_api_test(
+    name = "mover_test",
+    deps = [":rendezvous"],
 )
 
 plait_api_test(

@@ -32,7 +32,8 @@ constexpr int kFanOut = 8;
 constexpr int ParentOf(int rank) { return (rank - 1) / kFanOut; }
 
 inline Credentials JoinCredentials(const JoinRequest& request, uint64_t job) {
-  return {Cat("join ", job), request.secret, CallerOf(request.name, request.launch)};
+  return {Cat("join ", job, " ", request.name), request.secret,
+          CallerOf(request.name, request.launch)};
 }
 // Where this rank listens while no rank is known to be on another host.
 inline Address FirstHost(const JoinRequest& request) {

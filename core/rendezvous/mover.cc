@@ -6,7 +6,7 @@ namespace plait::core {
 
 void AskToMove(const JoinRequest& request, const Ticket& ticket) {
   if (!ticket.desk.loopback() || ticket.host == HostIdentity()) return;
-  MoveRequest move{ticket.job, CallerOf(request.name, request.launch), {}};
+  MoveRequest move{ticket.job, CallerOf(request.name, request.launch), HostIdentity(), {}};
   for (const Address& address :
        request.host.loopback() ? Address::Outward() : std::vector{request.host}) {
     move.addresses.push_back(address.ToString());
@@ -33,6 +33,11 @@ Visit LookForMoveRequest(const JoinRequest& request, uint64_t job) {
   std::string reason = Cat("the two have no secret in common; ", kSecretAdvice);
   try {
     move = MoveRequest::Decode(*text);
+    // A forged ticket can make a rank of this host ask.
+    if (move->host == HostIdentity()) {
+      request.store->Remove(key);
+      return {};
+    }
     if (Verify(request.secret.For(Reach::kNetwork), move->Signed(), move->signature)) return {move};
   } catch (const Error& error) {
     reason = error.what();

@@ -34,14 +34,16 @@ struct MoveRequest {
     Reader reader(text);
     return {reader.Number(),
             {reader.Number(), reader.Number()},
+            std::string(reader.Bytes()),
             reader.Strings(),
             std::string(reader.Bytes())};
   }
-  std::string Signed() const { return Encode(job, caller.job, caller.rank, addresses); }
+  std::string Signed() const { return Encode(job, caller.job, caller.rank, host, addresses); }
   std::string Text() const { return Signed() + Encode(signature); }
 
   uint64_t job;
   Caller caller;
+  std::string host;
   std::vector<std::string> addresses;
   std::string signature{};
 };

@@ -10,7 +10,9 @@
 
 namespace plait::core {
 
-constexpr const char* kStoreRealm = "store";
+inline Credentials StoreCredentials(const Secret& secret, Caller caller = {}) {
+  return {"store", secret, caller, /*any_address=*/true};
+}
 
 inline std::string EncodeRequest(const StoreRequest& request) {
   return Encode(request.verb, request.key, request.value, request.expected.has_value(),

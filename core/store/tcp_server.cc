@@ -54,7 +54,7 @@ std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name, const StoreSet
 }
 
 TcpServer::TcpServer(const Address& address, const Secret& secret) : hub_(address) {
-  hub_.Start({kStoreRealm, secret}, *this);
+  hub_.Start(StoreCredentials(secret), *this);
 }
 
 std::vector<Refusal> TcpServer::refusals() {

@@ -22,7 +22,7 @@ class TcpStore : public Store {
   TcpStore(HostPort name, const StoreSettings& settings)
       : name_(std::move(name)),
         timeout_ms_(settings.timeout_ms),
-        credentials_{kStoreRealm, settings.secret, settings.caller} {
+        credentials_(StoreCredentials(settings.secret, settings.caller)) {
     if (settings.serve) {
       server_ = TcpServer::Serve(name_, settings);
       name_.port = server_->address().host_port().port;

@@ -35,7 +35,8 @@ void RunOnNetwork(const std::string& function, int host) {
   if (shell.status() != 0) throw std::runtime_error(function + " failed");
 }
 
-void BreakControlConnections(bool reset) {
+int BreakControlConnections(bool reset) {
+  int broken = 0;
   for (int fd = STDERR_FILENO + 1; fd < 512; ++fd) {
     // The copy stays the same socket, even if Plait closes its own.
     const int copy = dup(fd);
@@ -49,9 +50,11 @@ void BreakControlConnections(bool reset) {
     if (option(IPPROTO_TCP, TCP_KEEPIDLE) == 15 && option(SOL_SOCKET, SO_ACCEPTCONN) == 0) {
       const sockaddr nowhere{.sa_family = AF_UNSPEC};
       reset ? connect(copy, &nowhere, sizeof(nowhere)) : shutdown(copy, SHUT_RDWR);
+      ++broken;
     }
     close(copy);
   }
+  return broken;
 }
 
 }  // namespace plait::chaos

@@ -12,7 +12,7 @@ void EnterHost(const std::string& pid);
 void RunOnNetwork(const std::string& function, int host);
 
 // Ends each of this process's control connections over TCP, as a proxy or a firewall would: both
-// ends see a FIN, or both a RST.
-void BreakControlConnections(bool reset);
+// ends see a FIN, or both a RST. Returns how many.
+int BreakControlConnections(bool reset);
 
 }  // namespace plait::chaos

@@ -50,6 +50,8 @@ class Worker {
       }
       ++recoveries_;
     }
+    // Ranks 0 and 1 are on different hosts.
+    if (BreaksControl(trial_.fault) && rank_ == 0) EXPECT_GT(broken_, 0);
     for (int rank = 0; rank < trial_.size; ++rank) {
       const bool lost = board_.struck[rank] || board_.never_joined[rank];
       EXPECT_EQ(std::ranges::count(members_, rank), lost ? 0 : 1) << "of rank " << rank;
@@ -78,10 +80,10 @@ class Worker {
   Op Timed(Op op) const { return NeedsDeadline() ? op.Timeout(trial_.patience) : op; }
 
   // Making a group sends many control messages, none of which may be lost or repeated.
-  void BreakAndUseControl(const Group& group, uint64_t step) const {
+  void BreakAndUseControl(const Group& group, uint64_t step) {
     const std::jthread breaker([&] {
       std::this_thread::sleep_for(Scramble(Scramble(trial_.seed, step), rank_) % 3000 * 1us);
-      BreakControlConnections(trial_.fault == Fault::kResetControl);
+      broken_ += BreakControlConnections(trial_.fault == Fault::kResetControl);
     });
     group.Split(0, -rank_).Barrier();
   }
@@ -161,6 +163,7 @@ class Worker {
   std::vector<int> members_;  // Of the current group, by their rank in the world.
   int recoveries_ = 0;
   int steps_since_ = 0;
+  int broken_ = 0;
 };
 
 }  // namespace

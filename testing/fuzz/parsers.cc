@@ -22,15 +22,21 @@ namespace {
 using namespace plait::core;
 using Seeds = std::vector<std::string>;
 
+Session Greeting(Role role) {
+  Session session(role);
+  session.Greet("realm");
+  return session;
+}
+
 // First from a stranger, then from a peer that has proven itself.
 void ParseSession(std::string_view input) {
   std::vector<std::string> frames;
-  Session guarded(Role::kListener, "realm");
+  Session guarded = Greeting(Role::kListener);
   guarded.SetSecret("secret");
   guarded.Receive(input, frames);
   if (!frames.empty()) __builtin_trap();
-  Session dialer(Role::kDialer, {});
-  Session listener(Role::kListener, {});
+  Session dialer = Greeting(Role::kDialer);
+  Session listener = Greeting(Role::kListener);
   for (int turn = 0; turn < 2; ++turn) {
     dialer.Receive(std::exchange(listener.output(), {}), frames);
     listener.Receive(std::exchange(dialer.output(), {}), frames);
@@ -112,8 +118,7 @@ void ParseTrace(std::string_view input) {
 constexpr auto kParsers = std::to_array<Parser>({
     {"session", ParseSession,
      [] {
-       return Seeds{Encode("frame", ""),
-                    Session(Role::kDialer, "realm").output() + std::string(40, 'x')};
+       return Seeds{Encode("frame", ""), Greeting(Role::kDialer).output() + std::string(40, 'x')};
      }},
     {"store_frames", ParseStoreFrames,
      [] {
