@@ -90,6 +90,8 @@ ucp_context_h MakeNearContext() {
                         // A worker has one sender, so it needs few buffers, which can be larger.
                         {"MM_SEG_SIZE", "33K"},
                         {"MM_FIFO_SIZE", "32"},
+                        // So that a small collective's packets fit in the queue itself.
+                        {"MM_FIFO_ELEM_SIZE", "256"},
                         {"MM_RX_BUFS_GROW", "48"}});
   }
   return nullptr;

@@ -25,8 +25,9 @@ constexpr size_t kMostCopiedBytes = 512;
 // UCX 1.13 uses freed memory if a worker goes just after a cut with many more than this.
 constexpr int kMostZeroCopySends = 32;
 
-void Put(Packet& packet, const Record& record, std::span<const std::byte> data = {}) {
-  packet.Append(&record, sizeof(record));
+void Put(Packet& packet, Record record, std::span<const std::byte> data = {}) {
+  record.data_bytes = data.size();
+  packet.Append(&record, record.wire_bytes());
   if (data.size() <= kMostCopiedBytes) {
     packet.Append(data.data(), data.size());
   } else {
@@ -97,14 +98,12 @@ void Link::SayHello() {
 void Link::OnRecords(std::span<const std::byte> records) {
   // With an endpoint of its own, on the same socket, this side too hears if the connection fails.
   if (connection_.endpoint() == nullptr) Activate();
-  while (!severed_ && records.size() >= sizeof(Record)) {
+  while (!severed_ && !records.empty()) {
     Record record{};
-    std::memcpy(&record, records.data(), sizeof(record));
-    records = records.subspan(sizeof(record));
-    const bool has_data = record.kind == Record::Kind::kEager || record.kind == Record::Kind::kData;
-    const uint64_t bytes = has_data ? record.bytes : 0;
+    std::memcpy(&record, records.data(), std::min(sizeof(record), records.size()));
+    const size_t bytes = record.wire_bytes() + record.data_bytes;
     if (bytes > records.size()) throw Error(PLAIT_ERROR_SYSTEM, "a packet is cut short");
-    OnRecord(record, records.first(bytes));
+    OnRecord(record, records.subspan(record.wire_bytes(), record.data_bytes));
     records = records.subspan(bytes);
   }
 }
@@ -134,25 +133,25 @@ void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
 void Link::Match(Transfer& receive, const Record& record, std::span<const std::byte> data) {
   receive.started = true;
   receive.id = record.id;
-  receive.bytes_sent = record.bytes;
-  receive.bytes_accepted = std::min(record.bytes, BytesOf(*receive.task));
+  receive.bytes_sent = record.kind == Record::Kind::kOffer ? record.bytes : data.size();
+  receive.bytes_accepted = std::min(receive.bytes_sent, BytesOf(*receive.task));
   if (record.kind == Record::Kind::kOffer) {
     matched_.Push(receive);
     return Activate();
   }
   std::copy_n(data.data(), receive.bytes_accepted, static_cast<std::byte*>(receive.task->output));
   Succeed(receive);
-  credit_owed_ += CreditFor(record.bytes);
+  credit_owed_ += CreditFor(data.size());
   if (owes_credit()) Activate();
 }
 
 // After a failure, the send or the receive that a record is about may have ended.
 void Link::OnAccept(const Record& record) {
-  const auto offer = offers_.find(record.id);
+  const auto offer = offers_.find(uint32_t{record.id});
   if (offer == offers_.end()) return;
   Transfer& send = *offer->second;
   offers_.erase(offer);
-  send.bytes_accepted = std::min(record.bytes, BytesOf(*send.task));
+  send.bytes_accepted = std::min(uint64_t{record.bytes}, BytesOf(*send.task));
   (IsZeroCopy(send) ? zero_copy_unsent_ : accepted_).Push(send);
   Activate();
 }
@@ -163,7 +162,9 @@ void Link::OnData(std::span<const std::byte> data) {
   if (data.size() > receive.bytes_accepted - receive.bytes_moved) {
     throw Error(PLAIT_ERROR_SYSTEM, "a peer sent more than was accepted");
   }
-  std::ranges::copy(data, static_cast<std::byte*>(receive.task->output) + receive.bytes_moved);
+  // With g++ 12, ranges::copy would go a byte at a time.
+  std::copy_n(data.data(), data.size(),
+              static_cast<std::byte*>(receive.task->output) + receive.bytes_moved);
   receive.bytes_moved += data.size();
   if (receive.bytes_moved == receive.bytes_accepted) Succeed(receive);
 }
@@ -259,7 +260,8 @@ void Link::WriteAccept(Packet& packet, Transfer& receive) {
 // False if the message has to wait for the next packet.
 bool Link::WriteSend(Packet& packet, Transfer& send) {
   const plait_task& task = *send.task;
-  Record record{Record::Kind::kEager, task.channel, task.tag, 0, BytesOf(task)};
+  Record record{Record::Kind::kEager, static_cast<uint16_t>(task.channel), task.tag};
+  record.bytes = BytesOf(task);
   if (record.bytes <= connection_.packet_bytes() - kPacketOverhead &&
       CreditFor(record.bytes) <= credit_) {
     if (sizeof(Record) + record.bytes > RoomIn(packet)) return false;
@@ -281,8 +283,7 @@ bool Link::WriteSend(Packet& packet, Transfer& send) {
 void Link::WriteData(Packet& packet, Transfer& send) {
   const uint64_t bytes =
       std::min<uint64_t>(send.bytes_accepted - send.bytes_moved, RoomIn(packet) - sizeof(Record));
-  Put(packet, {.kind = Record::Kind::kData, .bytes = bytes},
-      InputOf(*send.task).subspan(send.bytes_moved, bytes));
+  Put(packet, {.kind = Record::Kind::kData}, InputOf(*send.task).subspan(send.bytes_moved, bytes));
   send.bytes_moved += bytes;
   if (send.bytes_moved == send.bytes_accepted) written_.Push(send);
 }

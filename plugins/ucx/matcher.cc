@@ -9,7 +9,13 @@ static_assert(PLAIT_ANY_SOURCE == -1, "keys hold the source plus one");
 std::optional<EarlyMessage> Matcher::Post(Transfer& receive) {
   const plait_task& task = *receive.task;
   if (std::optional<EarlyMessage> message = TakeMessage(task)) return message;
-  receives_[KeyOf(task.peer, task.channel, task.tag)].Push(receive);
+  const Key key = KeyOf(task.peer, task.channel, task.tag);
+  if (spare_ && !receives_.contains(key)) {
+    spare_.key() = key;
+    receives_.insert(std::move(spare_)).position->second.Push(receive);
+  } else {
+    receives_[key].Push(receive);
+  }
   receive.order = posted_++;
   if (task.peer == PLAIT_ANY_SOURCE) ++any_source_receives_;
   return std::nullopt;
@@ -47,7 +53,8 @@ Transfer* Matcher::Arrive(int source, const Record& record, std::span<const std:
     return &receive;
   }
   Messages& messages = by_tag_[any];
-  messages.push_back({source, record, {data.begin(), data.end(), &memory_}});
+  messages.push_back(
+      {source, record, {reinterpret_cast<const char*>(data.data()), data.size(), &memory_}});
   by_source_[named].push_back(std::prev(messages.end()));
   return nullptr;
 }
@@ -55,7 +62,7 @@ Transfer* Matcher::Arrive(int source, const Record& record, std::span<const std:
 void Matcher::Remove(Receives::iterator entry, Transfer& receive) {
   receive.Unlink();
   if (receive.task->peer == PLAIT_ANY_SOURCE) --any_source_receives_;
-  if (entry->second.empty()) receives_.erase(entry);
+  if (entry->second.empty()) spare_ = receives_.extract(entry);
 }
 
 void Matcher::Cancel(Transfer& receive) {

@@ -7,8 +7,8 @@
 #include <memory_resource>
 #include <optional>
 #include <span>
+#include <string>
 #include <unordered_map>
-#include <vector>
 
 #include "plugins/ucx/transfer.h"
 #include "plugins/ucx/wire.h"
@@ -19,7 +19,7 @@ namespace plait::ucx {
 struct EarlyMessage {
   int source;
   Record record;
-  std::pmr::vector<std::byte> data;
+  std::pmr::string data;  // A vector would construct its bytes one at a time.
 };
 
 class Matcher {
@@ -56,6 +56,7 @@ class Matcher {
   std::pmr::memory_resource& memory_;
   // No entry is empty.
   Receives receives_;
+  Receives::node_type spare_;  // Reusing an entry is quicker than the pool.
   std::pmr::unordered_map<Key, Messages> by_tag_;
   std::pmr::unordered_map<Key, std::pmr::list<Messages::iterator>> by_source_;
   uint64_t posted_ = 0;

@@ -13,7 +13,7 @@ namespace {
 struct Model {
   struct Entry {
     int source;
-    uint32_t channel;
+    uint16_t channel;
     uint32_t tag;
     uint32_t step;
   };
@@ -47,10 +47,11 @@ TEST(Matcher, AgreesWithASearchOfLists) {
   std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the same steps each time.
   const auto below = [&](size_t bound) { return static_cast<int>(random() % bound); };
   for (uint32_t step = 0; step < kSteps; ++step) {
-    Model::Entry entry{below(3), below(2) * 127U, below(2) * UINT32_MAX, step};
+    Model::Entry entry{below(3), static_cast<uint16_t>(below(2) * 127), below(2) * UINT32_MAX,
+                       step};
     const int action = below(100);
     if (action < 48) {
-      const Record record{Record::Kind::kEager, entry.channel, entry.tag, step};
+      const Record record{Record::Kind::kEager, entry.channel, entry.tag, sizeof(step), step};
       const Transfer* got = matcher.Arrive(entry.source, record, as_bytes(std::span(&step, 1)));
       const std::optional<uint32_t> wanted = Model::Pair(entry, model.receives, model.messages);
       ASSERT_EQ(got, wanted ? &transfers[*wanted] : nullptr) << step;
@@ -59,8 +60,10 @@ TEST(Matcher, AgreesWithASearchOfLists) {
       tasks[step] = {.peer = entry.source, .tag = entry.tag, .channel = entry.channel};
       const std::optional<EarlyMessage> got = matcher.Post(transfers[step]);
       const std::optional<uint32_t> wanted = Model::Pair(entry, model.messages, model.receives);
-      ASSERT_EQ(got ? std::optional(got->record.id) : std::nullopt, wanted) << step;
-      if (got) ASSERT_TRUE(std::ranges::equal(got->data, as_bytes(std::span(&*wanted, 1))));
+      ASSERT_EQ(got ? std::optional(uint32_t{got->record.id}) : std::nullopt, wanted) << step;
+      if (got)
+        ASSERT_TRUE(
+            std::ranges::equal(as_bytes(std::span(got->data)), as_bytes(std::span(&*wanted, 1))));
     } else if (action < 99 && !model.receives.empty()) {
       const auto victim = model.receives.begin() + below(model.receives.size());
       matcher.Cancel(transfers[victim->step]);

@@ -123,6 +123,8 @@ void Transport::Post(const plait_task& task) {
     if (link == nullptr || !link->active()) return;
     const Hush hush;
     link->Serve(true);
+    // This spares the next poll a look at it.
+    if (station_.active.back() == link && !link->StaysActive()) station_.active.pop_back();
   });
   if (!taken) CompleteWithFailure(task, status_, -1, why_.c_str());
 }
@@ -133,7 +135,7 @@ Link* Transport::Receive(Transfer& receive) {
   Link* link = peer != PLAIT_ANY_SOURCE ? &LinkTo(peer) : nullptr;
   if (const std::optional<EarlyMessage> message = station_.matcher.Post(receive)) {
     link = links_[message->source].get();
-    link->Receive(receive, message->record, message->data);
+    link->Receive(receive, message->record, as_bytes(std::span(message->data)));
   } else if (link != nullptr) {
     link->AwaitMessage();
   }

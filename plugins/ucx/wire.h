@@ -22,19 +22,26 @@ struct PacketHeader {
   uint32_t bytes;  // With this header.
 };
 
-struct Record {
-  enum class Kind : uint32_t {
+// Every cache line adds to a small message's latency, so a record is cut short after `data_bytes`
+// if data follows it.
+struct [[gnu::packed]] Record {
+  enum class Kind : uint16_t {
     kHello,   // Proves the connection while the group is created.
-    kEager,   // A whole message of `bytes` follows.
+    kEager,   // A whole message follows.
     kOffer,   // Send `id` has `bytes`.
     kAccept,  // A receive waits for the first `bytes` of send `id`.
-    kData,    // The next `bytes` of the oldest accepted send follow.
+    kData,    // The next part of the oldest accepted send follows.
     kCredit,  // Returns `bytes` of credit.
   };
 
+  size_t wire_bytes() const {
+    return kind == Kind::kEager || kind == Kind::kData ? offsetof(Record, id) : sizeof(Record);
+  }
+
   Kind kind;
-  uint32_t channel;
+  uint16_t channel;
   uint32_t tag;
+  uint32_t data_bytes;
   uint32_t id;
   uint64_t bytes;
 };

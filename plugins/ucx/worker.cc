@@ -203,7 +203,7 @@ void Worker::OnFragment(Inbox& inbox, size_t offset, std::span<const std::byte> 
   try {
     if (offset == 0 && IsWholePacket(data)) return handler_(data);
     inbox.fragments.resize(std::max(inbox.fragments.size(), offset + data.size()));
-    std::ranges::copy(data, &inbox.fragments[offset]);
+    std::memcpy(&inbox.fragments[offset], data.data(), data.size());
     // The rest may never come, so other senders get another inbox.
     if (open_inbox_ == &inbox) open_inbox_ = nullptr;
   } catch (...) {
