@@ -187,6 +187,7 @@ bool Link::has_urgent_output() const {
 
 bool Link::can_move() const {
   if (IsOver(zero_copy_in_) || IsOver(zero_copy_out_)) return true;
+  if (connection_.failure()) return !matched_.empty();
   if (!connection_.ready()) return connection_.can_advance();
   return has_urgent_output() || owes_credit() || can_start_zero_copy();
 }
@@ -348,19 +349,22 @@ void Link::FailDisowned() { FailAll(zero_copy_unsent_); }
 // ---- Endings
 
 // Whole messages that came before the failure can still be received.
-bool Link::HandleFailure() {
-  const size_t before = tasks_;
+void Link::FailWaiting() {
   for (Queue<Transfer>* queue :
        {&unsent_, &offered_, &accepted_, &written_, &zero_copy_unsent_, &matched_}) {
     FailAll(*queue);
   }
   offers_.clear();
-  const bool overdue = Clock::now() >= give_up_at_;
-  if (tasks_ != 0 && (overdue || severed_)) {
+  if (tasks_ != 0 && (severed_ || Clock::now() >= give_up_at_)) {
     station_.matcher.TakeReceives(peer_, receiving_);
     FailAll(receiving_);
   }
-  if (overdue && holds_zero_copies()) {
+}
+
+bool Link::HandleFailure() {
+  const size_t before = tasks_;
+  FailWaiting();
+  if (holds_zero_copies() && Clock::now() >= give_up_at_) {
     if (severed_) {
       throw Error(PLAIT_ERROR_SYSTEM,
                   "UCX kept a lost rank's buffers, so all its connections were closed");
@@ -371,7 +375,7 @@ bool Link::HandleFailure() {
 }
 
 void Link::Sever(plait_status status, const std::string& why) {
-  if (std::exchange(severed_, true)) return;
+  if (std::exchange(severed_, true)) return FailWaiting();
   severed_by_.emplace(status, why);
   connection_.Fail(status, why);
   give_up_at_ = Clock::now() + kSeverPatience;
@@ -386,7 +390,7 @@ void Link::Sever(plait_status status, const std::string& why) {
     connection_.Cut();
     Activate();
   }
-  HandleFailure();
+  FailWaiting();
 }
 
 void Link::Cancel(Transfer& transfer) {

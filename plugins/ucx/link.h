@@ -79,6 +79,7 @@ class Link {
   bool holds_zero_copies() const { return !zero_copy_in_.empty() || !zero_copy_out_.empty(); }
 
   bool HandleFailure();
+  void FailWaiting();
   void Succeed(Transfer& transfer);
   void Fail(Transfer& transfer);
   void FailAll(Queue<Transfer>& queue);

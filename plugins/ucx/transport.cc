@@ -117,29 +117,31 @@ void Transport::Post(const plait_task& task) {
   OrShut([&] {
     if (status_ != PLAIT_OK) return;
     Transfer& transfer = *new (task.scratch) Transfer(task);
-    Link* const link = task.kind == PLAIT_SEND ? &LinkTo(task.peer) : Receive(transfer);
-    if (task.kind == PLAIT_SEND) link->Send(transfer);
+    if (task.kind == PLAIT_RECV) {
+      // The next poll answers an offer, so that many answers can share a packet.
+      Receive(transfer);
+      taken = true;
+      return;
+    }
+    Link& link = LinkTo(task.peer);
+    link.Send(transfer);
     taken = true;
-    if (link == nullptr || !link->active()) return;
     const Hush hush;
-    link->Serve(true);
+    link.Serve(true);
     // This spares the next poll a look at it.
-    if (station_.active.back() == link && !link->StaysActive()) station_.active.pop_back();
+    if (station_.active.back() == &link && !link.StaysActive()) station_.active.pop_back();
   });
   if (!taken) CompleteWithFailure(task, status_, -1, why_.c_str());
 }
 
-// Returns the link that has the receive, if one does.
-Link* Transport::Receive(Transfer& receive) {
+void Transport::Receive(Transfer& receive) {
   const int peer = receive.task->peer;
-  Link* link = peer != PLAIT_ANY_SOURCE ? &LinkTo(peer) : nullptr;
+  Link* const link = peer != PLAIT_ANY_SOURCE ? &LinkTo(peer) : nullptr;
   if (const std::optional<EarlyMessage> message = station_.matcher.Post(receive)) {
-    link = links_[message->source].get();
-    link->Receive(receive, message->record, as_bytes(std::span(message->data)));
+    links_[message->source]->Receive(receive, message->record, as_bytes(std::span(message->data)));
   } else if (link != nullptr) {
     link->AwaitMessage();
   }
-  return link;
 }
 
 void Transport::OnPacket(std::span<const std::byte> packet) {

@@ -37,7 +37,7 @@ class Transport {
   std::optional<int> AwaitHellos(const plait_setup& setup, const std::vector<int>& partners);
 
   Link& LinkTo(int peer);
-  Link* Receive(Transfer& receive);
+  void Receive(Transfer& receive);
   void OnPacket(std::span<const std::byte> packet);
   // Shuts the transport if `step` throws.
   template <typename Step>

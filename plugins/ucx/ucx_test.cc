@@ -258,15 +258,19 @@ double SecondsToMatch(const Group& world, int count, int source, bool messages_f
   return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
 }
 
-// A search would take 256 times as long for 16 times as many.
-TEST_P(Ucx, MatchingIsLinear) {
-  EXPECT_TRUE(RunUcx(2, [](const Group& world) {
+// With a search, a message of the large batch would take 16 times as long as one of a small batch.
+// Even a small batch is past a sender's credit, so that both sizes use both protocols.
+TEST(UcxMatching, IsLinear) {
+  EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
+    constexpr int kFew = 10000;
+    config.backend = "ucx";
+    const Group world = Group::Create(config);
     for (const int source : {0, int{PLAIT_ANY_SOURCE}}) {
       for (const bool messages_first : {false, true}) {
         double few = 0;
-        for (int i = 0; i < 16; ++i) few += SecondsToMatch(world, 2500, source, messages_first);
-        const double many = SecondsToMatch(world, 16 * 2500, source, messages_first);
-        if (world.rank() == 1) EXPECT_LT(many, 8 * few) << source << " " << messages_first;
+        for (int i = 0; i < 4; ++i) few += 4 * SecondsToMatch(world, kFew, source, messages_first);
+        const double many = SecondsToMatch(world, 16 * kFew, source, messages_first);
+        if (world.rank() == 1) EXPECT_LT(many, 6 * few) << source << " " << messages_first;
       }
     }
   }));
@@ -374,7 +378,7 @@ TEST(UcxWorkers, SenderHearsThatAnIdlePeerCannotMakeOne) {
       return signals.Say("told");
     }
     // UCX reads this for each worker, and refuses it.
-    setenv("UCX_SYSV_FIFO_ELEM_SIZE", "1", 1);
+    setenv("UCX_SYSV_FIFO_RELEASE_FACTOR", "2", 1);
     signals.Say("cramped");
     signals.Hear("told");
   }));
