@@ -53,6 +53,7 @@ plait_api_test(
         "allocation_test.cc",
         "exhaustion_test.cc",
     ],
+    data = ["//testing/devices:libplait_imaginary.so"],
     deps = ["//testing/harness:engines"],
 )
 
@@ -64,6 +65,7 @@ plait_api_test(
         "scaling_test.cc",
         "two_level_test.cc",
     ],
+    engines = ["mpi"],
     deps = [
         "//testing/harness:engines",
         "//testing/plugins:wrapper",

@@ -1,5 +1,7 @@
 // Each allocation of a call fails in turn. The call either works or reports the lack of memory, and
 // leaves no request behind.
+#include <dlfcn.h>
+
 #include <cstdlib>
 #include <new>
 
@@ -12,13 +14,20 @@ thread_local int allowance = -1;
 thread_local bool stays_out = false;  // The later ones fail too.
 thread_local bool refused = false;
 
-void* Allocate(size_t bytes, size_t alignment) {
-  if (allowance == 0) {
+// The simulated device stands for hardware, whose memory is not under test.
+bool IsSimulator(const void* caller) {
+  Dl_info info{};
+  return dladdr(caller, &info) != 0 && std::string_view(info.dli_fname).ends_with("imaginary.so");
+}
+
+void* Allocate(size_t bytes, size_t alignment, const void* caller) {
+  const bool counts = allowance >= 0 && !IsSimulator(caller);
+  if (counts && allowance == 0) {
     if (!stays_out) allowance = -1;
     refused = true;
     throw std::bad_alloc();
   }
-  if (allowance > 0) --allowance;
+  if (counts) --allowance;
   void* memory = nullptr;
   if (posix_memalign(&memory, std::max(alignment, sizeof(max_align_t)), bytes) != 0) {
     throw std::bad_alloc();
@@ -29,9 +38,11 @@ void* Allocate(size_t bytes, size_t alignment) {
 }  // namespace
 
 #pragma GCC diagnostic ignored "-Wmismatched-new-delete"
-void* operator new(size_t bytes) { return Allocate(bytes, 1); }
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  return Allocate(bytes, 1, __builtin_return_address(0));
+}
 void* operator new(size_t bytes, std::align_val_t alignment) {
-  return Allocate(bytes, static_cast<size_t>(alignment));
+  return Allocate(bytes, static_cast<size_t>(alignment), __builtin_return_address(0));
 }
 void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   return std::malloc(bytes);
@@ -83,7 +94,8 @@ using Caller = std::function<bool(std::span<const Op>)>;
 using Scenario = std::function<void(const Group&, const Caller& call)>;
 
 // Rank 0 runs short, in a fresh group each time.
-void FailEachAllocation(const Group& world, const Scenario& scenario, bool blocking, bool lasting) {
+void FailEachAllocation(const Group& world, const Group& control, const Scenario& scenario,
+                        bool blocking, bool lasting) {
   for (int allowed = 0, more = 1; more != 0; ++allowed) {
     SCOPED_TRACE(::testing::Message() << "allocation " << allowed << ", blocking: " << blocking
                                       << ", lasting: " << lasting);
@@ -106,20 +118,26 @@ void FailEachAllocation(const Group& world, const Scenario& scenario, bool block
       });
     }
     more = refused ? 1 : 0;
-    world.Run(Broadcast(&more, 1, 0));
+    control.Run(Broadcast(&more, 1, 0));
     ASSERT_LT(allowed, 1000);
   }
 }
 
-void FailEachAllocation(const char* backend, const std::vector<Scenario>& scenarios) {
+void FailEachAllocation(const char* backend, const std::vector<Scenario>& scenarios,
+                        bool on_device = false) {
   EXPECT_TRUE(RunRanks(2, [&](GroupConfig config) {
     config.backend = backend;
     const Group world = Group::Create(config);
+    const Group control = world.Split(0, 0, {.backend = "shm"});
+    if (on_device) {
+      const plait_memory_provider* const provider = MemoryProviderOf("imaginary");
+      conformance::accelerator = new tools::Accelerator(provider, world.Device(provider));
+    }
     for (size_t i = 0; i < scenarios.size(); ++i) {
       SCOPED_TRACE(::testing::Message() << "scenario " << i);
-      FailEachAllocation(world, scenarios[i], true, false);
-      FailEachAllocation(world, scenarios[i], false, false);
-      FailEachAllocation(world, scenarios[i], i % 2 == 0, true);
+      FailEachAllocation(world, control, scenarios[i], true, false);
+      FailEachAllocation(world, control, scenarios[i], false, false);
+      FailEachAllocation(world, control, scenarios[i], i % 2 == 0, true);
     }
   }));
 }
@@ -165,6 +183,17 @@ TEST(Allocations, EachMayFailInTheCoresCollectives) {
   FailEachAllocation("example", HostScenarios());
 }
 TEST(Allocations, EachMayFailOnTwoLevels) { FailEachAllocation("shm+example", HostScenarios()); }
+
+TEST(Allocations, EachMayFailOnADevice) {
+  for (const char* backend : {"shm", "imaginary"}) {
+    FailEachAllocation(backend,
+                       {Collective({}),
+                        [](const Group& group, const Caller& call) {
+                          Exchange(group, call, 1 - group.rank(), false);
+                        }},
+                       true);
+  }
+}
 
 }  // namespace
 }  // namespace plait::testing

@@ -65,6 +65,17 @@ void ExpectLinearMatching(const std::string& backend) {
 TEST(Matching, IsLinearOnShm) { ExpectLinearMatching("shm"); }
 TEST(Matching, IsLinearOnTheExample) { ExpectLinearMatching("example"); }
 
+TEST(Matching, IsLinearOnMpi) {
+  if (kSanitized) GTEST_SKIP() << "Open MPI is not built for the sanitizers";
+  const std::string path = "plugins/mpi/libplait_mpi.so";
+  // In a child, since the ranks must be the first to load it.
+  if (Reap(Fork([&] { _exit(plait_backend_probe(path.c_str())); })) != 0) {
+    ASSERT_EQ(std::getenv("PLAIT_REQUIRE_ALL"), nullptr);
+    GTEST_SKIP() << "built without Open MPI";
+  }
+  ExpectLinearMatching(path);
+}
+
 TEST(Matching, IsLinearWithinARank) {
   EXPECT_TRUE(RunRanks(1, [](const GroupConfig& config) {
     const Group world = Group::Create(config);

@@ -28,7 +28,7 @@ conformance_test(
 conformance_test(
     name = "auto_conformance_test",
     args = [
-        "--filter=COL-1,COL-3,DIS-*,DTH-1,DTH-4,GRP-*,P2P-8,P2P-10,REC-*",
+        "--filter=COL-1,DIS-*,DTH-1,GRP-1,GRP-2,P2P-10,REC-1",
         "--ranks=2,3",
     ],
     backend = "auto",

@@ -95,3 +95,9 @@ plait_shell_test(
         "//testing/plugins:libplait_faulty.so",
     ],
 )
+
+plait_shell_test(
+    name = "names_test",
+    size = "medium",
+    data = ["//:manual"],
+)

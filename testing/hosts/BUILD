@@ -112,7 +112,18 @@ hosts_test(
         "1,2,2,3,3,3",
         "shm+gloo",
         # tools/release_check runs the rest.
-        "--filter=COL-*,DTH-1,GRP-4,NUM-7,P2P-1,REC-2",
+        "--filter=COL-*,DTH-1,GRP-4,NUM-7,P2P-1,P2P-8,REC-2",
+    ],
+    script = "conformance_test.sh",
+)
+
+hosts_test(
+    name = "auto_conformance_test",
+    args = [
+        "1,1,2",
+        "auto",
+        # two_by_two_conformance_test runs the rest, on what auto chooses here.
+        "--filter=DIS-5,DTH-7,GRP-2,P2P-8",
     ],
     script = "conformance_test.sh",
 )
