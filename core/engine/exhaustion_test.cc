@@ -54,6 +54,7 @@ class Scarcity {
 };
 
 TEST(Descriptors, EachThatAGroupLacksIsNamedOnEveryRank) {
+  if (kSanitized) GTEST_SKIP() << "UBSan needs descriptors of its own";
   EXPECT_TRUE(RunRanks(3, [](const GroupConfig& config) {
     const Group world = Group::Create(config);
     for (const char* backend : {"shm", "example", "auto"}) {
@@ -82,6 +83,7 @@ TEST(Descriptors, EachThatAGroupLacksIsNamedOnEveryRank) {
 }
 
 TEST(Descriptors, AWaitNeedsNone) {
+  if (kSanitized) GTEST_SKIP() << "UBSan needs descriptors of its own";
   EXPECT_TRUE(RunRanks(2, [](const GroupConfig& config) {
     const Group world = Group::Create(config);
     const Scarcity scarcity(0);
