@@ -21,8 +21,9 @@ struct ShmExtension {
   // From now on, transfers and their outcomes name each member by its entry in `ranks`, which
   // ascend and outlive the transport. `claim` may be null.
   void (*join_group)(plait_transport* transport, std::span<const int> ranks, Claim claim);
-  // As fail_peer, but the messages that the peer sent whole can still be received.
-  void (*end_peer)(plait_transport* transport, int peer);
+  // As fail_peer, but the messages that the peer sent whole can still be received, except
+  // on `announcements`, a channel whose messages stand for sends that are not finished.
+  void (*end_peer)(plait_transport* transport, int peer, uint32_t announcements);
   // A word for the number of the last collective that a rank finished. It outlives that rank.
   std::atomic<int64_t>& (*last_finished)(plait_transport* transport, int rank);
 };

@@ -165,7 +165,7 @@ void Transports::FailPeer(int peer) {
 bool Transports::EndPeer(int peer) {
   const Lane lane = UsersLane(peer);
   if (ShmOf(lane) == nullptr) return false;
-  ShmOf(lane)->end_peer(lanes_[lane].transport, peer);
+  ShmOf(lane)->end_peer(lanes_[lane].transport, peer, kAnnouncementChannel);
   return true;
 }
 

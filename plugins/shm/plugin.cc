@@ -151,9 +151,10 @@ constexpr ShmExtension kExtension{
     .join_group = [](plait_transport* self, std::span<const int> ranks,
                      ShmExtension::Claim claim) { self->transfers.JoinGroup(ranks, claim); },
     .end_peer =
-        [](plait_transport* self, int peer) {
+        [](plait_transport* self, int peer, uint32_t announcements) {
           Transfers& transfers = self->transfers;
-          self->RunTransfers([&] { return transfers.EndPeer(transfers.MemberOf(peer)), true; });
+          self->RunTransfers(
+              [&] { return transfers.EndPeer(transfers.MemberOf(peer), announcements), true; });
         },
     .last_finished = [](plait_transport* self, int rank) -> std::atomic<int64_t>& {
       return self->segment.area(self->transfers.MemberOf(rank)).counters.last_finished;

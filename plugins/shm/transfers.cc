@@ -369,7 +369,7 @@ void Transfers::FailPeer(int rank, plait_status status, const char* why) {
   DropArrivals(peers_[rank]);
 }
 
-void Transfers::EndPeer(int rank) {
+void Transfers::EndPeer(int rank, uint32_t dropped_channel) {
   Peer& peer = peers_[rank];
   for (uint32_t left = peer.failed ? 0 : Channel::kRecords; left > 0; --left) {
     const Record* record = peer.in.Peek();
@@ -377,6 +377,12 @@ void Transfers::EndPeer(int rank) {
     peer.in.Pop(Handle(rank, *record));
   }
   Disconnect(peer, PLAIT_ERROR_PEER_LOST, "it is gone");
+  for (Queue<Arrival> all = peer.arrivals.TakeAll(); !all.empty();) {
+    Arrival& arrival = all.Pop();
+    // As an offer, it can no longer be taken.
+    arrival.envelope.offered |= arrival.key >> 32 == dropped_channel;
+    peer.arrivals.Push(arrival);
+  }
 }
 
 void Transfers::FailAll(plait_status status, const char* why) {

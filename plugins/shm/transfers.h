@@ -33,8 +33,8 @@ class Transfers {
   // Only what the peer has not heard of, or been matched with, can be cancelled.
   void Cancel(const plait_task& task);
   void FailPeer(int rank, plait_status status, const char* why);
-  // For a peer that is gone. Its whole messages can still be received.
-  void EndPeer(int rank);
+  // For a peer that is gone. Its whole messages on other channels can still be received.
+  void EndPeer(int rank, uint32_t dropped_channel);
   // Later transfers fail in the same way.
   void FailAll(plait_status status, const char* why);
 
