@@ -44,7 +44,7 @@ TEST(Matcher, AgreesWithASearchOfLists) {
   std::deque<Transfer> transfers(tasks.begin(), tasks.end());
   Matcher matcher(memory);
   Model model;
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): the same steps each time.
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): to be repeatable.
   const auto below = [&](size_t bound) { return static_cast<int>(random() % bound); };
   for (uint32_t step = 0; step < kSteps; ++step) {
     Model::Entry entry{below(3), static_cast<uint16_t>(below(2) * 127), below(2) * UINT32_MAX,

@@ -173,8 +173,8 @@ TEST_P(Ucx, DeathInsideAQueueBlocksNoOtherSender) {
   }));
 }
 
-// Rank 0 cuts its connection to rank 1 with data unsent. By its next poll there is room for that
-// data, and rank 1 has cut its end too.
+// Rank 0 gives up on rank 1 with data unsent. By its next poll there is room for that data, and
+// rank 1 has given up too. Had both cut the connection, UCX would use it after freeing it.
 TEST_P(Ucx, SurvivorOutlivesAConnectionCutAtBothEnds) {
   const std::array<Signals, 2> signals;
   EXPECT_TRUE(RunUcx(3, [&](const Group& world) {
