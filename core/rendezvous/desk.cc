@@ -6,6 +6,7 @@
 
 #include "core/net/hub.h"
 #include "core/net/shortage.h"
+#include "core/operation/tables.h"
 #include "core/os/process.h"
 #include "core/rendezvous/join_protocol.h"
 #include "core/rendezvous/mover.h"
@@ -160,11 +161,14 @@ class Desk final : Hub::Handler {
     Reader reader(frame);
     const auto kind = reader.Number<ToDesk>();
     if (kind == ToDesk::kCheckIn) return Admit(link, reader);
+    if (kind == ToDesk::kTrouble) {
+      const plait_status status = KnownFailure(reader.Number<plait_status>());
+      return Reject(status, std::string(reader.Bytes()));
+    }
     const auto guest = guests_.find(link);
     if (guest == guests_.end()) Reader::Malformed();
     if (kind == ToDesk::kReady) ready_.insert(guest->second);
     if (kind == ToDesk::kGiveUp) TimeOut(reader.Number());
-    if (kind == ToDesk::kTrouble) Reject(PLAIT_ERROR_PEER_LOST, std::string(reader.Bytes()));
   }
 
   void Admit(LinkId link, Reader& reader) {

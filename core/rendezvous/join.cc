@@ -56,15 +56,13 @@ class Guest {
         credentials_(JoinCredentials(request, ticket.job)),
         desk_address_(ticket.desk),
         desk_(std::move(desk)) {
-    const bool as_given =
-        request.host_is_fixed || (!request.host.loopback() && !ticket.desk.loopback());
-    const Address host = as_given ? request.host : Address::RouteTo(ticket.desk.host_port());
-    const Launch& launch = request.launch;
-    const auto [rank, size] = launch.place;
-    if (rank != 0 && rank <= ParentOf(size - 1)) relay_.emplace(host, credentials_);
-    check_in_ = Encode(ToDesk::kCheckIn, rank, size, launch.job_id, launch.from_environment,
-                       request.listen(host).ToString(), relay_ ? relay_->address().ToString() : "",
-                       !ticket.desk.loopback() && ticket.host != HostIdentity());
+    try {
+      check_in_ = Listen(ticket);
+    } catch (const Error& error) {
+      // Or the others would wait for this rank until their deadline.
+      ReportTrouble(error.status(), Cat("cannot join: ", error.what()));
+      throw;
+    }
     desk_.Send(check_in_);
   }
 
@@ -97,6 +95,24 @@ class Guest {
   }
 
  private:
+  // Opens this rank's listeners, and returns the check-in that names them.
+  std::string Listen(const Ticket& ticket) {
+    const bool as_given =
+        request_.host_is_fixed || (!request_.host.loopback() && !ticket.desk.loopback());
+    const Address host = as_given ? request_.host : Address::RouteTo(ticket.desk.host_port());
+    const Launch& launch = request_.launch;
+    const auto [rank, size] = launch.place;
+    if (rank != 0 && rank <= ParentOf(size - 1)) relay_.emplace(host, credentials_);
+    return Encode(ToDesk::kCheckIn, rank, size, launch.job_id, launch.from_environment,
+                  request_.listen(host).ToString(), relay_ ? relay_->address().ToString() : "",
+                  !ticket.desk.loopback() && ticket.host != HostIdentity());
+  }
+
+  void ReportTrouble(plait_status status, const std::string& predicate) {
+    desk_.Send(
+        Encode(ToDesk::kTrouble, status, Cat("rank ", request_.launch.place.rank, " ", predicate)));
+  }
+
   std::string AwaitAnswer() {
     std::optional<std::string> answer = std::exchange(early_answer_, std::nullopt);
     if (!answer) answer = desk_.AwaitFrame(request_.deadline);
@@ -158,10 +174,9 @@ class Guest {
       if (parent.reach() != Reach::kOwnUser) desk_.Send(check_in_);
       return;
     }
-    desk_.Send(
-        Encode(ToDesk::kTrouble, Cat("rank ", request_.launch.place.rank, " cannot reach rank ",
-                                     ParentOf(request_.launch.place.rank), " at ", relay.ToString(),
-                                     ": ", parent.Explain())));
+    ReportTrouble(PLAIT_ERROR_PEER_LOST,
+                  Cat("cannot reach rank ", ParentOf(request_.launch.place.rank), " at ",
+                      relay.ToString(), ": ", parent.Explain()));
   }
 
   const JoinRequest& request_;

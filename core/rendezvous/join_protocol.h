@@ -16,7 +16,7 @@ enum class ToDesk : uint8_t {
   kCheckIn,
   kReady,    // It has the list.
   kGiveUp,   // Its timeout.
-  kTrouble,  // A message.
+  kTrouble,  // A status and a message. It may come in place of the check-in.
 };
 
 enum class FromDesk : uint8_t {
