@@ -192,8 +192,7 @@ PLAIT_EXPORT plait_status plait_backend_list(plait_sink sink, void* context);
 
 /* These load `backend`: a name, or a path (which has a slash or ends in ".so"). After "shm+", it
  * serves between hosts, and shm within each. "auto" is shm on one host; across hosts it is shm+ucx
- * if every rank can run that, else shm+gloo. It gives device memory to the backend that provides
- * it. */
+ * if that connects, else shm+gloo. It gives device memory to the backend that provides it. */
 PLAIT_EXPORT plait_status plait_backend_describe(const char* backend, plait_backend_info* info);
 /* Fails with the reason if the backend cannot run on this machine. */
 PLAIT_EXPORT plait_status plait_backend_probe(const char* backend);
