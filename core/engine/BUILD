@@ -54,6 +54,8 @@ plait_api_test(
         "exhaustion_test.cc",
     ],
     data = ["//testing/devices:libplait_imaginary.so"],
+    # Its faults are all on the calling thread, so TSan would add only time.
+    tags = ["one-thread"],
     deps = ["//testing/harness:engines"],
 )
 
