@@ -48,10 +48,11 @@ void MatchInReverse(const Group& group, int count, int source, bool sends_first)
   if (group.rank() == receiver) ASSERT_EQ(received, sent);
 }
 
-void ExpectLinearMatching(const std::string& backend) {
+// By default, waiting for the other rank costs no CPU.
+void ExpectLinearMatching(const std::string& backend, const char* options = "spin_us=0") {
   EXPECT_TRUE(RunRanks(2, [&](GroupConfig config) {
     config.backend = backend;
-    config.options = "spin_us=0";  // Waiting for the other rank must cost nothing.
+    config.options = options;
     const Group world = Group::Create(config);
     for (const int source : {0, int{PLAIT_ANY_SOURCE}}) {
       for (const bool sends_first : {false, true}) {
@@ -73,7 +74,7 @@ TEST(Matching, IsLinearOnMpi) {
     ASSERT_EQ(std::getenv("PLAIT_REQUIRE_ALL"), nullptr);
     GTEST_SKIP() << "built without Open MPI";
   }
-  ExpectLinearMatching(path);
+  ExpectLinearMatching(path, "");  // It has nothing to sleep on, so each sleep takes a millisecond.
 }
 
 TEST(Matching, IsLinearWithinARank) {
