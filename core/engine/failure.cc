@@ -450,12 +450,11 @@ void Engine::Close() {
   closed_ = !lingers;
   UnlockAndNotify(lock, true);
   Background::DropClosed();
+  // Closing delivers the last sends. After the goodbye, their receivers would wait only briefly.
+  if (!stuck) transports_.Close();
   roster->Leave("left the group");
   lane_.StopOpening();
-  if (!stuck) {
-    lane_.Close();
-    return transports_.Close();
-  }
+  if (!stuck) return lane_.Close();
   // The plugin may still use the tasks, so they and this engine are never freed.
   [[maybe_unused]] const auto* kept = new std::shared_ptr(shared_from_this());
   if (lingers) {

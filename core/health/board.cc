@@ -170,7 +170,9 @@ Cause Board::CallRoll(const Notice& overdue) const {
                    overdue.sequence < 0 ? "not creating this group, " : "", "stopped, or cut off)");
   }
   if (message == overdue.reason) {
-    message += "; every rank had called it, so it needs more time, or the backend is stuck";
+    message +=
+        "; every rank had called it, so it needs more time, or the backend is stuck, or the "
+        "link between two ranks is cut";
   }
   const Time ready = silent.empty() ? overdue.heard : overdue.heard + kRollCallPatience;
   return {PLAIT_ERROR_TIMEOUT, message, ready, ready};

@@ -11,6 +11,9 @@ constexpr auto kExitSpread = 500ms;
 constexpr auto kContradictionPatience = 20ms;
 // While a sentinel stands, the process is either alive or about to be proven dead.
 constexpr auto kRejectionPatience = 1s;
+// Calls with no deadline, such as RPC's shutdown, must not wait forever for a host that is silent.
+// With the minute in which a connection times out, this is the default deadline.
+constexpr auto kSilencePatience = 9min;
 // A proxy accepts a connection before it finds that the peer is gone.
 constexpr int kMostBrokenRedials = 6;
 
@@ -65,13 +68,15 @@ Time Liveness::DeadAt() const {
 }
 
 Time Liveness::UnreachableAt() const {
-  if (!rejected_since_) return kNever;
+  if (!rejected_since_) return unlinked_since_ ? *unlinked_since_ + kSilencePatience : kNever;
   return *rejected_since_ + (sentinels_[0].up || sentinels_[1].up ? kRejectionPatience : 0s);
 }
 
 Fate Liveness::Decide(Time now, bool dial_accepted) {
   if (now >= DeadAt() && !dial_accepted) fate_ = Fate::kDead;
-  if (now >= UnreachableAt()) fate_ = std::max(fate_, Fate::kUnreachable);
+  // A stopped process is silent too, but its kernel accepts a dial.
+  if (now >= UnreachableAt() && (rejected_since_ || !dial_accepted))
+    fate_ = std::max(fate_, Fate::kUnreachable);
   return fate_;
 }
 

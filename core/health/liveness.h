@@ -22,7 +22,8 @@ constexpr auto kSentinels = std::to_array({Sentinel::kCloses, Sentinel::kResets}
 // It only ever moves down this list.
 enum class Fate : uint8_t {
   kAlive,        // As far as is known. A silent peer is left to the deadlines.
-  kUnreachable,  // Connections to it are rejected. It may be running, beyond a cut.
+  kUnreachable,  // Connections to it are rejected, or long ignored. It may be running, beyond a
+                 // cut.
   kDead,
 };
 

@@ -60,6 +60,15 @@ TEST(Liveness, ABriefRejectionPassesWhileTheSentinelsStand) {
   EXPECT_EQ(peer.Decide(kStart + 1min, false), Fate::kAlive);
 }
 
+TEST(Liveness, LongSilenceIsUnreachableUnlessThePeersKernelAnswers) {
+  Liveness peer = FarPeer(Ending::kInterrupted, Ending::kInterrupted);
+  peer.OnLinkEnd(Ending::kInterrupted, {}, kStart + 1min);
+  EXPECT_EQ(peer.Decide(kStart + 5min, false), Fate::kAlive);
+  EXPECT_LT(peer.next_decision(kStart + 5min), kStart + 10min);
+  EXPECT_EQ(peer.Decide(kStart + 10min, true), Fate::kAlive);
+  EXPECT_EQ(peer.Decide(kStart + 10min, false), Fate::kUnreachable);
+}
+
 TEST(Liveness, WithinAHostTheKernelsWordIsProof) {
   Liveness closed;
   closed.OnLinkEnd(Ending::kClosed, {.answered = true, .own_user = true}, kStart);

@@ -60,6 +60,15 @@ bool Mesh::CanProveDeath(int rank) const {
   return Met(rank) && (!peers_.at(rank).over_tcp || peers_.at(rank).liveness.sentinels_up());
 }
 
+void Mesh::HideExitFrom(int rank) {
+  exit_hidden_from_.insert(rank);
+  const auto peer = peers_.find(rank);
+  if (peer == peers_.end()) return;
+  for (const LinkId sentinel : peer->second.sentinels) {
+    if (const Link* const link = hub_.Find(sentinel)) link->ResetOnClose(false);
+  }
+}
+
 LinkId Mesh::Dial(int rank) { return hub_.Dial(Address::Parse(addresses_[rank])); }
 
 void Mesh::Watch(int rank) {
@@ -69,7 +78,8 @@ void Mesh::Watch(int rank) {
 void Mesh::Send(int rank, uint64_t group, std::string_view message) {
   Watch(rank);
   Peer& peer = peers_[rank];
-  if (peer.reported != Fate::kAlive && peer.links.empty()) return;
+  // An unreachable peer may yet dial in, and must then miss nothing.
+  if (peer.reported == Fate::kDead) return;
   const std::string& frame = peer.outbox.Add(Cat(
       Encode(Frame::kMessage, peer.inbox.TakeAcknowledgement(), peer.outbox.next_number(), group),
       message));
@@ -96,7 +106,7 @@ void Mesh::AdoptSentinel(int rank, Sentinel sentinel, LinkId link) {
   const LinkId old = std::exchange(peers_[rank].sentinels[static_cast<size_t>(sentinel)], link);
   if (links_.erase(old) != 0) hub_.Drop(old);
   links_[link] = {rank, sentinel};
-  if (sentinel == Sentinel::kResets) hub_.Find(link)->ResetOnClose(true);
+  hub_.Find(link)->ResetOnClose(sentinel == Sentinel::kResets && !exit_hidden_from_.contains(rank));
   hub_.Send(link, Encode(Frame::kSentinel, rank_, sentinel));
 }
 

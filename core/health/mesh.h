@@ -53,6 +53,9 @@ class Mesh final : Hub::Handler {
   bool Linked(int rank) const;
   // Whether it has ever answered.
   bool Met(int rank) const;
+  // Denies `rank` the proof of this process's end. For a rank that this one may go on without: it
+  // may never hear so, and would take a later exit as leave to go on alone.
+  void HideExitFrom(int rank);
   // Whether this process would have proof of its death.
   bool CanProveDeath(int rank) const;
 
@@ -113,6 +116,7 @@ class Mesh final : Hub::Handler {
   std::vector<std::string> addresses_;
   std::map<int, Peer> peers_;  // Those that either side has dialed.
   std::map<LinkId, LinkInfo> links_;
+  std::set<int> exit_hidden_from_;
   std::set<int> unsettled_;  // Peers with something to dial or to decide.
   std::map<uint64_t, Channel*> channels_;
   std::deque<Early> early_;

@@ -86,6 +86,10 @@ void Roster::Announce(Kind kind, plait_status status, std::string reason, int in
 
 void Roster::AnnounceRanks(Kind kind, int index, std::vector<int> ranks) {
   const auto lock = mesh_->hub().Lock();
+  for (int rank = 0; rank < size(); ++rank) {
+    const bool left_out = !std::ranges::binary_search(ranks, rank) && !board_.Ceased(rank);
+    if (left_out) mesh_->HideExitFrom(members_[rank]);
+  }
   Spread({.kind = kind, .rank = rank_, .index = index, .ranks = std::move(ranks)});
 }
 

@@ -49,6 +49,7 @@ class Roster final : Mesh::Channel {
 
   // Tells every member, this one included.
   void Announce(Notice::Kind kind, plait_status status, std::string reason, int index = 0);
+  // A proposal or decision of a shrink.
   void AnnounceRanks(Notice::Kind kind, int index, std::vector<int> ranks);
   // Says goodbye. `how` completes "rank 3 ...".
   void Leave(const char* how);

@@ -78,13 +78,14 @@ void CheckStanding(const Board& board, const Tally& tally, int self, int size) {
     return has_outcome && !Contains(notice.ranks, self);
   };
   if (!Contains(tally.ranks, self) || std::ranges::any_of(board.notices(), excludes_self)) {
-    Fail(PLAIT_ERROR_NOT_MEMBER, "the other ranks went on without this one, which ",
-         board.Gone(self) ? "they could not reach" : "answered late");
+    Fail(PLAIT_ERROR_NOT_MEMBER,
+         board.Gone(self) ? "this rank is left out, since another cannot connect to it"
+                          : "the other ranks went on without this one, which answered late");
   }
   if (!HasMajority(board, tally, size)) {
     Fail(PLAIT_ERROR_TIMEOUT, NameRanks(Unheard(board, tally, size)),
-         " did not call shrink and may be alive, so ", NameRanks(tally.ranks),
-         " cannot go on: that needs a majority of the living");
+         " did not call shrink, or cannot be reached, and may be alive; so ",
+         NameRanks(tally.ranks), " cannot go on: that needs a majority of the living");
   }
 }
 

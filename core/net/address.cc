@@ -22,6 +22,8 @@ namespace {
 
 // Often enough that a firewall or NAT does not forget an idle connection.
 constexpr int kKeepaliveSeconds = 15;
+// A connection whose data or keepalives go unanswered for so long ends, and is made again.
+constexpr int kUnansweredMs = 60'000;
 
 bool IsNumeric(const std::string& host) {
   in6_addr parsed{};
@@ -97,7 +99,9 @@ Address::Address(const sockaddr* address, socklen_t length) : length_(length) {
 std::vector<Address> Address::Lookup(const HostPort& name, int flags) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
+  errno = 0;
   if (const int error = getaddrinfo(name.host.c_str(), Cat(name.port).c_str(), &hints, &found)) {
+    if (errno == EMFILE) FailWithErrno("cannot resolve the host ", Quote(name.host));
     Fail(PLAIT_ERROR_INVALID, "cannot resolve the host ", Quote(name.host), ": ",
          gai_strerror(error), "; check its spelling, or give an IP address");
   }
@@ -215,6 +219,7 @@ Descriptor Address::Socket(int type) const {
     for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
       setsockopt(socket.get(), IPPROTO_TCP, option, &kKeepaliveSeconds, sizeof(kKeepaliveSeconds));
     }
+    setsockopt(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &kUnansweredMs, sizeof(kUnansweredMs));
     const int off = 0;
     if (storage_.ss_family == AF_INET6) {
       setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));

@@ -88,6 +88,8 @@ std::string Secret::For(Reach reach) const {
     if (!key && reach == Reach::kNetwork) {
       MakeKeyFile(directory, path);
       key = ReadKeyFile(path);
+      if (!key)
+        Fail(PLAIT_ERROR_INVALID, Quote(path), " is a link that leads nowhere, so remove it");
     }
     // With no secret, prove one that nobody has.
     return key.value_or(RandomBytes(kSignatureBytes));

@@ -31,7 +31,7 @@ class Secret {
 
 constexpr std::string_view kSecretAdvice =
     "set PLAIT_JOB_SECRET to the same long random text on every rank, or copy ~/.plait/secret from "
-    "one host to the others";
+    "one host to the others; auth=off must be on all ranks or none";
 
 // HMAC-SHA-256.
 std::string Sign(std::string_view key, std::string_view message);

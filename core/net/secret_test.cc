@@ -78,6 +78,9 @@ TEST_F(KeyFile, IsRefusedIfItIsNoSecret) {
   EXPECT_TRUE(FailsWith(use, PLAIT_ERROR_INVALID, {path, "chmod 600"}));
   Write("\n");
   EXPECT_TRUE(FailsWith(use, PLAIT_ERROR_INVALID, {path, "is empty"}));
+  std::filesystem::remove(path);
+  std::filesystem::create_symlink("absent", path);
+  EXPECT_TRUE(FailsWith(use, PLAIT_ERROR_INVALID, {path, "leads nowhere"}));
   setenv("HOME", "/dev/null", 1);
   EXPECT_TRUE(FailsWith(use, PLAIT_ERROR_SYSTEM, {"/dev/null/.plait", "PLAIT_JOB_SECRET"}));
 }

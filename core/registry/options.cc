@@ -27,8 +27,8 @@ constexpr auto kCoreOptions = std::to_array<plait_option>({
     {kSize, PLAIT_OPTION_NUMBER, "spin_us", "500",
      "Microseconds that a waiting thread polls before it sleeps.", 1},
     {kSize, PLAIT_OPTION_TEXT, "interface", "",
-     "The network interface or IP address to listen on. By default loopback, or the route to the "
-     "store or to MASTER_ADDR if the ranks are on several hosts.",
+     "The network interface or IP address to listen on, if the ranks are on several hosts. By "
+     "default, the route to the store or to MASTER_ADDR.",
      1},
     {kSize, PLAIT_OPTION_SWITCH, "auth", "on",
      "Admit only processes of this user and host, or those that know the job's secret. Turn it off "

@@ -111,7 +111,7 @@ class Desk final : Hub::Handler {
 
   void Move(const MoveRequest& move) {
     const std::optional<Address> host = NetworkHost(request_, move);
-    if (request_.host_is_fixed) {
+    if (request_.host_is_fixed && request_.host.loopback()) {
       RejectLoopback(0, move.caller.rank);
     } else if (!host) {
       Reject(PLAIT_ERROR_INVALID,
@@ -250,20 +250,24 @@ class Desk final : Hub::Handler {
 
   void TimeOut(uint64_t timeout_ms) {
     std::vector<int> missing;
-    std::string refusal;
+    std::string hint;
     for (int rank = 1; rank < size_; ++rank) {
       const bool had_its_turn = ParentOf(rank) == 0 || ready_.contains(ParentOf(rank));
       const bool silent = (had_its_turn && !ready_.contains(rank)) || away_.contains(rank);
       if (distributing_ ? !silent : !job_.addresses[rank].empty()) continue;
       missing.push_back(rank);
       if (const auto refused = refused_.find(rank); refused != refused_.end() && !distributing_) {
-        refusal = Cat("; rank 0 turned rank ", rank, " away: ", refused->second.reason);
+        hint = Cat("; rank 0 turned rank ", rank, " away: ", refused->second.reason);
       }
     }
     if (missing.empty()) return;
-    Reject(PLAIT_ERROR_TIMEOUT,
-           Cat("timed out after ", timeout_ms, " ms: ", NameRanks(missing),
-               distributing_ ? " did not respond" : " never arrived", refusal));
+    const bool confined = request_.launch.hosts == HostCount::kUnknown &&
+                          !request_.secret.chosen() && MasterHost() == "localhost";
+    if (confined && hint.empty() && hub_.address().loopback() && !distributing_) {
+      hint = "; for ranks on other hosts, set MASTER_ADDR to this host's, or set PLAIT_JOB_SECRET";
+    }
+    Reject(PLAIT_ERROR_TIMEOUT, Cat("timed out after ", timeout_ms, " ms: ", NameRanks(missing),
+                                    distributing_ ? " did not respond" : " never arrived", hint));
   }
 
   void RejectLoopback(int rank, uint64_t far_rank) {

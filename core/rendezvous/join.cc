@@ -98,7 +98,7 @@ class Guest {
   // Opens this rank's listeners, and returns the check-in that names them.
   std::string Listen(const Ticket& ticket) {
     const bool as_given =
-        request_.host_is_fixed || (!request_.host.loopback() && !ticket.desk.loopback());
+        request_.host.loopback() ? request_.host_is_fixed : !ticket.desk.loopback();
     const Address host = as_given ? request_.host : Address::RouteTo(ticket.desk.host_port());
     const Launch& launch = request_.launch;
     const auto [rank, size] = launch.place;
@@ -232,7 +232,8 @@ std::optional<Job> CheckIn(const JoinRequest& request, std::string_view text,
          desk.Explain());
   }
   problem = Cat("the store says that it is at ", ticket->desk.ToString(), ", but ", desk.Explain(),
-                ". The entry may be left from an earlier job");
+                ". The entry may be left from an earlier job",
+                ticket->desk.loopback() ? "" : ", or a firewall may block that port");
   if (request.launch.place.rank != 0) AskToMove(request, *ticket);
   return std::nullopt;
 }

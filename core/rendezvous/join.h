@@ -30,9 +30,9 @@ struct JoinRequest {
   Secret secret;
   uint64_t timeout_ms;
   Time deadline;
-  // Where to listen, if the job spans hosts or `host_is_fixed`. Loopback if that is not known.
+  // Where to listen if the job spans hosts. Loopback if that is not known.
   Address host;
-  bool host_is_fixed;
+  bool host_is_fixed;  // By the user, so that loopback means loopback.
   // Makes this rank's mesh listen on a host, in place of any earlier one. Returns the address.
   std::function<Address(const Address& host)> listen;
   std::shared_ptr<Store> store;

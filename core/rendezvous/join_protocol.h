@@ -37,8 +37,7 @@ inline Credentials JoinCredentials(const JoinRequest& request, uint64_t job) {
 }
 // Where this rank listens while no rank is known to be on another host.
 inline Address FirstHost(const JoinRequest& request) {
-  const bool as_given = request.host_is_fixed || request.host.loopback();
-  return as_given ? request.host : Address::OfInterface("127.0.0.1");
+  return request.host.loopback() ? request.host : Address::OfInterface("127.0.0.1");
 }
 
 // Nothing if the ticket leads to no desk that is still open. Sets `problem` to why.

@@ -147,16 +147,6 @@ TEST_P(Join, RunningOutOfDescriptorsNamesTheLimit) {
   for (const pid_t rank : ranks) EXPECT_EQ(Reap(rank), 0);
 }
 
-TEST_P(Join, RankThatCannotListenFailsTheOthersAtOnce) {
-  const pid_t leader = Start(url, 0, 2, Expects(PLAIT_ERROR_INVALID, "rank 1 cannot join"));
-  const pid_t follower = Start(url, 1, 2, [](GroupConfig config) {
-    config.options = "interface=192.0.2.1";
-    Expects(PLAIT_ERROR_INVALID, "cannot listen on 192.0.2.1")(config);
-  });
-  EXPECT_EQ(Reap(follower), 0);
-  EXPECT_EQ(Reap(leader), 0);
-}
-
 TEST_P(Join, DeathOfAFollowerIsNamed) {
   WatchedLeader leader(url, Expects(PLAIT_ERROR_PEER_LOST, "rank 1 died during start-up"));
   const pid_t victim = Start(url, 1, 3, Joins);

@@ -18,7 +18,9 @@ constexpr uint16_t kDefaultPort = 29500;
 std::string Text(const char* name) { return Environment(name).value_or(""); }
 
 std::string TorchrunJobId() {
-  return Environment("PLAIT_RUN_ID").value_or(Text("TORCHELASTIC_RUN_ID"));
+  // Either may run inside the other. Every static job of torchrun's is called "none".
+  const std::optional<std::string> run = Environment("TORCHELASTIC_RUN_ID");
+  return Cat(Text("PLAIT_RUN_ID"), run ? Cat(*run, ":", Text("MASTER_PORT")) : "");
 }
 
 std::string OpenMpiJobId() { return Text("PMIX_NAMESPACE"); }
@@ -67,6 +69,8 @@ constexpr const Launcher* kSlurm = &kLaunchers.back();
 struct Claim {
   const Launcher* launcher;
   const char* size_name;
+  // How many generations of processes, from this one up, were started with these variables.
+  ptrdiff_t age = 0;
 
   std::optional<int64_t> rank() const { return ParseInteger(Text(launcher->rank)); }
   std::optional<int64_t> size() const { return ParseInteger(Text(size_name)); }
@@ -80,6 +84,21 @@ struct Claim {
   }
 };
 
+// An outer launcher's variables were already set in the processes that run the inner one.
+void SortByAge(std::vector<Claim>& claims) {
+  const auto ancestry = ReadAncestry("environ");
+  for (Claim& claim : claims) {
+    const auto has_claim = [&](const std::vector<std::string>& variables) {
+      return std::ranges::all_of(std::array{claim.launcher->rank, claim.size_name}, [&](auto name) {
+        return std::ranges::count(variables, Cat(name, "=", OrEmpty(std::getenv(name)))) != 0;
+      });
+    };
+    claim.age = std::ranges::find_if_not(ancestry, has_claim) - ancestry.begin();
+  }
+  std::ranges::stable_sort(claims, {}, &Claim::age);
+}
+
+// The innermost first. That matters even if they agree, since an outer one names another job.
 std::vector<Claim> Claims() {
   std::vector<Claim> claims;
   for (const Launcher& launcher : kLaunchers) {
@@ -87,6 +106,7 @@ std::vector<Claim> Claims() {
     const bool by_job = &launcher == kSlurm && !Environment(launcher.size);
     claims.push_back({&launcher, by_job ? "SLURM_NTASKS" : launcher.size});
   }
+  if (claims.size() > 1) SortByAge(claims);
   return claims;
 }
 
@@ -96,21 +116,6 @@ bool Agree(std::span<const Claim> claims) {
   });
 }
 
-// An outer launcher's variables were already set in the processes that run the inner one.
-void KeepLatest(std::vector<Claim>& claims) {
-  const auto ancestry = ReadAncestry("environ");
-  const auto generations = [&](const Claim& claim) {
-    const auto has_claim = [&](const std::vector<std::string>& variables) {
-      return std::ranges::all_of(std::array{claim.launcher->rank, claim.size_name}, [&](auto name) {
-        return std::ranges::count(variables, Cat(name, "=", OrEmpty(std::getenv(name)))) != 0;
-      });
-    };
-    return std::ranges::find_if_not(ancestry, has_claim) - ancestry.begin();
-  };
-  const auto fewest = generations(std::ranges::min(claims, {}, generations));
-  std::erase_if(claims, [&](const Claim& claim) { return generations(claim) > fewest; });
-}
-
 // Leaves the innermost launcher first, and others only if they agree or nothing tells them apart.
 std::vector<Claim> InnermostClaims() {
   std::vector<Claim> claims = Claims();
@@ -118,8 +123,8 @@ std::vector<Claim> InnermostClaims() {
     if (!std::ranges::all_of(claims, is_outer)) std::erase_if(claims, is_outer);
   };
   drop([](const Claim& claim) { return !Environment(claim.size_name); });
-  if (Agree(claims)) return claims;
-  KeepLatest(claims);
+  if (claims.empty()) return claims;
+  drop([age = claims.front().age](const Claim& claim) { return claim.age > age; });
   if (Agree(claims)) return claims;
 
   // The variables came at once, as when a daemon starts the rank. Go by how launchers usually nest.
@@ -240,7 +245,13 @@ Launch LaunchAt(Place place) {
 }
 
 std::optional<int> LocalRankFromEnvironment() {
-  for (const Claim& claim : InnermostClaims()) {
+  // A script may set RANK from the variables of the launcher around it, and leave LOCAL_RANK out.
+  const std::vector<Claim> innermost = InnermostClaims();
+  std::vector<Claim> claims = innermost;
+  std::ranges::copy_if(Claims(), std::back_inserter(claims), [&](const Claim& claim) {
+    return Agree(std::array{innermost.front(), claim});
+  });
+  for (const Claim& claim : claims) {
     const int64_t rank = ParseInteger(Text(claim.launcher->local_rank)).value_or(-1);
     if (rank >= 0 && rank < kMaxRanks) return static_cast<int>(rank);
   }

@@ -159,6 +159,16 @@ TEST(Launcher, NamesTheJobOnlyByALauncherThatStartedAllOfIt) {
   EXPECT_EQ(LaunchFromEnvironment().job_id, "mine");
 }
 
+TEST(Launcher, TellsApartTorchrunsThatShareAnOuterLauncher) {
+  const auto id = [](const char* port) {
+    SetOnly(Plain("0", "2") + Variables{{"PLAIT_RUN_ID", "outer"},
+                                        {"TORCHELASTIC_RUN_ID", "none"},
+                                        {"MASTER_PORT", port}});
+    return LaunchFromEnvironment().job_id;
+  };
+  EXPECT_NE(id("1"), id("2"));
+}
+
 TEST(Launcher, KeepsAJobOfOneHostOnLoopback) {
   EXPECT_EQ(Read(Plain("1", "2") + Variables{{"LOCAL_WORLD_SIZE", "2"}}), "1/2 at 127.0.0.1:9");
   EXPECT_EQ(Read(Plain("1", "2") + Variables{{"LOCAL_WORLD_SIZE", "1"}}), "1/2 at pod:9");

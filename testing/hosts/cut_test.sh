@@ -49,6 +49,26 @@ test_a_reset_is_no_death() {
   says_times 2 'needs a majority'
 }
 
+test_a_minority_stays_out_after_the_majority_has_finished() {
+  local rank pids=()
+  mkfifo ready late healed{0,1}
+  for rank in 0 1; do
+    RANK=$rank WORLD_SIZE=3 on 1 "$member" --ready=ready --exit_after=healed$rank >>majority 2>&1 &
+    pids+=($!)
+  done
+  RANK=2 WORLD_SIZE=3 on 2 "$member" --ready=ready --shrink_after=late >minority 2>&1 &
+  timeout 60 cat ready >/dev/null
+  reset_at 2
+  until (($(grep -c 'went on among 2' majority) == 2)); do sleep 0.02; done
+  reconnect 2
+  echo >healed0 && echo >healed1
+  wait "${pids[@]}"
+  echo >late
+  wait
+  output=$(<minority)
+  says 'cannot shrink'
+}
+
 # No survivor shares their host, and the survivor is no majority.
 test_the_death_of_a_whole_host_is_proven() {
   rm -f ready && mkfifo ready
@@ -74,6 +94,9 @@ test_a_slow_link_loses_no_send_that_was_complete() {
     run 0 job '1 2' "$member" --backend=$backend --count=1 --burst=3
     run 0 job '1 2' "$member" --backend=$backend --count=1 --burst=6
   done
+  # Much longer than a receive waits after its sender's goodbye, which overtakes the data.
+  on 1 tc qdisc replace dev eth0 root tbf rate 4mbit burst 32k latency 100ms
+  run 0 job '1 2' "$member" --backend=ucx --count=1 --burst=30
   on 1 tc qdisc delete dev eth0 root
 }
 

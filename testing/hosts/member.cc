@@ -15,6 +15,8 @@ DEFINE_string(split, "", "A letter for each rank. Also split by those, and name 
 DEFINE_uint64(count, 70001, "Of each collective.");
 DEFINE_string(only, "", "Run this kind of collective alone.");
 DEFINE_int32(burst, 0, "Last, rank 0 sends this many messages to rank 1, and leaves at once.");
+DEFINE_string(shrink_after, "", "Read this pipe before shrinking.");
+DEFINE_string(exit_after, "", "Read this pipe after shrinking.");
 DEFINE_string(ready, "",
               "Write this file, then go on until the group fails, and try to shrink it.");
 
@@ -49,9 +51,11 @@ void WorkUntilFailure(const Group& world, const std::string& name) {
     Say(name + " ended with " + plait_name_format(PLAIT_STATUSES, error.status()) + ": " +
         error.what());
   }
+  if (!FLAGS_shrink_after.empty()) std::ifstream(FLAGS_shrink_after).get();
   const Group shrunk = world.Shrink({.timeout = kPatience});
   Work(shrunk);
   Say(name + " went on among " + std::to_string(shrunk.size()) + " with " + shrunk.backend());
+  if (!FLAGS_exit_after.empty()) std::ifstream(FLAGS_exit_after).get();
 }
 
 void Burst(const Group& world) {

@@ -69,8 +69,8 @@ test_interface_chooses_the_network() {
 test_loopback_is_never_advertised_across_hosts() {
   run 1 job '1 1 2' sh -c '[ $RANK = 1 ] && export PLAIT_OPTIONS=interface=lo; exec "$0"' "$member"
   says_times 3 'rank 1 is set to listen on loopback, but ranks 0 and 2 are on different hosts'
-  run 1 job '1 2' env MASTER_ADDR=localhost "$member" --timeout_ms=500
-  says 'rank 1 never arrived' 'tcp://localhost:29500' 'the address is loopback'
+  run 1 job '1 2' env -u PLAIT_JOB_SECRET MASTER_ADDR=localhost "$member" --timeout_ms=500
+  says 'rank 1 never arrived' 'or set PLAIT_JOB_SECRET' 'tcp://localhost:29500' 'the address is loopback'
 }
 
 test_no_name_server_is_asked() {
@@ -93,8 +93,9 @@ test_mistakes_are_named_on_every_host() {
   says_times 2 'rank 1 says that the size is 3 but rank 0 says 2'
   run 1 job '1 2' env WORLD_SIZE=4 "$member" --timeout_ms=1000
   says_times 2 'ranks 2, 3 never arrived'
-  run 1 job 2 "$member" --options=interface=10.77.0.1
-  says 'cannot listen on 10.77.0.1' 'use an address of this host'
+  run 1 job '1 2' "$member" --options=interface=10.77.0.1
+  says_times 2 'cannot listen on 10.77.0.1:0'
+  says 'rank 1 cannot join' 'use an address of this host'
 }
 
 # As Kubeflow's master is told.

@@ -27,7 +27,7 @@ test_one_host_needs_no_file_and_stays_on_loopback() {
   local address
   export HOME=$PWD/absent
   for address in MASTER_ADDR=localhost MASTER_ADDR=127.0.0.1 'MASTER_ADDR=10.77.0.1 LOCAL_WORLD_SIZE=2' \
-    'MASTER_ADDR=host1 LOCAL_WORLD_SIZE=2'; do
+    'MASTER_ADDR=host1 LOCAL_WORLD_SIZE=2' 'MASTER_ADDR=localhost PLAIT_OPTIONS=interface=eth0'; do
     lead $address "${rank[@]}"
     listens_on_loopback_only
     RANK=1 WORLD_SIZE=2 run 0 on 1 env $address "${rank[@]}"
