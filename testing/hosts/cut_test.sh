@@ -94,9 +94,8 @@ test_a_slow_link_loses_no_send_that_was_complete() {
     run 0 job '1 2' "$member" --backend=$backend --count=1 --burst=3
     run 0 job '1 2' "$member" --backend=$backend --count=1 --burst=6
   done
-  # Much longer than a receive waits after its sender's goodbye, which overtakes the data.
-  on 1 tc qdisc replace dev eth0 root tbf rate 4mbit burst 32k latency 100ms
-  run 0 job '1 2' "$member" --backend=ucx --count=1 --burst=30
+  # It takes much longer than a receive waits after its sender's goodbye.
+  run 0 job '1 2' "$member" --backend=ucx --count=1 --burst=1 --burst_bytes=2000000
   on 1 tc qdisc delete dev eth0 root
 }
 

@@ -15,6 +15,7 @@ DEFINE_string(split, "", "A letter for each rank. Also split by those, and name 
 DEFINE_uint64(count, 70001, "Of each collective.");
 DEFINE_string(only, "", "Run this kind of collective alone.");
 DEFINE_int32(burst, 0, "Last, rank 0 sends this many messages to rank 1, and leaves at once.");
+DEFINE_uint64(burst_bytes, 30000, "Of each.");
 DEFINE_string(shrink_after, "", "Read this pipe before shrinking.");
 DEFINE_string(exit_after, "", "Read this pipe after shrinking.");
 DEFINE_string(ready, "",
@@ -59,10 +60,10 @@ void WorkUntilFailure(const Group& world, const std::string& name) {
 }
 
 void Burst(const Group& world) {
-  constexpr uint64_t kBytes = 30000;
+  const uint64_t bytes = FLAGS_burst_bytes;
   for (int i = 0; i < FLAGS_burst && world.rank() < 2; ++i) {
     const Message message =
-        world.rank() == 0 ? Message::To(0, 1, kBytes, i) : Message::From(1, 0, kBytes, i);
+        world.rank() == 0 ? Message::To(0, 1, bytes, i) : Message::From(1, 0, bytes, i);
     world.Run(message.op());
     if (!message.Verify()) throw std::runtime_error("a message is wrong");
   }
