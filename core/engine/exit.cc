@@ -30,7 +30,7 @@ void Engine::CloseAtExit() {
   for (const Time give_up = Clock::now() + kLockPatience; !lock.try_lock(); sched_yield()) {
     if (Clock::now() >= give_up) return;
   }
-  if (closing_ || !transports_.buffers_sends()) return;
+  if (closing_ || !transports_.closes_at_exit()) return;
   closed_ = closing_ = true;
   exiting_thread_ = std::this_thread::get_id();
 

@@ -139,6 +139,20 @@ TEST(Exiting, DeliversWhatThePluginStillBuffers) {
   }));
 }
 
+TEST(Exiting, LeavesAPluginOfAnEarlierAbiOpen) {
+  EXPECT_TRUE(RunRanks(1, [](GroupConfig config) {
+    Check(plait_backend_register([](const plait_host* host) -> const plait_plugin* {
+      static plait_plugin table = *HoardingEntry(host);
+      table.abi_minor = 1;
+      table.close = [](plait_transport* /*self*/) { std::abort(); };
+      return &table;
+    }));
+    config.backend = "hoarding";
+    const Group world = Group::Create(config);
+    std::exit(0);
+  }));
+}
+
 TEST(Exiting, GivesOtherThreadsNoError) {
   EXPECT_TRUE(RunRanks(1, [](GroupConfig config) {
     config.backend = "example";

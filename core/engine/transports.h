@@ -37,8 +37,11 @@ class Transports {
   // Once all are adopted. `hosts` is null unless the backend has two levels, and must outlive this.
   void Connect(int rank, const Hosts* hosts);
   void Close();
-  // Whether closing may have sends left to deliver. What shm has sent needs nobody's help.
-  bool buffers_sends() const { return ShmOf(kMain) == nullptr; }
+  // Whether closing may have sends left to deliver. What shm has sent needs nobody's help. A plugin
+  // from before ABI 1.2 may need its static objects in order to close, and they are gone by then.
+  bool closes_at_exit() const {
+    return ShmOf(kMain) == nullptr && lanes_[kMain].plugin->abi_minor >= 2;
+  }
   // Closes the plugin's transports that `busy` leaves without tasks, and forgets all.
   void CloseAtExit(Load busy);
   bool needs_idle_progress() const;

@@ -167,7 +167,8 @@ typedef struct plait_plugin {
    * twice: collectives get a transport of their own, so that the core can abort them and spare the
    * user's transfers. */
   plait_status (*open)(const plait_setup* setup, plait_transport** transport);
-  /* No task is pending. Sends that have completed must still arrive. */
+  /* No task is pending. Sends that have completed must still arrive. If abi_minor is 2 or more, it
+   * is also called when the process exits with the group open, after static destructors. */
   void (*close)(plait_transport* transport);
   /* Takes one collective, or sends and receives that must progress together. A task that cannot
    * start is completed with a failure. A send need not complete before its receive is posted. */
