@@ -73,7 +73,7 @@ bool AwaitReady(int fd, short events, Time deadline) {
 }
 
 std::string ErrorText(int error) {
-  const std::string text = std::generic_category().message(error);
+  std::string text = std::generic_category().message(error);
   switch (error) {
     case EMFILE:
       return text + " (raise `ulimit -n`)";

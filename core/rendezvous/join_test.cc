@@ -131,6 +131,7 @@ TEST_P(Join, AnotherJobsRankIsTurnedAwayAndThisJobGoesOn) {
 }
 
 TEST_P(Join, RunningOutOfDescriptorsNamesTheLimit) {
+  if (kSanitized) GTEST_SKIP() << "UBSan needs descriptors of its own";
   constexpr int kSize = 12;
   std::vector<pid_t> ranks{Start(url, 0, kSize, [](const GroupConfig& config) {
     const rlim_t most = open("/dev/null", O_RDONLY) + 16;

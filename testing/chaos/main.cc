@@ -105,7 +105,9 @@ class Driver {
         delays_ms.push_back((board_.first_error[rank].load() - struck_at) / 1.0ms);
       }
     }
-    if (IsCut(trial_.fault)) RunOnNetwork("reconnect", places_[trial_.victim]);
+    if (IsCut(trial_.fault) && !(was_cut_ && RunOnNetwork("reconnect", places_[trial_.victim]))) {
+      problems += " The network could not be cut and mended.";
+    }
     if (waitpid(-1, nullptr, WNOHANG) >= 0) problems += " A process was left behind.";
     return problems;
   }
@@ -137,7 +139,7 @@ class Driver {
       const int side = places_[rank] == host ? inside : trial_.size - inside;
       board_.struck[rank] = 2 * side <= trial_.size;
     }
-    RunOnNetwork(trial_.fault == Fault::kDropHost ? "cut_off" : "reset_at", host);
+    was_cut_ = RunOnNetwork(trial_.fault == Fault::kDropHost ? "cut_off" : "reset_at", host);
     return {};
   }
 
@@ -160,6 +162,7 @@ class Driver {
   std::string store_file_ = testing::FreshPath();
   std::vector<std::string> hosts_ = Hosts();
   std::vector<int> places_;  // Each rank's host.
+  bool was_cut_ = false;
   Trial trial_;
   std::vector<pid_t> ranks_;
 };

@@ -25,14 +25,14 @@ void EnterHost(const std::string& pid) {
   std::filesystem::current_path(directory);
 }
 
-void RunOnNetwork(const std::string& function, int host) {
+bool RunOnNetwork(const std::string& function, int host) {
   tools::Child shell({{"bash", "-c", function + " " + std::to_string(host + 1)}});
   while (!shell.status()) {
     shell.Await(1000, [](int /*stream*/, std::string_view data) {
       std::fwrite(data.data(), 1, data.size(), stderr);
     });
   }
-  if (shell.status() != 0) throw std::runtime_error(function + " failed");
+  return shell.status() == 0;
 }
 
 int BreakControlConnections(bool reset) {

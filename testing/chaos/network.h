@@ -8,8 +8,8 @@ namespace plait::chaos {
 // Moves this process to the host whose namespaces the process `pid` is in.
 void EnterHost(const std::string& pid);
 
-// Runs a function of hosts.sh, which the calling script has exported.
-void RunOnNetwork(const std::string& function, int host);
+// Runs a function of hosts.sh, which the calling script has exported. False if it fails.
+[[nodiscard]] bool RunOnNetwork(const std::string& function, int host);
 
 // Ends each of this process's control connections over TCP, as a proxy or a firewall would: both
 // ends see a FIN, or both a RST. Returns how many.
