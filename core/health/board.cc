@@ -9,8 +9,9 @@ namespace {
 
 using Kind = Notice::Kind;
 
-// A rank may die just after doing its part, while the others are still finishing theirs.
-constexpr auto kDeathGrace = 50ms;
+// A rank may die just after doing its part, while the others are still finishing theirs. A rank
+// that waits for one of those waits twice, and must still name the death within 100 ms.
+constexpr auto kDeathGrace = 40ms;
 // A rank that left in good order has sent all that it meant to, but a network can be slow.
 constexpr auto kLeaveGrace = 500ms;
 // A rank that has not answered by then is reported as not responding.

@@ -33,6 +33,10 @@ void Clock::TickFasterUntil(Time end) {
   if (ceiling_.load() == kNever) return;
   Ticker& ticker = PerProcess<Ticker>();
   const std::lock_guard lock(ticker.mutex);
+  // At once, since a suspension may come before the thread gets a core.
+  if (const Time ceiling = ceiling_.load(); ceiling != kNever) {
+    ceiling_ = std::min(ceiling, now() + kFastTick + kTickSlack);
+  }
   ticker.changed.notify_all();
 }
 
