@@ -167,8 +167,14 @@ class Driver {
   std::vector<pid_t> ranks_;
 };
 
-auto SharedMemoryFiles() {
-  return std::distance(std::filesystem::directory_iterator("/dev/shm"), {});
+// Each host has a /dev/shm of its own.
+int64_t SharedMemoryFiles() {
+  int64_t files = 0;
+  for (const std::string& host : FLAGS_hosts.empty() ? std::vector<std::string>{"self"} : Hosts()) {
+    files +=
+        std::distance(std::filesystem::directory_iterator("/proc/" + host + "/root/dev/shm"), {});
+  }
+  return files;
 }
 
 int Main() {
