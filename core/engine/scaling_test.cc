@@ -68,6 +68,9 @@ TEST(Matching, IsLinearOnTheExample) { ExpectLinearMatching("example"); }
 
 TEST(Matching, IsLinearOnMpi) {
   if (kSanitized) GTEST_SKIP() << "Open MPI is not built for the sanitizers";
+  if (std::getenv("PLAIT_QUIET_MACHINE") == nullptr) {
+    GTEST_SKIP() << "mpi polls, so on a busy machine its CPU time includes its peer's delays";
+  }
   const std::string path = "plugins/mpi/libplait_mpi.so";
   // In a child, since the ranks must be the first to load it.
   if (Reap(Fork([&] { _exit(plait_backend_probe(path.c_str())); })) != 0) {
