@@ -32,7 +32,8 @@ Backend::Backend(const Backend& near, const Backend* far)
       plugin_(far != nullptr ? far->plugin_ : near.plugin_) {
   // The core checks and builds the collectives, whatever the parts can do alone.
   plugin_.capabilities &= ~PLAIT_CAPABILITY_SELF_CHECKING;
-  plugin_.capabilities |= PLAIT_CAPABILITY_NAN_WINS | PLAIT_CAPABILITY_REPRODUCIBLE;
+  plugin_.capabilities |=
+      PLAIT_CAPABILITY_NAN_WINS | PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS;
   plugin_.supports = nullptr;
   for (const Backend* part : {&near, far}) {
     if (part == nullptr) continue;
@@ -115,13 +116,15 @@ bool Backend::RunsNatively(plait_kind kind) const {
   plait_task task{.struct_size = sizeof(plait_task), .kind = kind, .scale = 1, .element_bytes = 1};
   if (Has(PLAIT_CAPABILITY_ON_DEVICE)) task.provider = provider_;
   if (kind == PLAIT_BARRIER) return plugin_.supports(nullptr, &task) != 0;
-  task.count = 1;
   const int reductions = kKinds[kind].reduces ? std::ssize(kReductions) : 1;
   for (task.type = 0; core::Has(kTypes, task.type); ++task.type) {
     task.element_bytes = kTypes[task.type].bytes;
     for (task.reduction = 0; task.reduction < reductions; ++task.reduction) {
       const bool valid = !kKinds[kind].reduces || Applies(task.reduction, task.type);
-      if (valid && plugin_.supports(nullptr, &task) != 0) return true;
+      // A plugin may take only the small calls, or only the large ones.
+      for (task.count = 1; valid && task.count <= uint64_t{1} << 32; task.count *= 4) {
+        if (plugin_.supports(nullptr, &task) != 0) return true;
+      }
     }
   }
   return false;

@@ -56,7 +56,8 @@ TEST(Gloo, OwnCollectivesAreRightAtEverySize) {
         }
       }
       EXPECT_TRUE(Works(world, {.count = 1001, .type = PLAIT_INT32, .reduction = PLAIT_AVERAGE}));
-      EXPECT_TRUE(Works(world, {.count = 1001, .reduction = PLAIT_MAX, .nans = true}));
+      EXPECT_TRUE(
+          Works(world, {.count = 1001, .reduction = PLAIT_MAX, .values = conformance::kNans}));
       EXPECT_EQ(ThreadsNamed("plait-gloo-work"), 1);
     }));
   }

@@ -95,7 +95,7 @@ constexpr plait_plugin kPlugin = Table<Transport>::Fill({
     .wire_version = 2,
     .capabilities = PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ANY_SOURCE |
                     PLAIT_CAPABILITY_PEER_ISOLATION | PLAIT_CAPABILITY_NAN_WINS |
-                    PLAIT_CAPABILITY_REPRODUCIBLE,
+                    PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS,
     .options = kOptions.data(),
     .supports = Supports,
 });

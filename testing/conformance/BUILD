@@ -9,13 +9,19 @@ plait_cc_library(
     name = "exercise",
     srcs = [
         "buffer.cc",
+        "data.cc",
         "exercise.cc",
+        "pages.cc",
         "reference.cc",
+        "spec.cc",
     ],
     hdrs = [
         "buffer.h",
+        "data.h",
         "exercise.h",
+        "pages.h",
         "reference.h",
+        "spec.h",
     ],
     visibility = ["//:project"],
     deps = [
@@ -28,21 +34,41 @@ plait_cc_library(
 plait_cc_library(
     name = "suite",
     srcs = [
+        "runner/call_log.h",
         "runner/protocol.h",
         "suite.cc",
     ],
-    hdrs = ["suite.h"],
-    deps = [":exercise"],
+    hdrs = [
+        "cases/support.h",
+        "suite.h",
+    ],
+    visibility = [":__subpackages__"],
+    deps = [
+        ":exercise",
+        "//testing/conformance/generator",
+        "//testing/harness:errors",
+        "//tools/process",
+    ],
+)
+
+plait_cc_library(
+    name = "drawn_cases",
+    srcs = ["cases/drawn.cc"],
+    copts = TEST_COPTS,
+    deps = [":suite"],
+    alwayslink = True,
 )
 
 plait_cc_library(
     name = "cases",
-    srcs = glob(["cases/*"]),
+    srcs = glob(
+        ["cases/*.cc"],
+        exclude = ["cases/drawn.cc"],
+    ),
     copts = TEST_COPTS,
     deps = [
         ":suite",
         "//ddp",
-        "//testing/harness:errors",
         "//testing/rpc",
     ],
     alwayslink = True,
@@ -67,6 +93,10 @@ plait_installed_binary(
     visibility = ["//:project"],
     deps = [
         ":cases",
+        ":drawn_cases",
+        "//testing/conformance/age",
+        "//testing/conformance/contract",
+        "//testing/conformance/process",
         "//third_party:json",
         "//third_party:sodium",
         "//tools/report",

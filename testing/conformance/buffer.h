@@ -10,7 +10,9 @@
 
 #include <gtest/gtest.h>
 
+#include "testing/conformance/pages.h"
 #include "testing/conformance/reference.h"
+#include "testing/conformance/spec.h"
 #include "tools/accelerator/accelerator.h"
 
 namespace plait::conformance {
@@ -25,20 +27,23 @@ inline Op Placed(const Op& op) { return accelerator != nullptr ? accelerator->Pl
 // plausible slip in an offset goes unseen.
 class Pattern {
  public:
-  static constexpr uint64_t kPeriod = 4099;
+  static constexpr uint64_t kPeriod = 1021;
 
   // No index of `length` or above will be asked for.
   template <typename Make>
   Pattern(plait_type type, uint64_t length, Make make) : type_(type) {
     elements_.reserve(std::min(length, kPeriod));
     for (uint64_t index = 0; index < std::min(length, kPeriod); ++index) Add(make(index));
+    Repeat();
   }
 
   const Expectation& operator[](uint64_t index) const { return elements_[index % kPeriod]; }
-  void Write(uint64_t first, uint64_t count, std::byte* to) const;
+  // The bytes of up to a period of elements, from `first`.
+  const std::byte* From(uint64_t first) const { return &bytes_[first % kPeriod * BytesOf(type_)]; }
 
  private:
   void Add(const Expectation& element);
+  void Repeat();
 
   plait_type type_;
   std::vector<Expectation> elements_;
@@ -56,18 +61,12 @@ struct Stretch {
 // Later stretches cover earlier ones. What none covers holds filler.
 using Contents = std::vector<Stretch>;
 
-enum class Memory : uint8_t {
-  kPlain,
-  kShared,  // From plait_alloc.
-  kMixed,   // Shared on the odd ranks.
-};
-
 // On the accelerator, if there is one, whatever `shared` says.
 class Buffer {
  public:
-  // It starts `skew` bytes past a cache line.
+  // It lies `skew` bytes from the guard page before or after it or, with none, past a cache line.
   Buffer(plait_type type, uint64_t count, const Contents& contents, bool shared = false,
-         int skew = 0);
+         int skew = 0, Guard guard = Guard::kNone);
 
   // Null if it is empty.
   std::byte* data() const { return count_ == 0 ? nullptr : start_; }
@@ -79,6 +78,8 @@ class Buffer {
   void Write(const void* bytes) const;
   void Fill(std::byte value) const;
   bool IsAll(std::byte value) const;
+  // Until the next Fill. Returns false, and does nothing, unless it has guard pages.
+  bool MakeReadOnly() const;
 
   ::testing::AssertionResult GuardsIntact() const;
   // Names the first wrong element, or the guard that was overwritten.
@@ -89,12 +90,16 @@ class Buffer {
   void Fetch() const;
   void Store() const;
   std::byte* OnHost(uint64_t index) const { return host_start_ + index * BytesOf(type_); }
-  void Paint(const Contents& contents, uint64_t first, uint64_t count, std::byte* to) const;
-  ::testing::AssertionResult CheckElement(const Contents& contents, uint64_t index) const;
+  void Paint(const Stretch& stretch) const;
+  ::testing::AssertionResult Check(const Stretch& stretch) const;
 
   plait_type type_;
   uint64_t count_;
   std::shared_ptr<std::byte[]> storage_;
+  std::shared_ptr<GuardedPages> pages_;  // In place of storage_.
+  // Guard bytes.
+  uint64_t before_;
+  uint64_t after_;
   std::shared_ptr<std::byte[]> device_storage_;
   std::byte* host_start_;
   std::byte* start_;

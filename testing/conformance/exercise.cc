@@ -1,27 +1,7 @@
 #include "testing/conformance/exercise.h"
 
-#include <cmath>
-#include <sstream>
-
 namespace plait::conformance {
 namespace {
-
-bool Among(plait_kind kind, std::initializer_list<plait_kind> kinds) {
-  return std::ranges::find(kinds, kind) != kinds.end();
-}
-bool RootGives(plait_kind kind) {
-  return Among(kind, {PLAIT_BROADCAST, PLAIT_SCATTER, PLAIT_SCATTERV});
-}
-bool RootGets(plait_kind kind) { return Among(kind, {PLAIT_REDUCE, PLAIT_GATHER, PLAIT_GATHERV}); }
-bool Reduces(plait_kind kind) { return std::ranges::count(kReducing, kind) != 0; }
-bool Spreads(plait_kind kind) { return kind >= PLAIT_SCATTER; }
-bool Collects(plait_kind kind) {
-  return (kind >= PLAIT_ALLGATHER && kind <= PLAIT_GATHERV) || kind >= PLAIT_ALLTOALL;
-}
-bool Varies(plait_kind kind) {
-  return Among(kind, {PLAIT_ALLGATHERV, PLAIT_GATHERV, PLAIT_SCATTERV, PLAIT_REDUCE_SCATTERV,
-                      PLAIT_ALLTOALLV});
-}
 
 Contents Shifted(Contents contents, uint64_t offset) {
   for (Stretch& stretch : contents) stretch.offset += offset;
@@ -29,21 +9,6 @@ Contents Shifted(Contents contents, uint64_t offset) {
 }
 
 }  // namespace
-
-std::string Describe(const Spec& spec) {
-  std::ostringstream text;
-  text << plait_name_format(PLAIT_KINDS, spec.kind) << " of " << spec.count << " "
-       << plait_name_format(PLAIT_TYPES, spec.type);
-  if (Reduces(spec.kind)) text << ", " << plait_name_format(PLAIT_REDUCTIONS, spec.reduction);
-  if (spec.scale) text << ", scale " << *spec.scale;
-  if (RootGives(spec.kind) || RootGets(spec.kind)) text << ", root " << spec.root;
-  if (spec.in_place) text << ", in place";
-  if (spec.memory == Memory::kShared) text << ", plait_alloc buffers";
-  if (spec.memory == Memory::kMixed) text << ", plait_alloc buffers on the odd ranks";
-  if (spec.skew != 0) text << ", unaligned";
-  if (spec.scattered) text << ", with offsets";
-  return text.str();
-}
 
 Exercise::Exercise(int rank, int size, const Spec& spec)
     : rank_(rank),
@@ -57,27 +22,30 @@ Exercise::Exercise(int rank, int size, const Spec& spec)
   if (kind != PLAIT_ALLTOALLV) op_.count = Count(rank, rank);
   if (Reduces(kind)) op_.reduction = spec.reduction;
   if (spec.scale) op_.scale = &*spec_.scale;
-  if (RootGives(kind) || RootGets(kind)) op_.peer = spec.root;
-  if (Varies(kind) && Spreads(kind)) {
+  if (RootSends(kind) || RootReceives(kind)) op_.peer = spec.root;
+  if (kind == PLAIT_SEND) op_.peer = (rank + spec.root + 1) % size;
+  if (HasVariableCounts(kind) && HasInputBlocks(kind)) {
     op_.InputBlocks(in_.counts.data(), spec.scattered ? in_.offsets.data() : nullptr);
   }
-  if (Varies(kind) && Collects(kind)) {
+  if (HasVariableCounts(kind) && HasOutputBlocks(kind)) {
     op_.OutputBlocks(out_.counts.data(), spec.scattered ? out_.offsets.data() : nullptr);
   }
   Expect();
   Allocate();
 }
 
-uint64_t Exercise::Count(int giver, int taker) const {
-  if (!Varies(spec_.kind) || spec_.count == 0) return spec_.count;
-  const int key = (Collects(spec_.kind) ? giver : 0) + (Spreads(spec_.kind) ? 3 * taker : 0);
+uint64_t Exercise::Count(int sender, int receiver) const {
+  if (!HasVariableCounts(spec_.kind) || spec_.count == 0) return spec_.count;
+  const auto turned = [&](int rank) { return (rank + spec_.salt % size_) % size_; };
+  const uint64_t key = (HasOutputBlocks(spec_.kind) ? turned(sender) : 0) +
+                       (HasInputBlocks(spec_.kind) ? 3 * turned(receiver) : 0);
   return key % 4 == 2 ? 0 : spec_.count / (1 + key % 2) + key;
 }
 
 Exercise::Blocks Exercise::LayOut(int rank, bool input) const {
-  const bool per_rank = input ? Spreads(spec_.kind) : Collects(spec_.kind);
+  const bool per_rank = input ? HasInputBlocks(spec_.kind) : HasOutputBlocks(spec_.kind);
   if (!per_rank) return {{Count(rank, rank)}, {0}, Count(rank, rank)};
-  const bool scattered = spec_.scattered && Varies(spec_.kind);
+  const bool scattered = spec_.scattered && HasVariableCounts(spec_.kind);
   Blocks blocks{std::vector<uint64_t>(size_), std::vector<uint64_t>(size_)};
   for (int step = 0; step < size_; ++step) {
     const int other = scattered ? size_ - 1 - step : step;
@@ -88,64 +56,64 @@ Exercise::Blocks Exercise::LayOut(int rank, bool input) const {
   return blocks;
 }
 
-uint64_t Exercise::First(int taker) const { return Spreads(spec_.kind) ? 37 * taker : 0; }
-
-std::shared_ptr<const Pattern> Exercise::Data(int giver, uint64_t length) const {
-  const uint64_t key = Scramble(Scramble(data_seed, spec_.salt), giver);
-  return std::make_shared<Pattern>(spec_.type, length, [&](uint64_t index) {
-    const uint64_t random = Scramble(key, index);
-    const bool nan = spec_.nans && index % (size_ + 2) == static_cast<uint64_t>(giver);
-    // Data that is only moved may have any bits.
-    const bool any_bits = !Reduces(spec_.kind) && spec_.type != PLAIT_BOOL;
-    const Bits bits =
-        any_bits ? random >> (64 - 8 * BytesOf(spec_.type))
-        : nan    ? EncodeFloat(spec_.type, NAN)
-                 : MakeElement(spec_.type, spec_.reduction, giver, size_, spec_.rounding, random);
-    return Expectation{bits, 0, -1};
-  });
-}
-
-std::shared_ptr<const Pattern> Exercise::Reduced(uint64_t length) const {
-  std::vector<std::shared_ptr<const Pattern>> all(size_);
-  for (int giver = 0; giver < size_; ++giver) all[giver] = Data(giver, length);
-  std::vector<Bits> elements(size_);
-  return std::make_shared<Pattern>(spec_.type, length, [&](uint64_t index) {
-    for (int giver = 0; giver < size_; ++giver) elements[giver] = (*all[giver])[index].bits;
-    return Reduce(spec_.type, spec_.reduction, elements, spec_.scale.value_or(1), spec_.rounding);
-  });
+uint64_t Exercise::First(int receiver) const {
+  return HasInputBlocks(spec_.kind) ? 37 * receiver : 0;
 }
 
 void Exercise::Expect() {
   const plait_kind kind = spec_.kind;
-  if (!RootGives(kind) || rank_ == spec_.root) {
-    const auto own = Data(rank_, First(size_) + in_.total);
+  const TestData data(spec_, size_);
+  const auto sent_by = [&](int sender, uint64_t length) {
+    return std::make_shared<Pattern>(spec_.type, length, [&](uint64_t index) {
+      return Expectation{data.Element(sender, index)};
+    });
+  };
+  if (!RootSends(kind) || rank_ == spec_.root) {
+    const auto own = sent_by(rank_, First(size_) + std::ranges::max(in_.counts));
     for (int block = 0; block < std::ssize(in_.counts); ++block) {
       input_contents_.push_back({in_.offsets[block], in_.counts[block], own, First(block)});
     }
   }
-  if (RootGets(kind) && rank_ != spec_.root) return;
+  if (RootReceives(kind) && rank_ != spec_.root) return;
+  const uint64_t first = First(rank_);
+  if (Reduces(kind)) {
+    const auto reduced = std::make_shared<Pattern>(spec_.type, out_.total, [&](uint64_t index) {
+      return data.Reduced((first + index) % Pattern::kPeriod);
+    });
+    output_contents_.push_back({0, out_.total, reduced});
+    return;
+  }
   for (int block = 0; block < std::ssize(out_.counts); ++block) {
-    const uint64_t length = First(rank_) + out_.counts[block];
-    output_contents_.push_back(
-        {out_.offsets[block], out_.counts[block],
-         Reduces(kind) ? Reduced(length) : Data(Collects(kind) ? block : spec_.root, length),
-         First(rank_)});
+    const int sender = HasOutputBlocks(kind) ? block : kind == PLAIT_SEND ? Source() : spec_.root;
+    output_contents_.push_back({out_.offsets[block], out_.counts[block],
+                                sent_by(sender, first + out_.counts[block]), first});
   }
 }
 
 void Exercise::Allocate() {
-  const bool shared =
-      spec_.memory == Memory::kShared || (spec_.memory == Memory::kMixed && rank_ % 2 == 1);
+  const plait_type type = spec_.type;
+  const bool odd = rank_ % 2 == 1;
+  const bool shared = spec_.memory == Memory::kShared || (spec_.memory == Memory::kMixed && odd);
+  const Guard guard = spec_.guard != Guard::kAlternating ? spec_.guard
+                      : odd                              ? Guard::kBefore
+                                                         : Guard::kAfter;
   if (!spec_.in_place) {
-    op_.input = input_.emplace(spec_.type, in_.total, input_contents_, shared, spec_.skew).data();
-    op_.output =
-        output_.emplace(spec_.type, out_.total, Contents(), shared, 3 * spec_.skew % 64).data();
+    // Beside guard pages, a buffer that this rank's call ignores is null: any use of it faults.
+    const bool omit = guard != Guard::kNone;
+    input_.emplace(type, omit && input_contents_.empty() ? 0 : in_.total, input_contents_, shared,
+                   spec_.skew, guard);
+    output_.emplace(type, omit && output_contents_.empty() ? 0 : out_.total, Contents(), shared,
+                    3 * spec_.skew % 64, guard);
+    op_.input = input_->data();
+    op_.output = output_->data();
+    // Other ranks can write shared memory through their own mappings.
+    input_is_safe_ = spec_.read_only && input_->MakeReadOnly() && !shared;
     return;
   }
-  const uint64_t input_start = Collects(spec_.kind) ? out_.offsets[rank_] : 0;
-  output_start_ = Spreads(spec_.kind) ? in_.offsets[rank_] : 0;
+  const uint64_t input_start = HasOutputBlocks(spec_.kind) ? out_.offsets[rank_] : 0;
+  output_start_ = HasInputBlocks(spec_.kind) ? in_.offsets[rank_] : 0;
   input_contents_ = Shifted(input_contents_, input_start);
-  input_.emplace(spec_.type, std::max(in_.total, out_.total), input_contents_, shared, spec_.skew);
+  input_.emplace(type, std::max(in_.total, out_.total), input_contents_, shared, spec_.skew, guard);
   op_.input = input_->at(input_start);
   op_.output = input_->at(output_start_);
   for (const Stretch& stretch : Shifted(output_contents_, output_start_)) {
@@ -153,21 +121,60 @@ void Exercise::Allocate() {
   }
 }
 
-::testing::AssertionResult Exercise::Verify() const {
-  const char* which = "output";
-  auto result = output_ ? output_->Holds(output_contents_) : ::testing::AssertionSuccess();
-  if (result) {
-    which = output_ ? "input" : "buffer";
-    result = input_->Holds(input_contents_);
-  }
+::testing::AssertionResult Exercise::Explain(const char* where,
+                                             ::testing::AssertionResult result) const {
   if (result) return result;
   return ::testing::AssertionFailure()
-         << "after " << Describe(spec_) << ", in the " << which << ": " << result.message();
+         << "after " << Describe(spec_) << ", in the " << where << ": " << result.message();
+}
+
+void Exercise::Post(const Group& group) {
+  std::vector<Op> ops{op_};
+  if (spec_.kind == PLAIT_SEND) {
+    ops.push_back(op_);
+    ops[0].output = nullptr;
+    ops[1].kind = PLAIT_RECV;
+    ops[1].input = nullptr;
+    ops[1].peer = Source();
+  }
+  requests_ = group.PostBatch(ops);
+}
+
+::testing::AssertionResult Exercise::Finish(const Group& group) {
+  ::testing::AssertionResult input = ::testing::AssertionSuccess();
+  try {
+    if (requests_.empty() && (spec_.posted || spec_.kind == PLAIT_SEND)) Post(group);
+    requests_.empty() ? group.Run(op_) : requests_.front().Wait();
+    if (!input_is_safe_) {
+      input = Explain(output_ ? "input" : "buffer", input_->Holds(input_contents_));
+    }
+    if (spec_.reuse_input && output_) input_->Fill(std::byte{0xff});
+    if (spec_.kind == PLAIT_SEND) {
+      const plait_result received = requests_.back().Wait();
+      if (received.source != Source() || received.bytes != output_->span().size()) {
+        return Explain("result", ::testing::AssertionFailure()
+                                     << "the receive reports " << received.bytes
+                                     << " bytes from rank " << received.source << ", but rank "
+                                     << Source() << " sent " << output_->span().size());
+      }
+    }
+  } catch (const Error& error) {
+    return ::testing::AssertionFailure() << Describe(spec_) << ": " << error.what();
+  }
+  if (!output_) return input;
+  const auto output = Explain("output", output_->Holds(output_contents_));
+  return output ? input : output;
+}
+
+::testing::AssertionResult Exercise::Verify() const {
+  if (!output_) return Explain("buffer", input_->Holds(input_contents_));
+  const auto output = Explain("output", output_->Holds(output_contents_));
+  return output ? Explain("input", input_->Holds(input_contents_)) : output;
 }
 
 ::testing::AssertionResult Exercise::SpoilInputAndVerify() const {
   input_->Fill(std::byte{0xff});
-  return output_->Holds(output_contents_) << " after " << Describe(spec_);
+  return Explain("output", output_->Holds(output_contents_));
 }
 
 std::string Exercise::OutputBytes() const {
@@ -181,11 +188,7 @@ std::vector<std::span<std::byte>> Exercise::buffers() const {
 }
 
 ::testing::AssertionResult Works(const Group& group, const Spec& spec) {
-  const Exercise exercise(group, spec);
-  if (plait_group_run(group.get(), &exercise.op(), nullptr) != PLAIT_OK) {
-    return ::testing::AssertionFailure() << Describe(spec) << ": " << plait_error_message();
-  }
-  return exercise.Verify();
+  return Exercise(group, spec).Finish(group);
 }
 
 Message::Message(plait_kind kind, int peer, uint64_t key, uint64_t bytes, bool shared)

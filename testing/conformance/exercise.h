@@ -5,39 +5,14 @@
 #include <array>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "plait/plait.hpp"
 #include "testing/conformance/buffer.h"
+#include "testing/conformance/data.h"
+#include "testing/conformance/spec.h"
 
 namespace plait::conformance {
-
-// Set once in each rank, from --seed.
-inline uint64_t data_seed = 0;
-
-constexpr auto kCollectives = std::to_array<plait_kind>(
-    {PLAIT_BROADCAST, PLAIT_ALLREDUCE, PLAIT_REDUCE, PLAIT_ALLGATHER, PLAIT_ALLGATHERV,
-     PLAIT_GATHER, PLAIT_GATHERV, PLAIT_SCATTER, PLAIT_SCATTERV, PLAIT_REDUCE_SCATTER,
-     PLAIT_REDUCE_SCATTERV, PLAIT_ALLTOALL, PLAIT_ALLTOALLV});
-constexpr auto kReducing = std::to_array<plait_kind>(
-    {PLAIT_ALLREDUCE, PLAIT_REDUCE, PLAIT_REDUCE_SCATTER, PLAIT_REDUCE_SCATTERV});
-
-struct Spec {
-  plait_kind kind = PLAIT_ALLREDUCE;
-  uint64_t count = 100;  // A "V" form's blocks vary around this, and some are empty.
-  plait_type type = PLAIT_FLOAT32;
-  plait_reduction reduction = PLAIT_SUM;
-  int root = 0;  // If the kind has one.
-  bool in_place = false;
-  Memory memory = Memory::kPlain;
-  int skew = 0;
-  bool scattered = false;  // A "V" form's blocks lie in reverse, with gaps that differ by rank.
-  bool rounding = false;   // Reducing the data rounds.
-  bool nans = false;       // Some ranks have NaN in some places.
-  std::optional<double> scale{};
-  uint64_t salt = 0;  // Changes the data.
-};
-
-std::string Describe(const Spec& spec);
 
 class Exercise {
  public:
@@ -46,7 +21,12 @@ class Exercise {
   Exercise(const Exercise&) = delete;
   Exercise& operator=(const Exercise&) = delete;
 
+  const Spec& spec() const { return spec_; }
+  // Of a collective.
   const Op& op() const { return op_; }
+  void Post(const Group& group);
+  // Waits for the call, or runs it if it was not posted, and then verifies it.
+  ::testing::AssertionResult Finish(const Group& group);
   // Checks the output, and that the input and the guards are as they were.
   ::testing::AssertionResult Verify() const;
   // First overwrites the input, which no peer may still be reading. Not for a call in place.
@@ -62,12 +42,13 @@ class Exercise {
     uint64_t total = 0;
   };
 
-  uint64_t Count(int giver, int taker) const;
+  uint64_t Count(int sender, int receiver) const;
   Blocks LayOut(int rank, bool input) const;
-  std::shared_ptr<const Pattern> Data(int giver, uint64_t length) const;
-  std::shared_ptr<const Pattern> Reduced(uint64_t length) const;
-  // Where a block's data begins in its giver's pattern.
-  uint64_t First(int taker) const;
+  // Where a block's data begins in its sender's pattern.
+  uint64_t First(int receiver) const;
+  // Of a send: the rank that this one receives from.
+  int Source() const { return (rank_ + size_ - (spec_.root + 1) % size_) % size_; }
+  ::testing::AssertionResult Explain(const char* where, ::testing::AssertionResult result) const;
   void Expect();
   void Allocate();
 
@@ -81,7 +62,9 @@ class Exercise {
   std::optional<Buffer> input_;
   std::optional<Buffer> output_;  // Nothing if it is in place.
   uint64_t output_start_ = 0;
+  bool input_is_safe_ = false;  // Nothing can have written it.
   Op op_;
+  std::vector<Request> requests_;
 };
 
 // Runs the call and verifies it.

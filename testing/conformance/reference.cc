@@ -176,7 +176,8 @@ Bits MakeElement(plait_type type, plait_reduction reduction, int rank, int ranks
 bool Expectation::Accepts(plait_type type, Bits actual) const {
   if (actual == bits || !IsFloat(type)) return actual == bits;
   const long double value = DecodeFloat(type, actual);
-  return std::isnan(exact) ? std::isnan(value) : std::fabs(value - exact) <= tolerance;
+  if (std::isnan(exact)) return std::isnan(value);
+  return (tolerance != 0 || either_zero) && std::fabs(value - exact) <= tolerance;
 }
 
 Expectation Reduce(plait_type type, plait_reduction reduction, std::span<const Bits> elements,
@@ -184,6 +185,7 @@ Expectation Reduce(plait_type type, plait_reduction reduction, std::span<const B
   if (!IsFloat(type)) return {ReduceIntegers(type, reduction, elements)};
   long double exact = DecodeFloat(type, elements[0]);
   long double magnitude = std::fabs(exact);
+  const auto has = [&](Bits bits) { return std::ranges::count(elements, bits) != 0; };
   for (const Bits element : elements.subspan(1)) {
     const long double next = DecodeFloat(type, element);
     magnitude += std::fabs(next);
@@ -199,14 +201,23 @@ Expectation Reduce(plait_type type, plait_reduction reduction, std::span<const B
   exact = reduction == PLAIT_AVERAGE ? exact / ranks * scale : exact * scale;
   const bool scaled = scale != 1 || (reduction == PLAIT_AVERAGE && ranks > 1);
   const bool inexact = scaled || (rounding && (sums || reduction == PLAIT_PRODUCT));
-  const long double roundings = scaled ? ranks + 2 : ranks - 1;
-  const long double relative = std::pow(1 + UnitRoundoff(type), roundings) - 1;
-  // Never less than roundings * u, which the power can miss in the last place.
-  const long double bound = std::max(relative, roundings * UnitRoundoff(type));
+  const bool compares = reduction == PLAIT_MIN || reduction == PLAIT_MAX;
+  Expectation result{EncodeFloat(type, exact), static_cast<double>(exact), 0,
+                     scaled || (compares && has(0) && has(FloatLayout(type).sign))};
+  if (!inexact || !std::isfinite(result.exact)) return result;
+  // (1 + u)^k - 1, with no cancellation.
+  const long double roundoff = UnitRoundoff(type);
+  long double bound = 0;
+  for (size_t k = scaled ? elements.size() + 2 : elements.size() - 1; k > 0; --k) {
+    bound += roundoff + bound * roundoff;
+  }
+  // Scaling may underflow at each step.
+  const long double underflow =
+      scaled ? (ranks + 2) * std::max(1.0, std::fabs(scale)) * DecodeFloat(type, 1) : 0;
   // With room for `exact` itself being rounded to a double.
-  const long double tolerance = bound * magnitude * std::fabs(factor) + std::fabs(exact) * 0x1p-53L;
-  return {EncodeFloat(type, exact), static_cast<double>(exact),
-          inexact ? static_cast<double>(tolerance) : 0};
+  result.tolerance = static_cast<double>(bound * magnitude * std::fabs(factor) + underflow +
+                                         std::fabs(exact) * 0x1p-53L);
+  return result;
 }
 
 }  // namespace plait::conformance

@@ -38,6 +38,7 @@ struct Expectation {
   // Of floating-point results: any value this near to `exact` is right too.
   double exact = 0;
   double tolerance = 0;
+  bool either_zero = false;  // A zero may have either sign, even with no tolerance.
 
   bool Accepts(plait_type type, Bits actual) const;
 };

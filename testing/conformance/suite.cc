@@ -4,19 +4,28 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "testing/conformance/generator/spec_text.h"
+#include "testing/conformance/runner/call_log.h"
 #include "testing/conformance/runner/protocol.h"
 
 namespace plait::conformance {
 
-Rank::Rank(Store store, GroupConfig config, uint64_t capabilities, uint64_t seed,
-           std::string first_host)
-    : store_(std::move(store)),
-      config_(std::move(config)),
-      capabilities_(capabilities),
-      seed_(seed),
-      first_host_(std::move(first_host)) {
+Rank::Rank(Store store, GroupConfig config, const Order& order)
+    : store_(std::move(store)), config_(std::move(config)), order_(order) {
   config_.store = &store_;
 }
+
+const std::string& Rank::first_host() const { return order_.first_host; }
+const Campaign& Rank::campaign() const { return order_.campaign; }
+int Rank::group() const { return order_.group; }
+Spec Rank::only_case() const { return ParseSpec(order_.only_case); }
+
+std::chrono::duration<double> Rank::soak_time() const {
+  return std::chrono::duration<double>(60 * order_.soak_minutes) / campaign().groups.size();
+}
+
+void Rank::NoteProgress() { LogProgress(); }
+void Rank::NoteCall(const Spec& spec, int ranks) { LogDrawnCall(FormatSpec(spec), ranks); }
 
 const Group& Rank::world() {
   if (world_) return *world_;
@@ -36,6 +45,12 @@ void Rank::Say(const std::string& word, const std::string& value) { store_.Set(w
 std::string Rank::Hear(const std::string& word) {
   store_.Wait(word, config_.timeout);
   return store_.Get(word).value_or("");
+}
+
+std::string Rank::Take(const std::string& word) {
+  std::string value = Hear(word);
+  store_.Remove(word);
+  return value;
 }
 
 void Rank::Meet(const std::string& name) {

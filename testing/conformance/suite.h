@@ -15,25 +15,39 @@
 #include <gtest/gtest.h>
 
 #include "plait/plait.hpp"
+#include "testing/conformance/generator/campaign.h"
 
 namespace plait::conformance {
 
 using namespace std::chrono_literals;
 
+struct Order;
+
 // What a test's body knows about its place in the job.
 class Rank {
  public:
-  Rank(Store store, GroupConfig config, uint64_t capabilities, uint64_t seed,
-       std::string first_host);
+  Rank(Store store, GroupConfig config, const Order& order);
 
   int number() const { return config_.rank; }
   int size() const { return config_.size; }
   // The rank at a distance, of either sign, around the ring.
   int At(int distance) const { return ((number() + distance) % size() + size()) % size(); }
-  bool Has(uint64_t capability) const { return (capabilities_ & capability) != 0; }
-  uint64_t seed() const { return seed_; }
+  bool Has(uint64_t capability) const { return (campaign().capabilities & capability) != 0; }
+  uint64_t seed() const { return campaign().seed; }
+  Level level() const { return campaign().level; }
   // Where the ranks can reach rank 0, as a URL has it.
-  const std::string& first_host() const { return first_host_; }
+  const std::string& first_host() const;
+
+  const Campaign& campaign() const;
+  // Which of the campaign's groups this is.
+  int group() const;
+  Spec only_case() const;
+  std::chrono::duration<double> soak_time() const;
+
+  // Starts the time limit afresh. A long test calls this at least every few seconds.
+  void NoteProgress();
+  // So does this. If the rank then fails, crashes or hangs, the coordinator shrinks this call.
+  void NoteCall(const Spec& spec, int ranks);
 
   // Created on first use.
   const Group& world();
@@ -45,6 +59,8 @@ class Rank {
   // These go through a store, and so do not depend on the backend under test.
   void Say(const std::string& word, const std::string& value = "");
   std::string Hear(const std::string& word);
+  // Hears a word that no other rank needs, and forgets it.
+  std::string Take(const std::string& word);
   // Waits for every rank. Each meeting needs its own name.
   void Meet(const std::string& name);
 
@@ -61,20 +77,22 @@ class Rank {
  private:
   Store store_;
   GroupConfig config_;
-  uint64_t capabilities_;
-  uint64_t seed_;
-  std::string first_host_;
+  const Order& order_;
   std::optional<Group> world_;
   std::chrono::steady_clock::duration creation_time_{};
 };
 
 enum class Where : uint8_t { kAnywhere, kHost, kDevice };
 
+enum class Only : uint8_t { kNot, kInAFullRun, kInASoak, kForACase };
+
 struct Traits {
   uint64_t needs = 0;  // Capabilities without which it is skipped.
   int fewest_ranks = 1;
   int most_ranks = INT_MAX;
-  bool full_only = false;
+  // Its calls are drawn from the seed, and shared out over groups of every size.
+  bool drawn = false;
+  Only only = Only::kNot;
   Where where = Where::kAnywhere;  // Its buffers must be, or it is skipped.
   // Ranks use groups in different orders. On a device, that takes independent progress: `tagged`.
   bool reorders_groups = false;

@@ -57,7 +57,7 @@ test_reports_keep_a_plugins_text_as_text() {
   run 0 xmllint --xpath 'count(//testcase) = //@tests and count(//skipped) = //@skipped' r,1.xml
   says true
   run 0 jq -c '[.version, .verdict, .passed, .failed, .skipped, .backend_abi, .native, .core_built[0]]' r.json
-  says '[1,"failed",1,1,1,"1.2",["send","recv"],"barrier"]'
+  says '[1,"failed",1,1,1,"1.3",["send","recv"],"barrier"]'
   run 0 jq -r '.requirements[] | "\(.id) \(.outcome): \(.text)"' r.json
   says 'GRP-1 failed: The world has' 'P2P-8 skipped' 'COL-1 not_chosen' 'within the error bound.'
 }
@@ -65,11 +65,11 @@ test_reports_keep_a_plugins_text_as_text() {
 test_a_partial_run_says_so_in_every_format() {
   run 0 "$plait" conform shm --filter=World --ranks=1,2 --report=r.json,r.xml,r.html
   run 0 jq -c '[.verdict, .full, .omissions]' r.json
-  says '["partial",false,' 'quick level' 'match World' 'no groups of 3, 4, 7 ranks'
+  says '["partial",false,' 'quick level' 'match World' 'no groups of 3, 4, 5, 6, 7, 8 ranks'
   run 0 xmllint --xpath 'string(//testsuite/@name)' r.xml
   says 'PARTIAL run'
   run 0 cat r.html
-  says 'PARTIAL RUN' 'no groups of 3, 4, 7 ranks'
+  says 'PARTIAL RUN' 'no groups of 3, 4, 5, 6, 7, 8 ranks'
   does_not_say Conforms
 }
 

@@ -26,7 +26,7 @@ extern "C" {
 #define PLAIT_EXPORT __attribute__((visibility("default")))
 
 #define PLAIT_ABI_MAJOR 1
-#define PLAIT_ABI_MINOR 2
+#define PLAIT_ABI_MINOR 3
 
 /* The release of the loaded library, such as "0.1.0". */
 PLAIT_EXPORT const char* plait_version(void);
@@ -150,6 +150,8 @@ typedef struct plait_memory_provider plait_memory_provider;
 #define PLAIT_CAPABILITY_REPRODUCIBLE UINT64_C(0x10)  /* Native reductions repeat bit for bit. */
 #define PLAIT_CAPABILITY_SELF_CHECKING UINT64_C(0x20) /* The plugin compares fingerprints. */
 #define PLAIT_CAPABILITY_ON_DEVICE UINT64_C(0x40)     /* Moves its provider's memory alone. */
+/* Native reductions do not flush subnormal numbers to zero. Since ABI 1.3. */
+#define PLAIT_CAPABILITY_SUBNORMALS UINT64_C(0x80)
 
 typedef int32_t plait_option_type;
 enum {

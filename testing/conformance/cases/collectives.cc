@@ -3,16 +3,6 @@
 namespace plait::conformance {
 namespace {
 
-void AtEverySize(Rank& rank, std::initializer_list<plait_kind> kinds) {
-  uint64_t turn = 0;
-  for (const plait_kind kind : kinds) {
-    for (const uint64_t count : kCounts) {
-      const int root = static_cast<int>(++turn % rank.size());
-      ASSERT_TRUE(Works(rank.world(), {.kind = kind, .count = count, .root = root, .salt = turn}));
-    }
-  }
-}
-
 CONFORMANCE_TEST(COL_1, BarrierWaitsForEveryRank) {
   const Group& world = rank.world();
   for (int late = 0; late < rank.size(); ++late) {
@@ -29,17 +19,6 @@ CONFORMANCE_TEST(COL_1, BarrierWaitsForEveryRank) {
     barrier.Wait();
   }
 }
-
-CONFORMANCE_TEST(COL_2, Broadcast) { AtEverySize(rank, {PLAIT_BROADCAST}); }
-CONFORMANCE_TEST(COL_3, Allreduce) { AtEverySize(rank, {PLAIT_ALLREDUCE}); }
-CONFORMANCE_TEST(COL_4, Reduce) { AtEverySize(rank, {PLAIT_REDUCE}); }
-CONFORMANCE_TEST(COL_5, Allgather) { AtEverySize(rank, {PLAIT_ALLGATHER, PLAIT_ALLGATHERV}); }
-CONFORMANCE_TEST(COL_6, Gather) { AtEverySize(rank, {PLAIT_GATHER, PLAIT_GATHERV}); }
-CONFORMANCE_TEST(COL_7, Scatter) { AtEverySize(rank, {PLAIT_SCATTER, PLAIT_SCATTERV}); }
-CONFORMANCE_TEST(COL_8, ReduceScatter) {
-  AtEverySize(rank, {PLAIT_REDUCE_SCATTER, PLAIT_REDUCE_SCATTERV});
-}
-CONFORMANCE_TEST(COL_9, Alltoall) { AtEverySize(rank, {PLAIT_ALLTOALL, PLAIT_ALLTOALLV}); }
 
 CONFORMANCE_TEST(COL_10, EveryRoot) {
   for (const plait_kind kind : {PLAIT_BROADCAST, PLAIT_REDUCE, PLAIT_GATHER, PLAIT_GATHERV,
@@ -82,25 +61,6 @@ CONFORMANCE_TEST(COL_12, BlocksAtOffsets) {
   }
 }
 
-// Finds state that one call leaves behind for the next.
-CONFORMANCE_TEST(COL_13, LongRandomSequence) {
-  for (uint64_t call = 0; call < 300; ++call) {
-    auto draw = [&, draws = 0](uint64_t choices) mutable {
-      return Scramble(Scramble(rank.seed(), call), ++draws) % choices;
-    };
-    const plait_kind kind = kCollectives[draw(kCollectives.size())];
-    ASSERT_TRUE(Works(rank.world(), {.kind = kind,
-                                     .count = draw(uint64_t{1} << draw(17)),
-                                     .type = PLAIT_INT32,
-                                     .root = static_cast<int>(draw(rank.size())),
-                                     .in_place = kind < PLAIT_ALLTOALL && draw(2) == 0,
-                                     .memory = static_cast<Memory>(draw(3)),
-                                     .scattered = draw(2) == 0,
-                                     .salt = call}))
-        << "in call " << call;
-  }
-}
-
 CONFORMANCE_TEST(EDG_1, ZeroElementsAndNullPointers) {
   for (const plait_kind kind : kCollectives) {
     ASSERT_TRUE(Works(rank.world(), {.kind = kind, .count = 0}));
@@ -137,8 +97,29 @@ CONFORMANCE_TEST(EDG_3, SharedAndMixedMemory, .where = Where::kHost) {
   ASSERT_TRUE(Works(rank.world(), {.count = 3000017, .memory = Memory::kShared}));
 }
 
+void WithGuardPages(Rank& rank, bool read_only) {
+  for (const plait_kind kind : kCollectives) {
+    for (const Guard guard : {Guard::kBefore, Guard::kAfter}) {
+      for (const uint64_t count : kSmallAndLarge) {
+        ASSERT_TRUE(Works(rank.world(), {.kind = kind,
+                                         .count = count,
+                                         .type = PLAIT_INT16,
+                                         .guard = guard,
+                                         .read_only = read_only}));
+      }
+    }
+  }
+}
+
+CONFORMANCE_TEST(EDG_5, BuffersEndAtInaccessiblePages, .most_ranks = 3, .where = Where::kHost) {
+  WithGuardPages(rank, false);
+}
+CONFORMANCE_TEST(EDG_6, InputsAreReadOnly, .most_ranks = 3, .where = Where::kHost) {
+  WithGuardPages(rank, true);
+}
+
 // One buffer a rank, of a little over 2 or 4 GiB.
-CONFORMANCE_TEST(EDG_4, MoreThanTwoBillionElements, .most_ranks = 2, .full_only = true) {
+CONFORMANCE_TEST(EDG_4, MoreThanTwoBillionElements, .most_ranks = 2, .only = Only::kInAFullRun) {
   constexpr uint64_t kCount = (uint64_t{1} << 31) + 12345;
   const Group& world = rank.world();
   Spec spec{.count = kCount, .type = PLAIT_UINT8, .root = rank.size() - 1, .in_place = true};

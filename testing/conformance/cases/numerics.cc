@@ -32,6 +32,20 @@ std::string RunForBytes(const Group& group, const Spec& spec) {
   return ::testing::AssertionFailure() << "element " << at / BytesOf(type) << " has other bits";
 }
 
+// Enough elements for every pair of the values, in one piece and in many.
+void ReduceEveryPair(Rank& rank, bool floats, ValueClass values) {
+  for (const plait_type type : AllTypes()) {
+    if (IsFloat(type) != floats) continue;
+    for (const plait_reduction reduction : ReductionsFor(type)) {
+      for (const uint64_t count : {1000, 40009}) {
+        ASSERT_TRUE(
+            Works(rank.world(),
+                  {.count = count, .type = type, .reduction = reduction, .values = values}));
+      }
+    }
+  }
+}
+
 CONFORMANCE_TEST(NUM_1, EveryTypeMoves) {
   for (const plait_type type : AllTypes()) {
     for (const plait_kind kind : kCollectives) {
@@ -80,12 +94,17 @@ CONFORMANCE_TEST(NUM_4, IntegersWrapAndAverageTowardZero, .fewest_ranks = 2) {
             UINT64_MAX / rank.size());
 }
 
+CONFORMANCE_TEST(NUM_4, ExtremeIntegers, .most_ranks = 3) {
+  ReduceEveryPair(rank, false, kSpecial);
+}
+
 CONFORMANCE_TEST(NUM_5, NanWinsMinAndMax, .needs = PLAIT_CAPABILITY_NAN_WINS) {
   for (const plait_type type : kFloats) {
     for (const plait_reduction reduction : {PLAIT_MIN, PLAIT_MAX}) {
       for (const uint64_t count : {67, 20011}) {
-        ASSERT_TRUE(Works(rank.world(),
-                          {.count = count, .type = type, .reduction = reduction, .nans = true}));
+        ASSERT_TRUE(Works(
+            rank.world(),
+            {.count = count, .type = type, .reduction = reduction, .values = kExact | kNans}));
       }
     }
   }
@@ -108,7 +127,8 @@ CONFORMANCE_TEST(NUM_7, SameBitsOnEveryRankWithinTheBound) {
     for (const plait_reduction reduction : {PLAIT_SUM, PLAIT_PRODUCT, PLAIT_AVERAGE}) {
       for (const uint64_t count : {67, 20011}) {
         const std::string own = RunForBytes(
-            rank.world(), {.count = count, .type = type, .reduction = reduction, .rounding = true});
+            rank.world(),
+            {.count = count, .type = type, .reduction = reduction, .values = kRounding});
         const std::string word = "bits " + std::to_string(++turn);
         if (rank.number() == 0) rank.Say(word, own);
         ASSERT_TRUE(SameBits(own, rank.Hear(word), type))
@@ -122,7 +142,7 @@ CONFORMANCE_TEST(NUM_8, BitsRepeat, .needs = PLAIT_CAPABILITY_REPRODUCIBLE) {
   const Group other = Group::Create(rank.config());
   for (const plait_kind kind : {PLAIT_ALLREDUCE, PLAIT_REDUCE, PLAIT_REDUCE_SCATTER}) {
     for (const uint64_t count : {67, 50021}) {
-      Spec spec{.kind = kind, .count = count, .rounding = true};
+      Spec spec{.kind = kind, .count = count, .values = kRounding};
       const std::string first = RunForBytes(rank.world(), spec);
       for (const Memory memory : {Memory::kPlain, Memory::kShared, Memory::kMixed}) {
         spec.memory = memory;
@@ -173,6 +193,12 @@ CONFORMANCE_TEST(NUM_10, Float16AverageSurvivesALargeSum, .fewest_ranks = 2) {
     }
   }
 }
+
+CONFORMANCE_TEST(NUM_11, SubnormalsAreKept, .needs = PLAIT_CAPABILITY_SUBNORMALS, .most_ranks = 3) {
+  ReduceEveryPair(rank, true, kSubnormal);
+}
+
+CONFORMANCE_TEST(NUM_12, SpecialFloats, .most_ranks = 3) { ReduceEveryPair(rank, true, kSpecial); }
 
 }  // namespace
 }  // namespace plait::conformance

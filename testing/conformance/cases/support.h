@@ -18,8 +18,6 @@ constexpr uint64_t kTagged = PLAIT_CAPABILITY_TAGGED;
 constexpr uint64_t kKiB = 1024;
 constexpr uint64_t kMiB = 1024 * kKiB;
 
-// One element, a cache line or so, around typical eager limits, and several pipeline pieces.
-constexpr auto kCounts = std::to_array<uint64_t>({1, 2, 17, 256, 1023, 4101, 33000, 300007});
 constexpr auto kSmallAndLarge = std::to_array<uint64_t>({5, 70001});
 
 inline std::string Named(int rank) { return "rank " + std::to_string(rank); }

@@ -179,7 +179,7 @@ CONFORMANCE_TEST(P2P_10, CapabilitiesWorkOrAreRefused, .fewest_ranks = 2) {
 }
 
 CONFORMANCE_TEST(P2P_11, GibibyteBetweenEveryPair, .fewest_ranks = 2, .most_ranks = 3,
-                 .full_only = true) {
+                 .only = Only::kInAFullRun) {
   BetweenEveryPair(rank, 1024 * kMiB, false);
 }
 

@@ -44,16 +44,27 @@ struct ThreadsCall {
   plait_op last;
 };
 
-// Later threads go unrecorded.
-using Calls = std::array<ThreadsCall, 16>;
-Calls* shared_calls = nullptr;
+struct Log {
+  uint64_t progress;
+  uint64_t drawn_calls;
+  int drawn_ranks;
+  std::array<char, 512> drawn_text;
+  std::array<ThreadsCall, 16> calls;  // Later threads go unrecorded.
+};
+
+Log unshared_log;
+Log* own_log = &unshared_log;
 
 ThreadsCall& OwnCall() {
   static std::atomic<size_t> threads = 0;
   thread_local const size_t number = threads++;
   thread_local ThreadsCall unshared{};
-  return shared_calls != nullptr && number < shared_calls->size() ? (*shared_calls)[number]
-                                                                  : unshared;
+  return number < own_log->calls.size() ? own_log->calls[number] : unshared;
+}
+
+Log ReadLog(int file) {
+  Log log{};
+  return pread(file, &log, sizeof(log), 0) == sizeof(log) ? log : Log{};
 }
 
 class Inside {
@@ -81,7 +92,7 @@ std::string LastOperation(const plait_op& op) {
 }  // namespace
 
 CallLog::CallLog(tools::Launch& launch) : file_(memfd_create("plait-calls", 0)) {
-  if (file_ < 0 || ftruncate(file_, sizeof(Calls)) != 0) {
+  if (file_ < 0 || ftruncate(file_, sizeof(Log)) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot make a rank's log of calls");
   }
   launch.environment[kCallLogVariable] = std::to_string(file_);
@@ -90,8 +101,7 @@ CallLog::CallLog(tools::Launch& launch) : file_(memfd_create("plait-calls", 0)) 
 CallLog::~CallLog() { close(file_); }
 
 std::string CallLog::Describe() const {
-  Calls calls{};
-  if (pread(file_, &calls, sizeof(calls), 0) != sizeof(calls)) return "";
+  const auto calls = ReadLog(file_).calls;
   std::string account;
   for (const ThreadsCall& call : calls) {
     if (call.inside == kNone || call.inside >= kFunctionNames.size()) continue;
@@ -101,12 +111,29 @@ std::string CallLog::Describe() const {
   return account.empty() ? LastOperation(calls[0].last) : account;
 }
 
+uint64_t CallLog::Progress() const { return ReadLog(file_).progress; }
+
+DrawnCall CallLog::LastDrawnCall() const {
+  Log log = ReadLog(file_);
+  log.drawn_text.back() = '\0';
+  return {log.drawn_calls, log.drawn_text.data(), log.drawn_ranks};
+}
+
+void LogProgress() { ++std::atomic_ref(own_log->progress); }
+
+void LogDrawnCall(const std::string& text, int ranks) {
+  own_log->drawn_text[text.copy(own_log->drawn_text.data(), own_log->drawn_text.size() - 1)] = '\0';
+  own_log->drawn_ranks = ranks;
+  ++own_log->drawn_calls;
+  LogProgress();
+}
+
 void BeginLoggingCalls() {
   const char* const given = std::getenv(kCallLogVariable);
   if (given == nullptr) return;
   const int file = std::stoi(given);
-  void* const mapped = mmap(nullptr, sizeof(Calls), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (mapped != MAP_FAILED) shared_calls = static_cast<Calls*>(mapped);
+  void* const mapped = mmap(nullptr, sizeof(Log), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (mapped != MAP_FAILED) own_log = static_cast<Log*>(mapped);
   close(file);
   OwnCall();
 }

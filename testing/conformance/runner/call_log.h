@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "testing/conformance/runner/protocol.h"
 #include "tools/process/child.h"
 
 namespace plait::conformance {
@@ -18,6 +19,9 @@ class CallLog {
 
   // " in plait_group_run (its last operation: gather of 17 float32, peer 1)", or the like.
   std::string Describe() const;
+  // Grows while the rank makes progress.
+  uint64_t Progress() const;
+  DrawnCall LastDrawnCall() const;
 
  private:
   int file_;
@@ -25,5 +29,7 @@ class CallLog {
 
 // In the rank, before any thread starts.
 void BeginLoggingCalls();
+void LogProgress();
+void LogDrawnCall(const std::string& text, int ranks);
 
 }  // namespace plait::conformance

@@ -126,9 +126,14 @@ std::vector<Result> Crew::Run(Order order, const Placement& placement) {
 Result Crew::AwaitResult(Store& store, const Order& order, int rank) {
   const int seat = order.seats[rank];
   const std::string name = "supervisor " + std::to_string(seat);
-  const Clock::time_point deadline =
-      Clock::now() + std::chrono::seconds(order.timeout_seconds) + kResultPatience;
+  const auto patience = std::chrono::seconds(order.timeout_seconds) + kResultPatience;
+  Clock::time_point deadline = Clock::now() + patience;
+  std::optional<std::string> progress;
   while (!Came(store, RankKey(kResultKey, rank), 1s)) {
+    if (const auto latest = store.Get(RankKey(kProgressKey, rank)); latest != progress) {
+      progress = latest;
+      deadline = Clock::now() + patience;
+    }
     if (Clock::now() > deadline) throw std::runtime_error(name + " has died, or is cut off");
     if (seat >= std::ssize(supervisors_)) continue;
     supervisors_[seat].Update(PassOn);

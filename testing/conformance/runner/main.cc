@@ -11,17 +11,25 @@
 
 #include <gflags/gflags.h>
 
-#include "testing/conformance/runner/crew.h"
+#include "testing/conformance/generator/spec_text.h"
+#include "testing/conformance/generator/sweep.h"
 #include "testing/conformance/runner/formats.h"
+#include "testing/conformance/runner/run.h"
+#include "testing/conformance/runner/terminal.h"
 #include "testing/conformance/suite.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/backends.h"
 #include "tools/process/job.h"
 #include "tools/report/machine.h"
 
-DEFINE_string(ranks, plait::conformance::kUsualRanks,
-              "The group sizes to test, unless a launcher decides them.");
-DEFINE_string(level, "quick", "quick, or full to add the tests that move gigabytes.");
+DEFINE_string(ranks, "", "The group sizes, as in 2,3. By default 1 to 8, or a launcher's job.");
+DEFINE_string(level, "quick",
+              "smoke, for a first look; quick; full, for a certificate; or soak, to burn in.");
+DEFINE_double(minutes, 10, "How long a soak lasts.");
+DEFINE_string(thresholds, "", "More sizes at which the backend changes its method: 12K,3M.");
+DEFINE_string(case, "", "Run only this call, as a failure gives it: allreduce,count=17,in_place.");
+DEFINE_bool(fail_fast, false, "Stop at the first failure.");
+DEFINE_bool(shrink, true, "Find the smallest call that fails. --shrink=false turns that off.");
 DEFINE_string(filter, "", "Only these requirements or tests, as in 'COL-*,Barrier'.");
 DEFINE_string(options, "", "The groups' options: key=value,key=value.");
 DEFINE_string(provider, "",
@@ -30,15 +38,21 @@ DEFINE_string(devices, "",
               "The device of each rank on a host, as in 2,3. By default 0,1,2 and so on.");
 DEFINE_string(report, "",
               "Also write the results to .json, .xml (JUnit) or .html files: a.json,a.html.");
-DEFINE_uint64(seed, 1, "Changes the test data.");
-DEFINE_int32(timeout, 60,
-             "Seconds before a test counts as hung; ten times that for full-only ones.");
+DEFINE_uint64(seed, 1, "Changes the calls that are drawn, and the data.");
+DEFINE_int32(
+    timeout, 60,
+    "Seconds without progress before a test counts as hung; ten times that for full-only ones.");
 DEFINE_bool(list, false, "List the requirements and their tests, and run none.");
 
 namespace plait::conformance {
 namespace {
 
 using tools::CannotRun;
+
+constexpr std::array kLevels{"smoke", "quick", "full", "soak"};
+constexpr double kMostMinutes = 366 * 24 * 60;
+
+bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
 std::set<std::string> SelectedTests() {
   std::set<std::string> selected;
@@ -58,54 +72,6 @@ std::set<std::string> SelectedTests() {
     }
   }
   return selected;
-}
-
-// Where the core does the reducing, its own guarantees hold whatever the plugin declares.
-uint64_t EffectiveCapabilities(const Description& backend) {
-  constexpr uint64_t kReducing = 1 << PLAIT_ALLREDUCE | 1 << PLAIT_REDUCE |
-                                 1 << PLAIT_REDUCE_SCATTER | 1 << PLAIT_REDUCE_SCATTERV;
-  constexpr uint64_t kNumerics = PLAIT_CAPABILITY_NAN_WINS | PLAIT_CAPABILITY_REPRODUCIBLE;
-  return backend.capabilities | ((backend.native_kinds & kReducing) == 0 ? kNumerics : 0);
-}
-
-std::string RerunCommand(const Order& order, const Placement& placement) {
-  std::string command =
-      "plait conform " + tools::ShellWord(order.backend) + " --filter=" + order.test;
-  if (placement.name.empty()) command += " --ranks=" + std::to_string(placement.seats.size());
-  for (const char* name : {"level", "options", "provider", "devices", "seed", "timeout"}) {
-    const gflags::CommandLineFlagInfo flag = gflags::GetCommandLineFlagInfoOrDie(name);
-    if (flag.current_value == flag.default_value) continue;
-    command += " --" + flag.name + "=" + tools::ShellWord(flag.current_value);
-  }
-  return command;
-}
-
-// Empty if every rank passed.
-std::string Account(const std::vector<Result>& results) {
-  std::string account;
-  for (const bool bystanders : {false, true}) {
-    for (size_t rank = 0; rank < results.size(); ++rank) {
-      const Result& result = results[rank];
-      if (result.problem.empty() || result.bystander != bystanders) continue;
-      account += "rank " + std::to_string(rank) + " " + result.problem + "\n" + result.output;
-      if (!account.ends_with('\n')) account += '\n';
-    }
-  }
-  return account;
-}
-
-// Empty if the test applies.
-std::string WhySkipped(const Traits& traits, const Description& backend) {
-  if (traits.where == Where::kDevice && backend.devices.empty()) {
-    return "it takes device memory; see --provider";
-  }
-  if (traits.where == Where::kHost && !backend.devices.empty()) return "it takes host memory";
-  const bool on_device = (backend.capabilities & PLAIT_CAPABILITY_ON_DEVICE) != 0;
-  const uint64_t needs =
-      traits.needs | (traits.reorders_groups && on_device ? PLAIT_CAPABILITY_TAGGED : 0);
-  const uint64_t lacking = needs & ~EffectiveCapabilities(backend);
-  if (lacking == 0) return "";
-  return "the backend does not declare " + tools::Listing(tools::CapabilityNames(lacking));
 }
 
 // By local rank.
@@ -128,75 +94,100 @@ std::vector<int> ChosenDevices(const Description& backend) {
   return devices;
 }
 
-// What every test of a run shares.
-struct Run {
-  Crew& crew;
-  Order order;
-  const Description& backend;
-  const std::vector<Host>& hosts;
-  std::vector<int> devices;
-};
+// Returns whether the run goes on. With --fail-fast, `entries` are cut after a failure.
+bool RunTest(const Run& run, const Report& report, std::span<Entry>& entries) {
+  const Case& test = *std::ranges::find(Cases(), entries[0].test, &Case::name);
+  PrintTestName(entries[0]);
+  bool stop = false;
+  int done = 0;
+  for (; done < std::ssize(entries) && !stop; ++done) {
+    RunEntry(run, test, entries, done);
+    PrintOutcome(entries[done]);
+    stop = FLAGS_fail_fast && entries[done].outcome == Outcome::kFailed;
+  }
+  entries = entries.first(done);
+  PrintTestEnd(report, entries);
+  return !stop;
+}
 
-void RunEntry(const Run& run, const Case& test, Entry& entry) {
-  entry.message = WhySkipped(test.traits, run.backend);
-  if (!entry.message.empty()) {
-    entry.outcome = Outcome::kSkipped;
+void RunTests(const Run& run, Report& report) {
+  for (auto first = report.entries.begin(); first != report.entries.end();) {
+    std::span<Entry> entries(
+        first, std::find_if(first, report.entries.end(),
+                            [&](const Entry& entry) { return entry.test != first->test; }));
+    const bool goes_on = RunTest(run, report, entries);
+    first += std::ssize(entries);
+    if (goes_on) continue;
+    report.stopped_early = first != report.entries.end();
+    report.entries.erase(first, report.entries.end());
     return;
   }
-  Order order = run.order;
-  for (const int local_rank : LocalRanks(entry.placement, run.hosts)) {
-    if (local_rank < std::ssize(run.devices)) {
-      order.devices.push_back(run.devices[local_rank]);
-    } else if (!run.backend.devices.empty()) {
-      entry.outcome = Outcome::kNotRun;
-      entry.message =
-          "it takes a device for each rank, and a host has " + std::to_string(run.devices.size());
-      return;
+}
+
+Level ChosenLevel() {
+  return static_cast<Level>(tools::ParseChoice("level", FLAGS_level, kLevels));
+}
+
+// Groups of five, six and eight cost much and differ from the rest mainly in their algorithms. So
+// by default, below the full level, only the drawn tests have them.
+std::vector<int> ChosenSizes(bool drawn = true) {
+  const Level level = ChosenLevel();
+  const std::string sizes = IsGiven("ranks")                 ? FLAGS_ranks
+                            : !FLAGS_case.empty()            ? "2"
+                            : level == Level::kSmoke         ? "1,2,3"
+                            : drawn || level == Level::kFull ? kUsualRanks
+                                                             : "1,2,3,4,7";
+  std::set<int> chosen;
+  for (const std::string& size : tools::ParseList("ranks", sizes)) {
+    chosen.insert(tools::ParseRankCount("ranks", size));
+  }
+  return {chosen.begin(), chosen.end()};
+}
+
+bool IsPartOfRun(const Case& test) {
+  const Level level = ChosenLevel();
+  if (!FLAGS_case.empty()) return test.traits.only == Only::kForACase;
+  if (level == Level::kSoak) return test.traits.only == Only::kInASoak;
+  return test.traits.only == Only::kNot ||
+         (test.traits.only == Only::kInAFullRun && level == Level::kFull);
+}
+
+std::vector<uint64_t> GivenThresholds() {
+  constexpr uint64_t kLargest = uint64_t{4} << 30;
+  std::vector<uint64_t> thresholds;
+  if (tools::Fold(FLAGS_thresholds).empty()) return thresholds;
+  for (const std::string& text : tools::ParseList("thresholds", FLAGS_thresholds)) {
+    uint64_t& bytes = thresholds.emplace_back();
+    if (plait_size_parse(text.c_str(), &bytes) != PLAIT_OK || bytes == 0 || bytes > kLargest) {
+      throw CannotRun("--thresholds has \"" + text + "\"; give sizes from 1 to 4G, as in 12K,3M");
     }
   }
-  order.test = test.name;
-  if (test.traits.full_only) order.timeout_seconds *= 10;
-  const auto start = std::chrono::steady_clock::now();
-  entry.message = Account(run.crew.Run(order, entry.placement));
-  entry.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  if (entry.message.empty()) {
-    entry.outcome = Outcome::kPassed;
-  } else {
-    entry.message +=
-        entry.placement.name.empty() ? "To run it again: " : "To run it again, launch: ";
-    entry.message += RerunCommand(order, entry.placement);
-  }
+  return thresholds;
 }
 
-// One line for a test, which grows as each group size finishes.
-void RunCase(const Run& run, const Case& test, std::span<Entry> entries) {
-  std::printf("%-7s %-44s", test.requirement.c_str(), test.name.c_str());
-  for (Entry& entry : entries) {
-    std::fflush(stdout);
-    RunEntry(run, test, entry);
-    if (entry.outcome == Outcome::kSkipped) continue;
-    std::printf(" %s:%s", entry.Group().c_str(),
-                entry.outcome == Outcome::kPassed   ? "ok"
-                : entry.outcome == Outcome::kNotRun ? "not-run"
-                                                    : "FAILED");
+// A size option far above the sweep is more likely a pool's size than a threshold.
+std::vector<uint64_t> AllThresholds(const Description& backend) {
+  std::set<uint64_t> all;
+  for (const uint64_t bytes : GivenThresholds()) all.insert(bytes);
+  for (const uint64_t bytes : backend.size_options) {
+    if (bytes <= 4 * LargestSweptBytes(ChosenLevel())) all.insert(bytes);
   }
-  if (entries[0].outcome == Outcome::kSkipped) {
-    std::printf(" skipped: %s", entries[0].message.c_str());
-  }
-  std::printf("\n");
-  for (const Entry& entry : entries) {
-    if (entry.outcome != Outcome::kFailed) continue;
-    std::printf("\n--- %s %s with %s ranks ---\n%s\n\n", test.requirement.c_str(),
-                test.name.c_str(), entry.Group().c_str(), tools::Printable(entry.message).c_str());
-  }
+  return {all.begin(), all.end()};
 }
 
-std::vector<int> ChosenSizes() {
-  std::set<int> sizes;
-  for (const std::string& size : tools::ParseList("ranks", FLAGS_ranks)) {
-    sizes.insert(tools::ParseRankCount("ranks", size));
+void CheckFlags(bool launched) {
+  if (!FLAGS_case.empty()) ParseSpec(FLAGS_case);
+  if (FLAGS_timeout < 1) throw CannotRun("--timeout must be at least 1 second");
+  if (launched && IsGiven("ranks")) {
+    throw CannotRun("under a launcher the job's processes decide the groups; leave --ranks out");
   }
-  return {sizes.begin(), sizes.end()};
+  if (IsGiven("minutes") && ChosenLevel() != Level::kSoak) {
+    throw CannotRun("--minutes is the length of a soak; add --level=soak");
+  }
+  if (!(FLAGS_minutes > 0 && FLAGS_minutes <= kMostMinutes)) {
+    throw CannotRun("--minutes must be above 0, and at most a year");
+  }
+  GivenThresholds();
 }
 
 // A comma parts two names only after an extension, since a path may have one.
@@ -214,21 +205,23 @@ std::vector<std::string> ReportFiles() {
 }
 
 Report PlanRun(const std::vector<Host>& hosts, bool launched) {
-  constexpr std::array kLevels{"quick", "full"};
   Report report{.options = FLAGS_options,
-                .level = kLevels[tools::ParseChoice("level", FLAGS_level, kLevels)],
+                .level = kLevels.at(static_cast<int>(ChosenLevel())),
                 .filter = FLAGS_filter,
                 .hosts = hosts,
                 .seed = FLAGS_seed,
-                .date = tools::TimeNow()};
+                .date = tools::TimeNow(),
+                .only_case = FLAGS_case.empty() ? "" : FormatSpec(ParseSpec(FLAGS_case))};
+  if (ChosenLevel() == Level::kSoak) report.minutes = FLAGS_minutes;
   if (!launched) report.ranks = ChosenSizes();
   const std::set<std::string> selected = SelectedTests();
   for (const Case& test : Cases()) {
-    if (!selected.contains(test.name) || (test.traits.full_only && report.level != "full")) {
-      continue;
-    }
-    for (const Placement& placement : launched ? JobPlacements(hosts, test.traits)
-                                               : LocalPlacements(report.ranks, test.traits)) {
+    if (!selected.contains(test.name) || !IsPartOfRun(test)) continue;
+    for (const Placement& placement :
+         launched ? JobPlacements(hosts, test.traits)
+                  : LocalPlacements(ChosenSizes(test.traits.drawn), test.traits)) {
+      if (!FLAGS_case.empty() && ParseSpec(FLAGS_case).root >= std::ssize(placement.seats))
+        continue;
       report.entries.push_back({test.requirement, test.name, placement});
     }
   }
@@ -251,32 +244,27 @@ void ClearGoogleTestVariables() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
-std::string Title(const Report& report) {
-  return tools::Printable(report.backend.name + " " + report.backend.version);
-}
-
 int Conclude(const Report& report) {
   const bool failed = report.Count(Outcome::kFailed) != 0;
   if (!failed && report.Count(Outcome::kPassed) == 0) {
     throw CannotRun("every chosen test was skipped or not run, so nothing was shown");
   }
   for (const std::string& path : ReportFiles()) WriteReportFile(report, path);
-  std::printf("%s %s (%s).\n%s\n", Title(report).c_str(), failed ? "does not conform" : "conforms",
-              report.Scope().c_str(), report.Totals().c_str());
+  PrintVerdict(report);
   return failed ? tools::kExitFailed : 0;
 }
 
 int Conform(std::span<char* const> arguments) {
   const tools::Usage usage{
       .synopsis =
-          "plait conform BACKEND|PATH [--ranks=1,2,3] [--level=quick|full] "
+          "plait conform BACKEND|PATH [--ranks=1,2,3] [--level=smoke|quick|full|soak] "
           "[--filter=GLOB] [--report=FILE]",
       .description =
           "Tests a backend, with real processes as ranks. Exits with 0 if it conforms, 1 "
           "if it does not,\nand 2 if it cannot be tested here. Under mpirun, torchrun or "
           "srun it tests across the job's\nhosts, and rank 0 reports.",
-      .flags = {"ranks", "level", "filter", "options", "provider", "devices", "report", "seed",
-                "timeout", "list"},
+      .flags = {"ranks", "level", "minutes", "filter", "case", "thresholds", "options", "provider",
+                "devices", "report", "seed", "timeout", "fail_fast", "shrink", "list"},
       .most_operands = 1};
   const std::vector<std::string> operands = tools::ParseArguments(arguments, usage);
   std::ranges::stable_sort(Cases(), [](const Case& a, const Case& b) {
@@ -289,11 +277,8 @@ int Conform(std::span<char* const> arguments) {
     return 0;
   }
   if (operands.empty()) throw CannotRun(std::string("name a backend\nUsage: ") + usage.synopsis);
-  if (FLAGS_timeout < 1) throw CannotRun("--timeout must be at least 1 second");
   const std::optional<tools::Launched> job = tools::Launched::Find();
-  if (job && !gflags::GetCommandLineFlagInfoOrDie("ranks").is_default) {
-    throw CannotRun("under a launcher the job's processes decide the groups; leave --ranks out");
-  }
+  CheckFlags(job.has_value());
 
   ClearGoogleTestVariables();
   if (job && job->rank != 0) return SupervisorMain(job->store_url, job->rank, job->size);
@@ -301,11 +286,13 @@ int Conform(std::span<char* const> arguments) {
   Crew crew = job ? Crew(*job) : Crew(ChosenSizes().back());
   const std::vector<Host> hosts = crew.Muster(std::chrono::seconds(FLAGS_timeout));
   Report report = PlanRun(hosts, job.has_value());
-  const Order order{.backend = operands[0],
-                    .options = FLAGS_options,
-                    .provider = FLAGS_provider,
-                    .seed = FLAGS_seed,
-                    .timeout_seconds = FLAGS_timeout};
+  Order order{.backend = operands[0],
+              .options = FLAGS_options,
+              .provider = FLAGS_provider,
+              .campaign = {.level = ChosenLevel(), .seed = FLAGS_seed},
+              .only_case = report.only_case,
+              .soak_minutes = FLAGS_minutes,
+              .timeout_seconds = FLAGS_timeout};
   try {
     report.backend = crew.Describe(order, hosts);
   } catch (const Broken& error) {
@@ -314,15 +301,12 @@ int Conform(std::span<char* const> arguments) {
     std::printf("%s\n", tools::Printable(error.what()).c_str());
     return Conclude(report);
   }
-  const Run run{crew, order, report.backend, hosts, ChosenDevices(report.backend)};
-  std::printf("Testing %s: %s.\n", Title(report).c_str(), report.Scope().c_str());
-  for (auto first = report.entries.begin(); first != report.entries.end();) {
-    const Case& test = *std::ranges::find(Cases(), first->test, &Case::name);
-    const auto last = std::find_if(first, report.entries.end(),
-                                   [&](const Entry& entry) { return entry.test != test.name; });
-    RunCase(run, test, {first, last});
-    first = last;
-  }
+  order.campaign.capabilities = EffectiveCapabilities(report.backend);
+  order.campaign.on_device = !report.backend.devices.empty();
+  order.campaign.thresholds = report.thresholds = AllThresholds(report.backend);
+  const Run run{crew, order, report.backend, hosts, ChosenDevices(report.backend), FLAGS_shrink};
+  PrintBeginning(report);
+  RunTests(run, report);
   return Conclude(report);
 }
 

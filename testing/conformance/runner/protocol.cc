@@ -6,11 +6,15 @@ namespace plait::conformance {
 
 // NOLINTBEGIN(misc-use-internal-linkage): the library finds these by their arguments.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Arrival, identity, host_name, hardware, size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Campaign, level, seed, capabilities, on_device, groups,
+                                   thresholds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, test, seats, first_host, backend, options, provider,
-                                   devices, seed, timeout_seconds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output)
+                                   devices, campaign, group, only_case, soak_minutes,
+                                   timeout_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DrawnCall, number, text, ranks)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output, hung, call)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Description, name, version, path, capabilities, native_kinds,
-                                   devices, device_count, sha256, abi, wire_version)
+                                   devices, device_count, sha256, abi, wire_version, size_options)
 // NOLINTEND(misc-use-internal-linkage)
 
 namespace {

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "testing/conformance/generator/campaign.h"
+
 namespace plait::conformance {
 
 // The first argument of a supervisor and of a rank. Then come the store's address and its own
@@ -29,6 +31,7 @@ constexpr const char* kVerdictKey = "verdict";
 constexpr const char* kResultKey = "result";
 constexpr const char* kStoppedKey = "stopped";
 constexpr const char* kResumeKey = "resume";
+constexpr const char* kProgressKey = "progress";
 
 // A rank's verdicts.
 constexpr const char* kFinished = "finished";
@@ -55,14 +58,26 @@ struct Order {
   std::string options;
   std::string provider;      // The backend whose devices to use, if not the one under test.
   std::vector<int> devices;  // Each rank's; empty for host memory.
-  uint64_t seed;
-  int64_t timeout_seconds;
+  Campaign campaign;
+  int group;              // Which of the campaign's this is.
+  std::string only_case;  // As --case takes it.
+  double soak_minutes;
+  int64_t timeout_seconds;  // Without progress.
+};
+
+// The last drawn call that a rank began.
+struct DrawnCall {
+  uint64_t number;   // The rank's count of them; 0 if there was none.
+  std::string text;  // As --case takes it.
+  int ranks;
 };
 
 struct Result {
   std::string problem;  // Empty if the rank passed.
   bool bystander;       // It was ended because another rank failed.
   std::string output;
+  bool hung;
+  DrawnCall call;
 };
 
 struct Description {
@@ -76,6 +91,7 @@ struct Description {
   std::string sha256;  // Of the file.
   std::string abi;
   uint32_t wire_version;
+  std::vector<uint64_t> size_options;  // Their values in this run.
 };
 
 std::string Encode(const Arrival& arrival);

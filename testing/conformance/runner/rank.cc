@@ -10,6 +10,7 @@
 #include "testing/conformance/runner/call_log.h"
 #include "testing/conformance/runner/protocol.h"
 #include "testing/conformance/suite.h"
+#include "tools/cli/arguments.h"
 #include "tools/cli/backends.h"
 
 namespace plait::conformance {
@@ -61,6 +62,27 @@ std::string HashOfFile(const std::string& path) {
   return sodium_bin2hex(text.data(), text.size(), hash.data(), hash.size());
 }
 
+// As the core settles them: the default, then PLAIT_OPTIONS, then the group's options.
+std::vector<uint64_t> SizeOptions(const plait_backend_info& info, const std::string& options) {
+  const char* const variable = std::getenv("PLAIT_OPTIONS");
+  const std::string given =
+      std::string("-,") + (variable != nullptr ? variable : "") + "," + options;
+  std::vector<uint64_t> sizes;
+  for (const plait_option* const* option = info.options; *option != nullptr; ++option) {
+    if ((*option)->type != PLAIT_OPTION_SIZE) continue;
+    std::string value = (*option)->default_value;
+    for (const std::string& setting : tools::ParseList("options", given)) {
+      const size_t equals = setting.find('=');
+      if (tools::Fold(setting.substr(0, equals)) == tools::Fold((*option)->name)) {
+        value = setting.substr(equals + 1);
+      }
+    }
+    uint64_t bytes = 0;
+    if (plait_size_parse(value.c_str(), &bytes) == PLAIT_OK && bytes != 0) sizes.push_back(bytes);
+  }
+  return sizes;
+}
+
 // Also makes a group of one, so that bad options are found before any test.
 Description Describe(const Order& order, Rank& rank) {
   const plait_backend_info info = tools::DescribeBackend(order.backend);
@@ -69,6 +91,7 @@ Description Describe(const Order& order, Rank& rank) {
   description.sha256 = HashOfFile(info.path);
   description.abi = std::to_string(info.abi_major) + "." + std::to_string(info.abi_minor);
   description.wire_version = info.wire_version;
+  description.size_options = SizeOptions(info, order.options);
   const plait_memory_provider* const provider = tools::FindProvider(order.backend, order.provider);
   if (provider == nullptr) return description;
   description.devices = tools::DescribeDevices(*provider);
@@ -105,9 +128,7 @@ int RankMain(const std::string& url, int number, int order_number) {
   const Store root = Store::Open(url);
   Store store = root.Prefix(OrderPrefix(order_number));
   const auto order = Decode<Order>(store.Get(kOrderKey).value_or(""));
-  // From the first order, so that a test can see the process as it is before the plugin loads.
-  const std::optional<std::string> described = root.Prefix(OrderPrefix(0)).Get(kDescriptionKey);
-  data_seed = order.seed;
+  data_seed = order.campaign.seed;
   // Keeps freed test buffers, or faulting fresh pages in would take most of the suite's time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
@@ -126,8 +147,7 @@ int RankMain(const std::string& url, int number, int order_number) {
              .timeout = timeout,
              .rank = number,
              .size = static_cast<int>(order.seats.size())},
-            described ? Decode<Description>(*described).capabilities : 0, order.seed,
-            order.first_host);
+            order);
   if (order.test == kDescribeTest) {
     return DescribeBackend(order, root.Prefix(OrderPrefix(order_number)), rank);
   }

@@ -31,6 +31,7 @@ std::string Report::Scope() const {
                               : "on hosts of ") +
          tools::Listing(sizes) + " ranks" +
          (backend.devices.empty() ? "" : ", on " + tools::Printable(backend.devices)) +
+         (only_case.empty() ? "" : ", only the call " + only_case) +
          (filter.empty() ? "" : ", only the tests that match " + filter);
 }
 
@@ -44,7 +45,13 @@ std::string Report::Totals() const {
 
 std::vector<std::string> Report::Omissions() const {
   std::vector<std::string> omissions;
-  if (level != "full") omissions.emplace_back("the quick level leaves out the largest transfers");
+  if (level == "soak") {
+    omissions.emplace_back("a soak has only a random mix of calls");
+  } else if (level != "full") {
+    omissions.push_back("the " + level + " level draws fewer calls, and not the largest");
+  }
+  if (!only_case.empty()) omissions.push_back("only the call " + only_case + " was made");
+  if (stopped_early) omissions.emplace_back("it stopped at the first failure");
   if (!filter.empty()) omissions.push_back("only the tests that match " + filter + " were chosen");
   std::vector<std::string> sizes;
   for (const std::string& size : tools::ParseList("ranks", kUsualRanks)) {

@@ -12,7 +12,7 @@ namespace plait::conformance {
 
 enum class Outcome : uint8_t { kPassed, kFailed, kSkipped, kNotRun, kNotChosen };
 
-constexpr const char* kUsualRanks = "1,2,3,4,7";
+constexpr const char* kUsualRanks = "1,2,3,4,5,6,7,8";
 
 struct Entry {
   // "3", or under a launcher "world/3".
@@ -53,6 +53,10 @@ struct Report {
   std::vector<Host> hosts;
   uint64_t seed;
   std::string date;
+  std::string only_case;             // From --case.
+  std::vector<uint64_t> thresholds;  // Swept: the backend's size options, and --thresholds.
+  double minutes = 0;                // Of a soak.
+  bool stopped_early = false;        // By --fail-fast.
   std::vector<Entry> entries;
 };
 

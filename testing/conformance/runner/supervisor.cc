@@ -23,6 +23,8 @@ using Clock = std::chrono::steady_clock;
 
 // How long a rank may go on after another has failed, to report what it saw.
 constexpr auto kBystanderGrace = 1s;
+// How often progress moves the deadline.
+constexpr auto kRenewalPeriod = 250ms;
 constexpr size_t kMostOutput = 16384;
 
 std::string Judge(int status, const std::string& verdict) {
@@ -53,8 +55,10 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
   const std::chrono::milliseconds timeout = std::chrono::seconds(order.timeout_seconds);
   Clock::time_point deadline = Clock::now() + timeout;
   // A rank that fails later than this was probably waiting for one that hangs.
-  const Clock::time_point halfway = deadline - timeout / 2;
+  Clock::time_point halfway = deadline - timeout / 2;
   Clock::time_point next_look = Clock::now() + 20ms;
+  Clock::time_point next_renewal = Clock::now();
+  uint64_t progress = 0;
   bool stopped = false;
   while (!child.status() && Clock::now() < deadline) {
     child.Await(20, [&](int /*stream*/, std::string_view data) {
@@ -63,6 +67,13 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
     if (child.status() || Clock::now() < next_look) continue;
     next_look = Clock::now() + 20ms;
     RelayStops(child, store, rank, stopped);
+    if (!result.bystander && Clock::now() >= next_renewal && calls.Progress() != progress) {
+      progress = calls.Progress();
+      store.Set(RankKey(kProgressKey, rank), std::to_string(progress));
+      next_renewal = Clock::now() + kRenewalPeriod;
+      deadline = next_renewal + timeout;
+      halfway = deadline - timeout / 2;
+    }
     if (!result.bystander && Clock::now() < halfway && store.Get(kFailedKey)) {
       result.bystander = true;
       deadline = std::min(deadline, Clock::now() + kBystanderGrace);
@@ -72,10 +83,12 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
     result.problem = Judge(*status, store.Get(RankKey(kVerdictKey, rank)).value_or(""));
     result.bystander = false;
   } else {
+    result.hung = !result.bystander;
     result.problem = result.bystander ? "was still running, and was ended"
                                       : "hung for " + std::to_string(order.timeout_seconds) + " s";
   }
   if (!result.problem.empty() && result.problem != "failed") result.problem += calls.Describe();
+  result.call = calls.LastDrawnCall();
   return result;
 }
 
@@ -120,9 +133,10 @@ int SupervisorMain(const std::string& url, int seat, int seats) {
     }
     const int rank = static_cast<int>(std::ranges::find(order.seats, seat) - order.seats.begin());
     if (rank == std::ssize(order.seats)) continue;
-    const Result result = Supervise(
-        {{tools::OwnPath(), kRankMode, url, std::to_string(rank), std::to_string(number)}}, order,
-        store, rank);
+    const Result result =
+        Supervise({{tools::OwnPath(), kRankMode, url, std::to_string(rank), std::to_string(number)},
+                   {{"PLAIT_CONFORM_TEST", order.test}}},
+                  order, store, rank);
     if (!result.problem.empty()) store.Set(kFailedKey, "");
     store.Set(RankKey(kResultKey, rank), Encode(result));
   }

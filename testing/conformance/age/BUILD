@@ -1,0 +1,9 @@
+load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library")
+
+plait_cc_library(
+    name = "age",
+    copts = TEST_COPTS,
+    visibility = ["//testing/conformance:__pkg__"],
+    deps = ["//testing/conformance:suite"],
+    alwayslink = True,
+)

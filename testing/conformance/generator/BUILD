@@ -1,0 +1,18 @@
+load("//tools/rules:cc.bzl", "plait_cc_library")
+
+plait_cc_library(
+    name = "generator",
+    srcs = [
+        "covering.cc",
+        "shrink.cc",
+        "space.cc",
+        "spec_text.cc",
+        "sweep.cc",
+    ],
+    hdrs = glob(["*.h"]),
+    visibility = ["//testing/conformance:__subpackages__"],
+    deps = [
+        "//testing/conformance:exercise",
+        "//tools/cli",
+    ],
+)

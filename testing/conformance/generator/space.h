@@ -1,0 +1,66 @@
+// The space of legal calls: its dimensions, and which of their values go together. Size is apart,
+// since it goes with everything.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+
+#include "testing/conformance/generator/campaign.h"
+
+namespace plait::conformance {
+
+// Those that constrain others come first.
+enum Dimension : uint8_t {
+  kKind,
+  kType,
+  kReduction,
+  kScale,
+  kRoot,
+  kInPlace,
+  kOffsets,
+  kGroup,
+  kAlignment,
+  kMemory,
+  kPosted,
+  kDimensions
+};
+
+// The values of kRoot.
+enum Root : uint8_t { kFirstRank, kMiddleRank, kLastRank, kNoRoot, kRoots };
+
+constexpr int kUnset = -1;
+// For each dimension the number of a value, or kUnset.
+using Point = std::array<int, kDimensions>;
+constexpr Point AnyPoint() {
+  Point point{};
+  point.fill(kUnset);
+  return point;
+}
+
+class Space {
+ public:
+  // Higher is better. `point` has the value under consideration in `dimension`.
+  using Score = std::function<int(const Point& point, int dimension)>;
+
+  explicit Space(const Campaign& campaign);
+
+  int ValuesOf(int dimension) const { return values_[dimension]; }
+  int RanksAt(const Point& point) const { return campaign_.groups[point[kGroup]]; }
+  static int NumberOf(plait_kind kind);
+
+  // Sets what is unset, to the legal values that score best, or else at random. Returns false if
+  // no legal call has the values that were set.
+  bool Complete(Point& point, Random& random, const Score& score = nullptr) const;
+  // The call at a complete point, with the whole elements that fit `bytes` and at least one.
+  Draw At(const Point& point, uint64_t bytes, Random& random) const;
+
+ private:
+  const Campaign& campaign_;
+  Point values_;
+};
+
+// From `least` to below `end`: often a power of two or beside one, and else log-uniform.
+uint64_t DrawBytes(uint64_t least, uint64_t end, int element_bytes, Random& random);
+
+}  // namespace plait::conformance

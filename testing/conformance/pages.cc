@@ -1,0 +1,84 @@
+#include "testing/conformance/pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <bit>
+#include <mutex>
+#include <system_error>
+#include <vector>
+
+#include "plait/plait.hpp"
+
+namespace plait::conformance {
+namespace {
+
+uint64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
+
+void Protect(std::byte* start, uint64_t bytes, int protection) {
+  if (mprotect(start, bytes, protection) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot protect a test buffer");
+  }
+}
+
+}  // namespace
+
+// A mapping whose first page is always inaccessible.
+struct GuardedPages::Arena {
+  Arena(uint64_t bytes, bool shared) : bytes(bytes), shared(shared) {
+    void* memory = nullptr;
+    if (shared) {
+      Check(plait_alloc(bytes, &memory));
+    } else {
+      memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (memory == MAP_FAILED) throw std::bad_alloc();
+    }
+    start = static_cast<std::byte*>(memory);
+    Protect(start, PageBytes(), PROT_NONE);
+  }
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena() { shared ? plait_free(start) : munmap(start, bytes); }
+
+  std::byte* start;
+  uint64_t bytes;
+  bool shared;
+};
+
+// Arenas are kept, or faulting fresh pages in would take most of the suite's time.
+struct GuardedPages::Pool {
+  std::mutex mutex;
+  std::vector<std::unique_ptr<Arena>> idle;
+};
+
+GuardedPages::Pool& GuardedPages::PoolOf(bool shared) {
+  static auto* const pools = new Pool[2];
+  return pools[shared ? 1 : 0];
+}
+
+GuardedPages::GuardedPages(uint64_t bytes, bool shared) : pool_(PoolOf(shared)) {
+  const uint64_t page = PageBytes();
+  bytes = (bytes + page - 1) / page * page;
+  if (const std::lock_guard lock(pool_.mutex); !pool_.idle.empty()) {
+    arena_ = std::move(pool_.idle.back());
+    pool_.idle.pop_back();
+  }
+  if (!arena_ || arena_->bytes < bytes + 2 * page) {
+    arena_.reset();
+    arena_ = std::make_unique<Arena>(std::bit_ceil(bytes + 2 * page), shared);
+  }
+  span_ = {arena_->start + page, bytes};
+  Protect(span_.data() + bytes, page, PROT_NONE);
+}
+
+GuardedPages::~GuardedPages() {
+  if (mprotect(span_.data(), span_.size() + PageBytes(), PROT_READ | PROT_WRITE) != 0) return;
+  const std::lock_guard lock(pool_.mutex);
+  pool_.idle.push_back(std::move(arena_));
+}
+
+void GuardedPages::SetWritable(bool writable) {
+  Protect(span_.data(), span_.size(), writable ? PROT_READ | PROT_WRITE : PROT_READ);
+}
+
+}  // namespace plait::conformance

@@ -1,0 +1,172 @@
+#include "testing/conformance/runner/run.h"
+
+#include <algorithm>
+
+#include <gflags/gflags.h>
+
+#include "testing/conformance/generator/shrink.h"
+#include "testing/conformance/generator/spec_text.h"
+#include "testing/conformance/runner/account.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/backends.h"
+
+namespace plait::conformance {
+namespace {
+
+// Shrinking starts no trial after this long.
+constexpr auto kShrinkingTime = 30s;
+// For a trial of one call that is expected to hang.
+constexpr int64_t kHangSeconds = 3;
+
+// Empty if the test applies.
+std::string WhySkipped(const Traits& traits, const Description& backend) {
+  if (traits.where == Where::kDevice && backend.devices.empty()) {
+    return "it takes device memory; see --provider";
+  }
+  if (traits.where == Where::kHost && !backend.devices.empty()) return "it takes host memory";
+  const bool on_device = (backend.capabilities & PLAIT_CAPABILITY_ON_DEVICE) != 0;
+  const uint64_t needs =
+      traits.needs | (traits.reorders_groups && on_device ? PLAIT_CAPABILITY_TAGGED : 0);
+  const uint64_t lacking = needs & ~EffectiveCapabilities(backend);
+  if (lacking == 0) return "";
+  return "the backend does not declare " + tools::Listing(tools::CapabilityNames(lacking));
+}
+
+// `flags` are those of this run that the test depends on, beside the ones that every test does.
+std::string RerunAdvice(const Order& order, const Placement& placement, const std::string& choice,
+                        std::vector<const char*> flags) {
+  std::string advice = placement.name.empty() ? "To run it again: " : "To run it again, launch: ";
+  advice += "plait conform " + tools::ShellWord(order.backend) + " " + choice;
+  if (placement.name.empty() && std::ranges::count(flags, std::string_view("ranks")) == 0) {
+    advice += " --ranks=" + std::to_string(placement.seats.size());
+  }
+  flags.insert(flags.end(), {"options", "provider", "devices", "seed", "timeout"});
+  for (const char* name : flags) {
+    const gflags::CommandLineFlagInfo flag = gflags::GetCommandLineFlagInfoOrDie(name);
+    if (flag.current_value == flag.default_value) continue;
+    advice += " --" + flag.name + "=" + tools::ShellWord(flag.current_value);
+  }
+  return advice;
+}
+
+std::string CaseAdvice(const Order& order, const Placement& placement) {
+  return RerunAdvice(order, placement, "--case=" + tools::ShellWord(order.only_case), {});
+}
+
+// The drawn calls that the ranks were in when they failed, earliest first. One of them is the
+// cause, and the other ranks were a little ahead or behind.
+std::vector<Trial> Suspects(std::vector<Result> results) {
+  std::ranges::stable_sort(results, {}, [](const Result& result) { return result.call.number; });
+  std::vector<Trial> suspects;
+  for (const Result& result : results) {
+    if (result.problem.empty() || result.call.number == 0) continue;
+    try {
+      const Trial trial{ParseSpec(result.call.text), result.call.ranks};
+      const bool fits = trial.spec.root < trial.ranks && trial.ranks <= std::ssize(results);
+      if (fits && std::ranges::count(suspects, trial) == 0) suspects.push_back(trial);
+    } catch (const tools::CannotRun&) {
+      continue;  // A faulty plugin has written over the rank's log.
+    }
+  }
+  return suspects;
+}
+
+// Each trial has fresh processes, so a crash or a hang shrinks as a wrong element does. Returns
+// false if no call fails alone.
+bool ShrinkFailure(Crew& crew, Order order, const std::vector<Result>& results, Entry& entry) {
+  const auto end = std::chrono::steady_clock::now() + kShrinkingTime;
+  order.test = std::ranges::find(Cases(), Only::kForACase, [](const Case& test) {
+                 return test.traits.only;
+               })->name;
+  if (std::ranges::any_of(results, &Result::hung)) {
+    order.timeout_seconds = std::min(order.timeout_seconds, kHangSeconds);
+  }
+  std::string message;
+  bool finished = true;
+  const auto fails = [&](const Trial& trial) {
+    finished = finished && std::chrono::steady_clock::now() < end;
+    // Under a launcher the advice could not name a smaller group.
+    Placement placement = entry.placement;
+    if (!finished || (!placement.name.empty() && trial.ranks != std::ssize(placement.seats))) {
+      return false;
+    }
+    placement.seats.resize(trial.ranks);
+    order.only_case = FormatSpec(trial.spec);
+    const std::string account = Account(crew.Run(order, placement));
+    if (account.empty()) return false;
+    message = Describe(trial.spec) + ", on " + std::to_string(trial.ranks) +
+              (trial.ranks == 1 ? " rank.\n" : " ranks.\n") + account +
+              CaseAdvice(order, placement);
+    return true;
+  };
+  const std::vector<Trial> suspects = Suspects(results);
+  const auto culprit = std::ranges::find_if(suspects, fails);
+  if (culprit == suspects.end()) return false;
+  const Trial smallest = Shrink(*culprit, fails);
+  // A feature that there was no time to try may be innocent.
+  if (finished) entry.requirement = BrokenRequirement(smallest.spec);
+  entry.message = (finished ? "The smallest call that fails: " : "A call that fails: ") + message;
+  return true;
+}
+
+}  // namespace
+
+uint64_t EffectiveCapabilities(const Description& backend) {
+  constexpr uint64_t kReductions = 1 << PLAIT_ALLREDUCE | 1 << PLAIT_REDUCE |
+                                   1 << PLAIT_REDUCE_SCATTER | 1 << PLAIT_REDUCE_SCATTERV;
+  constexpr uint64_t kNumerics =
+      PLAIT_CAPABILITY_NAN_WINS | PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS;
+  return backend.capabilities | ((backend.native_kinds & kReductions) == 0 ? kNumerics : 0);
+}
+
+void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int index) {
+  Entry& entry = entries[index];
+  entry.message = WhySkipped(test.traits, run.backend);
+  if (!entry.message.empty()) {
+    entry.outcome = Outcome::kSkipped;
+    return;
+  }
+  const auto lacks_devices = [&](const Entry& each) {
+    return !run.backend.devices.empty() &&
+           std::ranges::max(LocalRanks(each.placement, run.hosts)) >= std::ssize(run.devices);
+  };
+  if (lacks_devices(entry)) {
+    entry.outcome = Outcome::kNotRun;
+    entry.message =
+        "it takes a device for each rank, and a host has " + std::to_string(run.devices.size());
+    return;
+  }
+  Order order = run.order;
+  order.test = test.name;
+  for (const int local_rank : LocalRanks(entry.placement, run.hosts)) {
+    if (!run.backend.devices.empty()) order.devices.push_back(run.devices[local_rank]);
+  }
+  for (const Entry& each : entries) {
+    if (&each == &entry) order.group = static_cast<int>(order.campaign.groups.size());
+    if (lacks_devices(each)) continue;
+    order.campaign.groups.push_back(static_cast<int>(each.placement.seats.size()));
+  }
+  if (test.traits.only == Only::kInAFullRun) order.timeout_seconds *= 10;
+
+  const auto start = std::chrono::steady_clock::now();
+  const std::vector<Result> results = run.crew.Run(order, entry.placement);
+  entry.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  entry.message = Account(results);
+  if (entry.message.empty()) {
+    entry.outcome = Outcome::kPassed;
+  } else if (test.traits.only == Only::kForACase) {
+    entry.requirement = BrokenRequirement(ParseSpec(order.only_case));
+    entry.message += CaseAdvice(order, entry.placement);
+  } else if (!test.traits.drawn) {
+    entry.message += RerunAdvice(order, entry.placement, "--filter=" + test.name, {"level"});
+  } else if (!run.shrinks || !ShrinkFailure(run.crew, order, results, entry)) {
+    if (run.shrinks && !Suspects(results).empty()) {
+      entry.message +=
+          "That call passes alone, so the cause lies in earlier calls, or in timing.\n";
+    }
+    entry.message += RerunAdvice(order, entry.placement, "--filter=" + test.name,
+                                 {"ranks", "level", "minutes", "thresholds"});
+  }
+}
+
+}  // namespace plait::conformance

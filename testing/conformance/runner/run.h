@@ -1,0 +1,30 @@
+// Running one test on one group, and shrinking its failure.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "testing/conformance/runner/crew.h"
+#include "testing/conformance/runner/report.h"
+#include "testing/conformance/suite.h"
+
+namespace plait::conformance {
+
+// Where the core does the reducing, its own guarantees hold whatever the plugin declares.
+uint64_t EffectiveCapabilities(const Description& backend);
+
+// What every test of a run shares.
+struct Run {
+  Crew& crew;
+  Order order;
+  const Description& backend;
+  const std::vector<Host>& hosts;
+  std::vector<int> devices;  // By local rank.
+  bool shrinks;
+};
+
+// Sets the outcome of `entries[index]`, and for a shrunk failure its requirement. `entries` are all
+// of the test's.
+void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int index);
+
+}  // namespace plait::conformance
