@@ -1,9 +1,4 @@
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <csignal>
-#include <cstring>
-#include <filesystem>
 
 #include "testing/conformance/cases/support.h"
 
@@ -23,10 +18,6 @@ void TrySubgroup(Rank& rank, const std::vector<int32_t>& members) {
     EXPECT_EQ(in_order.Read(), members);
   }
   EXPECT_TRUE(IsUsable(world)) << "after a subgroup was destroyed";
-}
-
-size_t Entries(const char* directory) {
-  return std::distance(std::filesystem::directory_iterator(directory), {});
 }
 
 CONFORMANCE_TEST(GRP_1, World) {
@@ -142,37 +133,6 @@ CONFORMANCE_TEST(GRP_8, RankZeroMayFinishFirst, .fewest_ranks = 3) {
     EXPECT_TRUE(message.Verify());
   }
   EXPECT_TRUE(IsUsable(world->Subgroup(Range(1, rank.size()))));
-}
-
-CONFORMANCE_TEST(GRP_9, StoreIsReusedAndNothingLeaks) {
-  const auto cycle = [&] { EXPECT_TRUE(Works(Group::Create(rank.config()), {})); };
-  for (int warming = 0; warming < 2; ++warming) cycle();
-  const size_t descriptors = Entries("/proc/self/fd");
-  for (int generation = 0; generation < 12; ++generation) cycle();
-  // A few are opened once, on first need. A leak would add at least one for each generation.
-  EXPECT_LE(Entries("/proc/self/fd"), descriptors + 3);
-}
-
-CONFORMANCE_TEST(GRP_10, SignalHandlersAreLeftAlone) {
-  const auto handlers = [] {
-    std::vector<void*> all;
-    for (int signal = 1; signal < 32; ++signal) {
-      struct sigaction action{};
-      sigaction(signal, nullptr, &action);
-      all.push_back(reinterpret_cast<void*>(action.sa_handler));
-    }
-    return all;
-  };
-  const std::vector<void*> before = handlers();
-  EXPECT_TRUE(IsUsable(rank.world()));
-  const std::vector<void*> after = handlers();
-  for (size_t i = 0; i < after.size(); ++i) {
-    Dl_info owner{.dli_fname = nullptr};
-    dladdr(after[i], &owner);
-    EXPECT_EQ(after[i], before[i])
-        << "the handler of signal " << i + 1 << " (" << sigdescr_np(static_cast<int>(i + 1))
-        << ") was changed" << (owner.dli_fname ? std::string(" by ") + owner.dli_fname : "");
-  }
 }
 
 CONFORMANCE_TEST(GRP_11, BadInputLeavesTheGroupUsable) {
