@@ -1,0 +1,75 @@
+load("//testing/harness:rules.bzl", "plait_shell_test")
+load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_plugin", "plait_cc_test", "plait_installed_binary")
+load("//tools/rules:script.bzl", "script_binary")
+
+plait_cc_library(
+    name = "definitions",
+    srcs = [
+        "conditions.cc",
+        "effects.cc",
+        "job.cc",
+        "mutant.cc",
+    ],
+    hdrs = [
+        "call.h",
+        "conditions.h",
+        "effects.h",
+        "job.h",
+        "mutant.h",
+        "random.h",
+    ],
+    deps = ["//core:plugin_header"],
+)
+
+plait_cc_plugin(
+    name = "mutant",
+    srcs = [
+        "observer.cc",
+        "observer.h",
+        "plugin.cc",
+    ],
+    deps = [":definitions"],
+)
+
+plait_installed_binary(
+    name = "mutants",
+    srcs = [
+        "mutants_main.cc",
+        "witness.cc",
+        "witness.h",
+    ],
+    data = ["//tools:plait"],
+    library_directory = "../../tools/plait.tree/lib",
+    deps = [
+        ":definitions",
+        "//core:headers",
+    ],
+)
+
+script_binary(
+    name = "power",
+    data = [
+        "runs.py",
+        ":libplait_mutant.so",
+        ":mutants",
+    ],
+    script = "power.py",
+)
+
+plait_cc_test(
+    name = "mutant_test",
+    srcs = ["mutant_test.cc"],
+    copts = ["-O0"],
+    deps = [
+        ":definitions",
+        "//core:plait",
+        "//third_party:gtest_main",
+    ],
+)
+
+plait_shell_test(
+    name = "power_test",
+    size = "medium",
+    data = [":power"],
+    tags = ["no-sanitizer"],
+)
