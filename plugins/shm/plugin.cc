@@ -209,7 +209,7 @@ constexpr plait_plugin kPlugin{
     .capabilities = PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ANY_SOURCE |
                     PLAIT_CAPABILITY_PEER_ISOLATION | PLAIT_CAPABILITY_NAN_WINS |
                     PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS |
-                    PLAIT_CAPABILITY_SELF_CHECKING,
+                    PLAIT_CAPABILITY_CLOSE_ON_EXEC | PLAIT_CAPABILITY_SELF_CHECKING,
     .options = kOptions.data(),
     .open = Open,
     .close = [](plait_transport* self) { delete self; },

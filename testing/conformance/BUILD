@@ -55,7 +55,10 @@ plait_cc_library(
     name = "drawn_cases",
     srcs = ["cases/drawn.cc"],
     copts = TEST_COPTS,
-    deps = [":suite"],
+    deps = [
+        ":suite",
+        "//testing/conformance/process:thread_state",
+    ],
     alwayslink = True,
 )
 

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <bit>
+#include <algorithm>
 #include <mutex>
 #include <system_error>
 #include <vector>
@@ -12,6 +12,9 @@
 
 namespace plait::conformance {
 namespace {
+
+// Pages that are never touched cost nothing, while a new arena must fault its own in.
+constexpr uint64_t kLeastArenaBytes = 48 << 20;
 
 uint64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
 
@@ -32,6 +35,7 @@ struct GuardedPages::Arena {
     } else {
       memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (memory == MAP_FAILED) throw std::bad_alloc();
+      madvise(memory, bytes, MADV_HUGEPAGE);  // Fewer faults, where the system allows it.
     }
     start = static_cast<std::byte*>(memory);
     Protect(start, PageBytes(), PROT_NONE);
@@ -65,7 +69,7 @@ GuardedPages::GuardedPages(uint64_t bytes, bool shared) : pool_(PoolOf(shared)) 
   }
   if (!arena_ || arena_->bytes < bytes + 2 * page) {
     arena_.reset();
-    arena_ = std::make_unique<Arena>(std::bit_ceil(bytes + 2 * page), shared);
+    arena_ = std::make_unique<Arena>(std::max(bytes + 2 * page, kLeastArenaBytes), shared);
   }
   span_ = {arena_->start + page, bytes};
   Protect(span_.data() + bytes, page, PROT_NONE);

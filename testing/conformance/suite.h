@@ -96,6 +96,8 @@ struct Traits {
   Where where = Where::kAnywhere;  // Its buffers must be, or it is skipped.
   // Ranks use groups in different orders. On a device, that takes independent progress: `tagged`.
   bool reorders_groups = false;
+  // Runs in each rank before anything loads the backend, as a run on devices does before the body.
+  void (*before_loading)(int rank, int size) = nullptr;
 };
 
 struct Case {

@@ -152,6 +152,8 @@ typedef struct plait_memory_provider plait_memory_provider;
 #define PLAIT_CAPABILITY_ON_DEVICE UINT64_C(0x40)     /* Moves its provider's memory alone. */
 /* Native reductions do not flush subnormal numbers to zero. Since ABI 1.3. */
 #define PLAIT_CAPABILITY_SUBNORMALS UINT64_C(0x80)
+/* Every descriptor that it opens, or that its libraries do, is close-on-exec. Since ABI 1.3. */
+#define PLAIT_CAPABILITY_CLOSE_ON_EXEC UINT64_C(0x100)
 
 typedef int32_t plait_option_type;
 enum {

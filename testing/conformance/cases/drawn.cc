@@ -7,6 +7,7 @@
 #include "testing/conformance/generator/covering.h"
 #include "testing/conformance/generator/space.h"
 #include "testing/conformance/generator/sweep.h"
+#include "testing/conformance/process/thread_state.h"
 
 namespace plait::conformance {
 namespace {
@@ -49,7 +50,9 @@ uint64_t HashOfFloats(std::string bytes, plait_type type) {
 ::testing::AssertionResult Passes(Rank& rank, const Group& group, Exercise& exercise,
                                   uint64_t call) {
   rank.NoteCall(exercise.spec(), group.size());
+  const ThreadState before;
   const auto result = exercise.Finish(group);
+  if (!(before == ThreadState())) return before.Unchanged(Describe(exercise.spec()));
   return result ? RanksAgree(rank, group, exercise, call) : result;
 }
 

@@ -1,3 +1,4 @@
+load("//testing/harness:rules.bzl", "plait_api_test")
 load("//tools/rules:cc.bzl", "plait_cc_library")
 
 plait_cc_library(
@@ -15,4 +16,9 @@ plait_cc_library(
         "//testing/conformance:exercise",
         "//tools/cli",
     ],
+)
+
+plait_api_test(
+    name = "generator_test",
+    deps = [":generator"],
 )

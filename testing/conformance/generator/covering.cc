@@ -33,8 +33,8 @@ constexpr auto kSizeClasses = std::to_array<SizeClass>({
 
 class CoveringArray {
  public:
-  CoveringArray(const Space& space, bool has_peers, bool frugal)
-      : space_(space), has_peers_(has_peers), frugal_(frugal) {
+  CoveringArray(const Space& space, int most_ranks, bool frugal)
+      : space_(space), most_ranks_(most_ranks), frugal_(frugal) {
     for (int dimension = 0; dimension < kDimensions; ++dimension) {
       firsts_[dimension] = values_;
       values_ += space.ValuesOf(dimension);
@@ -84,25 +84,28 @@ class CoveringArray {
     return (firsts_[a] + point[a]) * values_ + firsts_[b] + point[b];
   }
 
-  // A group of one moves and reduces nothing, so it shows nothing about the other dimensions.
+  // A group of one moves and reduces nothing, and a group of two has no middle rank.
+  bool IsLargeEnough(const Point& point, bool for_root) const {
+    const int needed = for_root && point[kRoot] == kMiddleRank ? 3 : 2;
+    return space_.RanksAt(point) >= std::min(needed, most_ranks_);
+  }
+
   bool Counts(const Point& point, int a, int b) const {
-    return a == kGroup || b == kGroup || !has_peers_ || space_.RanksAt(point) > 1;
+    return a == kGroup || b == kGroup || IsLargeEnough(point, a == kRoot || b == kRoot);
   }
 
   int Score(const Point& point, int dimension) const {
-    if (dimension == kGroup && space_.RanksAt(point) == 1) return -kMostRanks;
+    if (dimension == kGroup && !IsLargeEnough(point, true)) return -2 * most_ranks_;
     int fresh = 0;
     for (int other = 0; other < kDimensions; ++other) {
       if (other == dimension || point[other] == kUnset) continue;
       fresh += covered_[Index(point, dimension, other)] ? 0 : 1;
     }
-    return fresh * kMostRanks - (frugal_ && dimension == kGroup ? space_.RanksAt(point) : 0);
+    return fresh * most_ranks_ - (frugal_ && dimension == kGroup ? space_.RanksAt(point) : 0);
   }
 
-  static constexpr int kMostRanks = 1 << 20;
-
   const Space& space_;
-  bool has_peers_;
+  int most_ranks_;
   bool frugal_;  // Of equally useful groups, it takes the smallest.
   std::array<size_t, kDimensions> firsts_{};
   size_t values_ = 0;
@@ -114,12 +117,12 @@ class CoveringArray {
 std::vector<Draw> DrawCombinations(const Campaign& campaign) {
   const Space space(campaign);
   Random random(campaign.seed, 0);
-  const bool has_peers = std::ranges::max(campaign.groups) > 1;
+  const int most_ranks = std::ranges::max(campaign.groups);
   std::vector<Draw> draws;
   for (const SizeClass& sizes : kSizeClasses) {
     for (int left = sizes.arrays.at(static_cast<int>(campaign.level)); left > 0; --left) {
       for (const Point& point :
-           CoveringArray(space, has_peers, sizes.end > 1 << 19).Build(random)) {
+           CoveringArray(space, most_ranks, sizes.end > 1 << 19).Build(random)) {
         const uint64_t bytes = DrawBytes(sizes.least, sizes.end, BytesOf(point[kType]), random);
         draws.push_back(space.At(point, bytes, random));
       }

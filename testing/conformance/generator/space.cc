@@ -51,7 +51,7 @@ void Align(Spec& spec, int alignment, Random& random) {
   constexpr std::array kGuards{Guard::kBefore, Guard::kAfter, Guard::kAlternating,
                                Guard::kAlternating, Guard::kAlternating};
   spec.guard = kGuards.at(alignment);
-  const int bytes = BytesOf(spec.type);
+  const int bytes = std::max(BytesOf(spec.type), 2);
   if (alignment == kElement) spec.skew = bytes * static_cast<int>(1 + random.Below(64 / bytes - 1));
   if (alignment == kOdd) spec.skew = 1 + 2 * static_cast<int>(random.Below(4));
 }

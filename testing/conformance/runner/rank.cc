@@ -135,6 +135,10 @@ int RankMain(const std::string& url, int number, int order_number) {
   // Shorter than the supervisor's, so that Plait's own account of a hang comes first.
   const std::chrono::milliseconds timeout(order.timeout_seconds * 750);
   std::string options = order.options;
+  for (const Case& test : Cases()) {
+    if (test.name != order.test || test.traits.before_loading == nullptr) continue;
+    test.traits.before_loading(number, static_cast<int>(order.seats.size()));
+  }
   if (!order.devices.empty()) {
     // For the life of the process, since a test may exit with operations on its streams.
     accelerator = new tools::Accelerator(tools::FindProvider(order.backend, order.provider),
