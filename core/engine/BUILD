@@ -53,7 +53,10 @@ plait_api_test(
         "allocation_test.cc",
         "exhaustion_test.cc",
     ],
-    data = ["//testing/devices:libplait_imaginary.so"],
+    data = [
+        "//testing/devices:libplait_imaginary.so",
+        "//testing/plugins:libplait_unisolated.so",
+    ],
     # Its faults are all on the calling thread, so TSan would add only time.
     tags = ["one-thread"],
     deps = ["//testing/harness:engines"],

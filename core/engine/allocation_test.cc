@@ -180,7 +180,7 @@ std::vector<Scenario> HostScenarios() {
 
 TEST(Allocations, EachMayFailOnShm) { FailEachAllocation("shm", HostScenarios()); }
 TEST(Allocations, EachMayFailInTheCoresCollectives) {
-  FailEachAllocation("example", HostScenarios());
+  FailEachAllocation("unisolated", HostScenarios());
 }
 TEST(Allocations, EachMayFailOnTwoLevels) { FailEachAllocation("shm+example", HostScenarios()); }
 

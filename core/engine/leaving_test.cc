@@ -97,6 +97,7 @@ const plait_plugin* HoardingEntry(const plait_host* host) {
   });
   static plait_plugin table = *hoarder.inner;
   table.name = "hoarding";
+  table.capabilities &= ~PLAIT_CAPABILITY_PEER_ISOLATION;  // One hoard serves one transport.
   table.post = [](plait_transport* self, const plait_task* const* tasks, uint64_t count) {
     for (const plait_task* task : std::span(tasks, count)) {
       if (task->kind != PLAIT_SEND || task->channel != 0) {
@@ -110,10 +111,9 @@ const plait_plugin* HoardingEntry(const plait_host* host) {
     }
   };
   table.close = [](plait_transport* self) {
-    for (const Hoarded& kept : Hoard()) {
-      const plait_task* const task = &kept;
-      hoarder.inner->post(self, &task, 1);
-    }
+    std::vector<const plait_task*> tasks;
+    for (const Hoarded& kept : Hoard()) tasks.push_back(&kept);
+    hoarder.inner->post(self, tasks.data(), tasks.size());
     while (!Hoard().empty()) hoarder.inner->progress(self);
     hoarder.inner->close(self);
   };

@@ -5,6 +5,7 @@ plait_cc_plugin(
     name = "example",
     srcs = ["example.c"],
     visibility = ["//visibility:public"],
+    deps = ["//plugins/kit"],
 )
 
 conformance_test(
@@ -12,7 +13,7 @@ conformance_test(
     # tools/release_check has four and seven ranks too.
     args = ["--ranks=1,2,3"],
     plugin = ":libplait_example.so",
-    rpc_tests = 10,
+    rpc_tests = 11,
 )
 
 exports_files(

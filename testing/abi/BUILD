@@ -10,5 +10,8 @@ plait_shell_test(
         "together.c",
         "//core/abi:c_api_test.c",
         "//plugins/example:example.c",
+        "//plugins/kit:include/plait/kit.h",
+        "//plugins/kit:matcher_headers",
+        "//plugins/kit:sources",
     ],
 )

@@ -5,7 +5,8 @@ source testing/abi/abi.sh
 root=$PWD
 here=$PWD/testing/abi
 frozen=$here/1.0
-example=$PWD/plugins/example/example.c
+kit=(-I"$PWD/plugins/kit/include" "$PWD/plugins/kit/kit.c")
+example=("$PWD/plugins/example/example.c" "${kit[@]}")
 clang=$(command -v clang-16 clang | head -n 1)
 [[ -n $clang ]] && command -v abidiff >/dev/null || skip_for_lack 'it needs clang and abidiff'
 
@@ -44,7 +45,7 @@ test_abidiff_finds_no_break() {
 
 # runs_with INCLUDES: a plugin and an application that were built with those headers.
 runs_with() {
-  build_plugin plugins/example/libplait_example.so gcc -std=c99 -I"$1" "$example"
+  build_plugin plugins/example/libplait_example.so gcc -std=c99 -I"$1" "${example[@]}"
   build_program application -I"$1" "$root/core/abi/c_api_test.c"
   run 0 ./application
   run 0 "$plait" conform plugins/example/libplait_example.so --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1'
@@ -60,15 +61,16 @@ test_ones_with_larger_and_newer_structs_pass() {
 
 test_another_major_version_is_refused() {
   copy_headers 's/ABI_MAJOR 1/ABI_MAJOR 2/'
-  build_plugin libplait_two.so gcc -Ichanged "$example"
+  build_plugin libplait_two.so gcc -Ichanged "${example[@]}"
   run 2 "$plait" info ./libplait_two.so
   says 'built for ABI 2.0' 'this Plait has ABI 1.'
 }
 
 test_three_compilers_plugins_share_one_core() {
-  build_plugin gcc.so gcc -std=c99 -pedantic-errors -I"$frozen" "$example"
-  build_plugin clang.so "$clang" -std=c99 -I"$frozen" "$example"
-  build_plugin old.so g++ -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0 -I"$frozen" -I"$root" "$here/old_strings.cc"
+  build_plugin gcc.so gcc -std=c99 -pedantic-errors -I"$frozen" "${example[@]}"
+  build_plugin clang.so "$clang" -std=c99 -I"$frozen" "${example[@]}"
+  run 0 gcc -std=c99 -fPIC -I"$frozen" -c "${kit[@]}" -o kit.o
+  build_plugin old.so g++ -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0 -I"$frozen" -I"$root" "${kit[0]}" "$here/old_strings.cc" kit.o
   build_program together -I"$frozen" "$here/together.c"
   run 0 "$plait" run -n 3 -- ./together ./gcc.so ./clang.so ./old.so
   says '0.1.0, for ABI 1.0, sums to 3' '0.1.0, for ABI 1.0, sums to 6' 'strings of 8 bytes, for ABI 1.0, sums to 9'

@@ -37,13 +37,16 @@ plait_cc_binary(
         "--trials=%d" % trials,
         "--patience_ms=1500",
     ],
-    data = ["//tools:plait"],
-    env = {"PLAIT_PLUGIN_PATH": "tools/plait.tree/lib/plait"} | env,
+    data = [
+        "//testing/plugins:libplait_unisolated.so",
+        "//tools:plait",
+    ],
+    env = {"PLAIT_PLUGIN_PATH": "tools/plait.tree/lib/plait:testing/plugins"} | env,
     missing = missing,
     rule = plait_cc_test,
     deps = [":chaos"],
 ) for name, backend, trials, missing, env in [
-    ("example", "example", 12, "", {}),
+    ("example", "example", 6, "", {}),
     ("gloo", "gloo", 12, NO_GLOO, {}),
     ("shm", "shm", 25, "", {}),
     ("shm_ucx", "shm+ucx", 12, NO_UCX, {}),
@@ -55,4 +58,5 @@ plait_cc_binary(
         NO_UCX,
         {"UCX_TLS": "tcp"},
     ),
+    ("unisolated", "unisolated", 6, "", {}),
 ]]

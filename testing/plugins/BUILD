@@ -10,10 +10,11 @@ plait_cc_library(
     local_defines = ["plait_plugin_entry=example_plugin_entry"],
     visibility = [
         "//core/engine:__pkg__",
+        "//plugins/kit:__pkg__",
         "//rpc:__pkg__",
         "//testing/devices:__pkg__",
     ],
-    deps = ["//core:plugin_header"],
+    deps = ["//plugins/kit"],
 )
 
 [plait_cc_plugin(
@@ -30,6 +31,47 @@ plait_cc_plugin(
     name = "faulty",
     srcs = ["faulty.cc"],
     deps = [":wrapper"],
+)
+
+plait_cc_plugin(
+    name = "unisolated",
+    srcs = ["unisolated.c"],
+    deps = [":wrapper"],
+)
+
+# Unlike `unbuffered`, it buffers sends and can cancel.
+conformance_test(
+    name = "unisolated_conformance_test",
+    args = [
+        "--ranks=3",
+        "--filter=DTH-*,RPC-5,CTX-3",
+    ],
+    plugin = ":libplait_unisolated.so",
+)
+
+plait_cc_plugin(
+    name = "tcp",
+    srcs = ["tcp.c"],
+    deps = ["//plugins/kit"],
+)
+
+plait_cc_library(
+    name = "tcp_entry",
+    srcs = ["tcp.c"],
+    local_defines = ["plait_plugin_entry=tcp_plugin_entry"],
+    deps = ["//plugins/kit"],
+)
+
+exports_files(["tcp.c"])
+
+# What TCP can get wrong, and Unix sockets cannot.
+conformance_test(
+    name = "tcp_conformance_test",
+    args = [
+        "--ranks=2,3",
+        "--filter=DTH-4,GRP-7,P2P-1,REQ-9",
+    ],
+    plugin = ":libplait_tcp.so",
 )
 
 conformance_test(

@@ -30,6 +30,17 @@ test_cmake_builds_a_new_plugin() {
   says 'card 0.1.0 conforms'
 }
 
+test_cmake_and_pkg_config_find_the_kit() {
+  unpack plait.d
+  run 0 "$prefix/bin/plait" new mine mine
+  run 0 cmake -S mine -B build
+  run 0 cmake --build build -j 2
+  run 0 "$prefix/bin/plait" info build/libplait_mine.so
+  says peer_isolation
+  PKG_CONFIG_PATH=$prefix/lib/pkgconfig run 0 pkg-config --variable=kit plait-plugin
+  [[ $output -ef $prefix/share/plait/kit/kit.c ]] || fail "the kit is not $output"
+}
+
 test_new_refuses_bad_input_and_overwrites_nothing() {
   for name in Mine 'a b' ../up auto ''; do
     run 2 "$plait" new "$name" project

@@ -27,7 +27,8 @@ using Blanks = std::map<std::string, std::string>;
 
 constexpr std::array kTemplates{"p2p", "ccl"};
 constexpr std::array kAbouts{
-    "`plugin.c` sends and receives over Unix sockets. Put your transport in their place.",
+    "`plugin.c` gives Unix sockets to Plait's kit, `plait/kit.h`. Put your\n"
+    "transport in their place.",
     "`plugin.c` and `provider.c` adapt the library of `ccl.h`, which is **simulated**. Put your\n"
     "own in its place."};
 constexpr size_t kLongestName = 64;
@@ -84,11 +85,15 @@ Blanks BlanksFor(const std::string& name, size_t kind, const fs::path& prefix, c
     if (!path.ends_with(".c") && !path.ends_with(".cc")) continue;
     sources.append(sources.empty() ? "" : " ").append(path);
   }
+  const bool uses_kit = std::string_view(kTemplates[kind]) == "p2p";
   return {{"@NAME@", name},
           {"\"example\"", '"' + name + '"'},
           {"@ABOUT@", kAbouts[kind]},
           {"@SOURCES@", sources},
           {"@LANGUAGES@", sources.find(".cc") != std::string::npos ? "C CXX" : "C"},
+          {"@MAKE_KIT@", uses_kit ? " objects/plait_kit.o" : ""},
+          {"@CMAKE_LIBRARY@", uses_kit ? "Plait::kit" : "Plait::plugin"},
+          {"@BAZEL_KIT@", uses_kit ? "\"@plait//plugins/kit\"" : ""},
           {"@MAKE_PREFIX@", Filled(prefix, {{"$", "$$"}, {"#", "\\#"}})},
           {"@CMAKE_PREFIX@", Filled(prefix, {{"$", "\\$"}, {"\"", "\\\""}, {";", "\\;"}})},
           {"@BAZEL_CHECKOUT@", Filled(checkout, {{"\"", "\\\""}})}};

@@ -1,6 +1,7 @@
 # For find_package(Plait). Its targets:
 #   Plait::plait      the C and C++ API
 #   Plait::plugin     the headers alone, for a plugin
+#   Plait::kit        those and the plugin kit, whose C source it adds to the plugin
 #   Plait::ddp        the gradient reducer; with your libtorch, also its adapter
 #   Plait::rpc        RPC and distributed autograd; likewise
 #   Plait::command    the `plait` program
@@ -12,6 +13,12 @@ get_filename_component(_plait_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLU
 add_library(Plait::plugin INTERFACE IMPORTED)
 set_target_properties(Plait::plugin PROPERTIES
   INTERFACE_INCLUDE_DIRECTORIES "${_plait_prefix}/include")
+
+add_library(Plait::kit INTERFACE IMPORTED)
+set_target_properties(Plait::kit PROPERTIES
+  INTERFACE_SOURCES "${_plait_prefix}/share/plait/kit/kit.c"
+  INTERFACE_COMPILE_FEATURES c_std_99
+  INTERFACE_LINK_LIBRARIES Plait::plugin)
 
 add_library(Plait::plait SHARED IMPORTED)
 set_target_properties(Plait::plait PROPERTIES
