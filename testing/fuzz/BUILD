@@ -7,6 +7,7 @@ plait_cc_library(
     deps = [
         "//core/health",
         "//core/registry",
+        "//plugins/kit:test_ranks",
         "//rpc:wire",
         "//tools/trace",
     ],

@@ -13,6 +13,8 @@
 #include "core/rendezvous/launcher.h"
 #include "core/store/table.h"
 #include "core/store/tcp_protocol.h"
+#include "plugins/kit/frame.h"
+#include "plugins/kit/test_ranks.h"
 #include "rpc/wire.h"
 #include "tools/trace/trace.h"
 
@@ -67,6 +69,36 @@ Seeds RpcSeeds() {
                           .tracked = {1},
                           .refs = {{3, 9}}};
   return {wire::Encode(wire::Envelope{1, false, {1 << 20}, wire::Encode(frame).head})};
+}
+
+// The frames come to a rank that has transfers of every kind pending, and posts more afterwards.
+void ParseKitFrames(std::string_view input) {
+  kit::RanksInMemory ranks(2);
+  const kit::Task& idle = ranks.Receive(0, 1, UINT32_MAX, 0);
+  for (const std::string_view half :
+       {input.substr(0, input.size() / 2), input.substr(input.size() / 2)}) {
+    for (const size_t bytes : {8, 1500}) {
+      ranks.Send(0, 1, 0, std::string(bytes, 'x'));
+      ranks.Receive(0, bytes == 8 ? 1 : PLAIT_ANY_SOURCE, 0, bytes);
+    }
+    ranks.Settle();
+    ranks.end(0, 1).unread += half;
+    ranks.Settle();
+  }
+  if (idle.status == PLAIT_ERROR_SYSTEM) Fail(idle.status, idle.reason);
+}
+
+Seeds KitSeeds() {
+  std::string frames;
+  for (const FrameHeader& header : {FrameHeader{.kind = FRAME_OFFER, .bytes = 32},
+                                    {.kind = FRAME_ACCEPT, .bytes = 100},
+                                    {.kind = FRAME_EAGER, .tag = 1, .bytes = 32},
+                                    {.kind = FRAME_CREDIT, .credit = 8},
+                                    {.kind = FRAME_DATA, .bytes = 8}}) {
+    frames.append(reinterpret_cast<const char*>(&header), sizeof(header));
+    if (header.kind == FRAME_EAGER || header.kind == FRAME_DATA) frames.append(header.bytes, 'x');
+  }
+  return {frames};
 }
 
 void ParseStoreFrames(std::string_view input) {
@@ -144,6 +176,7 @@ constexpr auto kParsers = std::to_array<Parser>({
      [] { return Seeds{"tcp://[::1]:29500/", "FILE://store"}; }},
     {"slurm_hosts", ParseSlurmHosts, [] { return Seeds{"gpu[07-09,12]-ib,login"}; }},
     {"rpc", ParseRpc, RpcSeeds},
+    {"kit", ParseKitFrames, KitSeeds},
     {"trace", ParseTrace,
      [] {
        return Seeds{
