@@ -81,9 +81,8 @@ Drawn SizeWithin(const Call& call, Random& random) {
 Drawn SizeRemainder(const Call& call, Random& random) {
   const uint64_t divisor = random.Pick({2, 4, 8, 16});
   const uint64_t remainder = call.count % divisor;
-  const Condition leaves{
-      "the count modulo " + to_string(divisor) + " is " + to_string(remainder),
-      [=](const Call& c) { return c.count != 0 && c.count % divisor == remainder; }};
+  Condition leaves{"the count modulo " + to_string(divisor) + " is " + to_string(remainder),
+                   [=](const Call& c) { return c.count != 0 && c.count % divisor == remainder; }};
   if (random.OneIn(2)) return leaves;
   return random.Pick<Condition>(
       {{"the group's size does not divide the count",
