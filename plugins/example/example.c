@@ -82,7 +82,7 @@ const plait_plugin* plait_plugin_entry(const plait_host* table) {
       .name = "example",
       .version = "0.1.0",
       .wire_version = PLAIT_KIT_WIRE_VERSION,
-      .capabilities = PLAIT_KIT_CAPABILITIES,
+      .capabilities = PLAIT_KIT_CAPABILITIES | PLAIT_CAPABILITY_CLOSE_ON_EXEC,
       .open = plugin_open,
       .close = plait_kit_close,
       .post = plait_kit_post,

@@ -13,7 +13,11 @@ namespace {
 int64_t heap_bytes = 0;
 int64_t allocations_left = -1;  // Negative for no limit.
 
-bool MayAllocate() { return allocations_left < 0 || (allocations_left > 0 && allocations_left--); }
+bool MayAllocate() {
+  if (allocations_left == 0) return false;
+  if (allocations_left > 0) --allocations_left;
+  return true;
+}
 
 void* Counted(void* memory) {
   heap_bytes += static_cast<int64_t>(malloc_usable_size(memory));

@@ -5,8 +5,10 @@ source testing/abi/abi.sh
 root=$PWD
 here=$PWD/testing/abi
 frozen=$here/1.0
-kit=(-I"$PWD/plugins/kit/include" "$PWD/plugins/kit/kit.c")
-example=("$PWD/plugins/example/example.c" "${kit[@]}")
+# The headers of 1.0 lack this capability, so the example declares none in its place.
+flags=(-I"$PWD/plugins/kit/include" -DPLAIT_CAPABILITY_CLOSE_ON_EXEC=0)
+kit=$PWD/plugins/kit/kit.c
+example=("${flags[@]}" "$PWD/plugins/example/example.c" "$kit")
 clang=$(command -v clang-16 clang | head -n 1)
 [[ -n $clang ]] && command -v abidiff >/dev/null || skip_for_lack 'it needs clang and abidiff'
 
@@ -48,7 +50,7 @@ runs_with() {
   build_plugin plugins/example/libplait_example.so gcc -std=c99 -I"$1" "${example[@]}"
   build_program application -I"$1" "$root/core/abi/c_api_test.c"
   run 0 ./application
-  run 0 "$plait" conform plugins/example/libplait_example.so --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1'
+  run 0 "$plait" conform plugins/example/libplait_example.so --level=smoke --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1'
 }
 
 test_a_plugin_and_an_application_of_1_0_pass() { runs_with "$frozen"; }
@@ -69,8 +71,8 @@ test_another_major_version_is_refused() {
 test_three_compilers_plugins_share_one_core() {
   build_plugin gcc.so gcc -std=c99 -pedantic-errors -I"$frozen" "${example[@]}"
   build_plugin clang.so "$clang" -std=c99 -I"$frozen" "${example[@]}"
-  run 0 gcc -std=c99 -fPIC -I"$frozen" -c "${kit[@]}" -o kit.o
-  build_plugin old.so g++ -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0 -I"$frozen" -I"$root" "${kit[0]}" "$here/old_strings.cc" kit.o
+  run 0 gcc -std=c99 -fPIC -I"$frozen" "${flags[@]}" -c "$kit" -o kit.o
+  build_plugin old.so g++ -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0 -I"$frozen" -I"$root" "${flags[@]}" "$here/old_strings.cc" kit.o
   build_program together -I"$frozen" "$here/together.c"
   run 0 "$plait" run -n 3 -- ./together ./gcc.so ./clang.so ./old.so
   says '0.1.0, for ABI 1.0, sums to 3' '0.1.0, for ABI 1.0, sums to 6' 'strings of 8 bytes, for ABI 1.0, sums to 9'

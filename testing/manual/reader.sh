@@ -17,12 +17,12 @@ script_of() {
 }
 
 # follow PAGE: runs that here, and leaves all that it printed in $output. The suite has tests of
-# its own, so a run of it that names no tests gets those in $some_tests.
+# its own, so a run of it that names no tests gets those in $some_tests, at $some_level if that is set.
 follow() {
   mkdir -p bin
   cat >bin/plait <<END
 #!/usr/bin/env bash
-[[ \$1 != conform || \$* == *--filter* ]] || set -- "\$@" --ranks=3 --filter='${some_tests:-World}'
+[[ \$1 != conform || \$* == *--filter* ]] || set -- "\$@" --ranks=3 ${some_level:+--level=$some_level} --filter='${some_tests:-World}'
 exec "$plait" "\$@"
 END
   chmod +x bin/plait

@@ -69,7 +69,7 @@ conformance_test(
     name = "tcp_conformance_test",
     args = [
         "--ranks=2,3",
-        "--filter=DTH-4,GRP-7,P2P-1,REQ-9",
+        "--filter=DTH-4,GRP-7,EveryPairAndLength,REQ-9",
     ],
     plugin = ":libplait_tcp.so",
 )

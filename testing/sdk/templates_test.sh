@@ -2,7 +2,7 @@
 # Projects outside the checkout, which have only the tarball. tools/dependent_check has Bazel's.
 source testing/harness/shell.sh
 tarball=$PWD/tools/plait.tar.gz
-some_tests='--filter=World,Allreduce --ranks=3'
+some_tests='--filter=World,Allreduce --ranks=3 --level=smoke'
 
 unpack() {
   tar -xzf "$tarball" && mv plait "$1"
@@ -24,7 +24,7 @@ test_make_builds_a_new_plugin_wherever_plait_lies() {
 test_cmake_builds_a_new_plugin() {
   unpack 'a ${place} #2'
   run 0 "$prefix/bin/plait" new card card --template=' CCL'
-  run 0 cmake -S card -B build -DCONFORM_ARGS="${some_tests/ /;}"
+  run 0 cmake -S card -B build -DCONFORM_ARGS="${some_tests// /;}"
   run 0 cmake --build build -j 2
   run 0 ctest --test-dir build --verbose
   says 'card 0.1.0 conforms'

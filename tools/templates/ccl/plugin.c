@@ -153,8 +153,10 @@ const plait_plugin* plait_plugin_entry(const plait_host* table) {
       .version = "0.1.0",
       .wire_version = 1,
       .needs = PLAIT_NEEDS_CONFIRMATION, /* See cclCommAbort. */
-      .capabilities =
-          PLAIT_CAPABILITY_ON_DEVICE | PLAIT_CAPABILITY_NAN_WINS | PLAIT_CAPABILITY_REPRODUCIBLE,
+      /* Keep those that hold for your library. */
+      .capabilities = PLAIT_CAPABILITY_ON_DEVICE | PLAIT_CAPABILITY_NAN_WINS |
+                      PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS |
+                      PLAIT_CAPABILITY_CLOSE_ON_EXEC,
       .open = plugin_open,
       .close = plugin_close,
       .post = plugin_post,
