@@ -80,7 +80,7 @@ test_the_benchmark_checks_every_operation() {
 
 test_gpu_check_on_one_gpu() {
   FILTER=COL-3 SIZES=4096 run 0 with_gpus 1 "$tree/libexec/plait/gpu_check" "$tree" .
-  says 'one-host/2:ok' 'shm 0.1.0 conforms' 'on 1 cuda device (simulated GPU)' 'allgather         4096'
+  says 'one-host/2:ok' 'shm 0.1.0: PARTIAL RUN' 'on 1 cuda device (simulated GPU)' 'allgather         4096'
   [[ -s shared.json ]] || fail 'it wrote no report'
   (($(du -sLm "$tree" | cut -f1) < 40)) || fail 'the installed tree is not under 40 MB'
 }

@@ -34,11 +34,15 @@ plait_cc_library(
 plait_cc_library(
     name = "suite",
     srcs = [
+        "assertions.cc",
         "runner/call_log.h",
+        "runner/inventory.h",
         "runner/protocol.h",
+        "runner/secrets.h",
         "suite.cc",
     ],
     hdrs = [
+        "assertions.h",
         "cases/support.h",
         "suite.h",
     ],
@@ -46,7 +50,6 @@ plait_cc_library(
     deps = [
         ":exercise",
         "//testing/conformance/generator",
-        "//testing/harness:errors",
         "//tools/process",
     ],
 )
@@ -92,7 +95,11 @@ plait_installed_binary(
         "group_shrink",
         "group_subgroup",
         "request_wait",
-    ]],
+    ]] + [
+        # For runner/inventory.cc.
+        "-Wl,--export-dynamic-symbol=getenv",
+        "-Wl,--export-dynamic-symbol=secure_getenv",
+    ],
     visibility = ["//:project"],
     deps = [
         ":cases",

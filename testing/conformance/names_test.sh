@@ -17,7 +17,7 @@ test_each_name_conforms() {
       continue
     fi
     run 0 "$plait" conform "$name" --filter=DIS-5,P2P-8 --ranks=2
-    says conforms
+    says 'nothing failed'
   done
 }
 

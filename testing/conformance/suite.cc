@@ -6,6 +6,7 @@
 
 #include "testing/conformance/generator/spec_text.h"
 #include "testing/conformance/runner/call_log.h"
+#include "testing/conformance/runner/inventory.h"
 #include "testing/conformance/runner/protocol.h"
 
 namespace plait::conformance {
@@ -16,6 +17,12 @@ Rank::Rank(Store store, GroupConfig config, const Order& order)
 }
 
 const std::string& Rank::first_host() const { return order_.first_host; }
+const std::string& Rank::plugin_path() const { return order_.plugin_paths.at(number()); }
+
+std::optional<int> Rank::device() const {
+  return order_.devices.empty() ? std::nullopt : std::optional(order_.devices[number()]);
+}
+
 const Campaign& Rank::campaign() const { return order_.campaign; }
 int Rank::group() const { return order_.group; }
 Spec Rank::only_case() const { return ParseSpec(order_.only_case); }
@@ -26,6 +33,7 @@ std::chrono::duration<double> Rank::soak_time() const {
 
 void Rank::NoteProgress() { LogProgress(); }
 void Rank::NoteCall(const Spec& spec, int ranks) { LogDrawnCall(FormatSpec(spec), ranks); }
+void Rank::NotePluginCall(const char* function) { LogPluginCall(function); }
 
 const Group& Rank::world() {
   if (world_) return *world_;
@@ -43,9 +51,15 @@ std::chrono::milliseconds Rank::ShortTimeout() {
 void Rank::Say(const std::string& word, const std::string& value) { store_.Set(word, value); }
 
 std::string Rank::Hear(const std::string& word) {
-  store_.Wait(word, config_.timeout);
+  const plait_status status = plait_store_wait(store_.get(), word.c_str(), config_.timeout.count());
+  if (status == PLAIT_ERROR_TIMEOUT) {
+    throw Error(status, "another rank never reached the next step of the test (" + word + ")");
+  }
+  Check(status);
   return store_.Get(word).value_or("");
 }
+
+bool Rank::HasHeard(const std::string& word) { return store_.Get(word).has_value(); }
 
 std::string Rank::Take(const std::string& word) {
   std::string value = Hear(word);
@@ -58,7 +72,10 @@ void Rank::Meet(const std::string& name) {
   Hear("met " + name);
 }
 
+void Rank::Skip(const std::string& reason) { Say(RankKey(kSkipKey, number()), reason); }
+
 void Rank::ReportFinished() {
+  Say(RankKey(kInventoryKey, number()), Encode(TakeInventory()));
   if (!::testing::Test::HasFailure()) Say(RankKey(kVerdictKey, number()), kFinished);
 }
 

@@ -2,7 +2,7 @@
 //
 //   CONFORMANCE_TEST(COL_1, Barrier, .fewest_ranks = 2) { rank.world().Barrier(); }
 //
-// COL_1 is a requirement in docs/conformance.md.
+// COL_1 is a requirement in docs/conformance.md. assertions.h says how a test fails.
 #pragma once
 
 #include <chrono>
@@ -12,9 +12,8 @@
 #include <string>
 #include <vector>
 
-#include <gtest/gtest.h>
-
 #include "plait/plait.hpp"
+#include "testing/conformance/assertions.h"
 #include "testing/conformance/generator/campaign.h"
 
 namespace plait::conformance {
@@ -38,6 +37,11 @@ class Rank {
   // Where the ranks can reach rank 0, as a URL has it.
   const std::string& first_host() const;
 
+  // The file of the plugin under test, on this host. Of shm+NAME it is NAME's.
+  const std::string& plugin_path() const;
+  // Nothing for host memory.
+  std::optional<int> device() const;
+
   const Campaign& campaign() const;
   // Which of the campaign's groups this is.
   int group() const;
@@ -49,6 +53,9 @@ class Rank {
   // So does this. If the rank then fails, crashes or hangs, the coordinator shrinks this call.
   void NoteCall(const Spec& spec, int ranks);
 
+  // Names the plugin's function that this thread is in, or with "" none, for a crash or a hang.
+  static void NotePluginCall(const char* function);
+
   // Created on first use.
   const Group& world();
   // A timeout that is soon over, yet ample for creating a group on this backend and machine.
@@ -59,6 +66,7 @@ class Rank {
   // These go through a store, and so do not depend on the backend under test.
   void Say(const std::string& word, const std::string& value = "");
   std::string Hear(const std::string& word);
+  bool HasHeard(const std::string& word);
   // Hears a word that no other rank needs, and forgets it.
   std::string Take(const std::string& word);
   // Waits for every rank. Each meeting needs its own name.
@@ -71,6 +79,9 @@ class Rank {
   void Stop();
   void Resume(int rank);
 
+  // For what the coordinator cannot know, such as which optional functions the plugin has. Every
+  // rank calls it, and returns.
+  void Skip(const std::string& reason);
   // Tells the supervisor that the body ran to its end.
   void ReportFinished();
 
@@ -98,6 +109,8 @@ struct Traits {
   bool reorders_groups = false;
   // Runs in each rank before anything loads the backend, as a run on devices does before the body.
   void (*before_loading)(int rank, int size) = nullptr;
+  // It loads the plugin itself, so the core must not: there is no world, and no accelerator.
+  bool drives_plugin = false;
 };
 
 struct Case {

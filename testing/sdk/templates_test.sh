@@ -13,7 +13,7 @@ test_make_builds_a_new_plugin_wherever_plait_lies() {
   unpack "it's \$(here) \"#1\" @NAME@"
   run 0 "$prefix/bin/plait" new net_1 'my project'
   run 0 make -C 'my project' conform ARGS="$some_tests"
-  says 'net_1 0.1.0 conforms'
+  says 'net_1 0.1.0: PARTIAL RUN'
   run 0 nm -D --defined-only --just-symbols 'my project/libplait_net_1.so'
   [[ $output == plait_plugin_entry ]] || fail "it exports $output"
 
@@ -27,7 +27,7 @@ test_cmake_builds_a_new_plugin() {
   run 0 cmake -S card -B build -DCONFORM_ARGS="${some_tests// /;}"
   run 0 cmake --build build -j 2
   run 0 ctest --test-dir build --verbose
-  says 'card 0.1.0 conforms'
+  says 'card 0.1.0: PARTIAL RUN'
 }
 
 test_cmake_and_pkg_config_find_the_kit() {

@@ -101,11 +101,13 @@ void WithGuardPages(Rank& rank, bool read_only) {
   for (const plait_kind kind : kCollectives) {
     for (const Guard guard : {Guard::kBefore, Guard::kAfter}) {
       for (const uint64_t count : kSmallAndLarge) {
-        ASSERT_TRUE(Works(rank.world(), {.kind = kind,
-                                         .count = count,
-                                         .type = PLAIT_INT16,
-                                         .guard = guard,
-                                         .read_only = read_only}));
+        const Spec spec{.kind = kind,
+                        .count = count,
+                        .type = PLAIT_INT16,
+                        .guard = guard,
+                        .read_only = read_only};
+        rank.NoteCall(spec, rank.size());
+        ASSERT_TRUE(Works(rank.world(), spec));
       }
     }
   }

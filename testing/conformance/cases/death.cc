@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "testing/conformance/cases/support.h"
+#include "tools/process/child.h"
 
 namespace plait::conformance {
 namespace {
@@ -108,7 +109,8 @@ CONFORMANCE_TEST(DTH_4, SenderMayLeaveAtOnce, .fewest_ranks = 2, .most_ranks = 2
   world.Run(message.op());
   EXPECT_TRUE(message.Verify());
   if (rank.number() == 0) return;
-  EXPECT_TRUE(FailsWith([&] { world.Run(message.op()); }, PLAIT_ERROR_PEER_LOST, {"rank 0 left"}));
+  EXPECT_TRUE(FailsWith([&] { world.Run(message.op()); }, PLAIT_ERROR_PEER_LOST, {"rank 0 left"}))
+      << "in a receive from a rank that has left";
 }
 
 // The pause is the thing tested: it outlasts the core's grace for a rank that has left.
@@ -191,9 +193,13 @@ CONFORMANCE_TEST(DTH_5, ForkedChildNeitherHarmsNorHides, .fewest_ranks = 2) {
     _exit(status);
   }
   int status = 0;
-  ASSERT_EQ(waitpid(tidy_child, &status, 0), tidy_child);
-  EXPECT_EQ(status, W_EXITCODE(PLAIT_ERROR_INVALID, 0));
-  EXPECT_EQ(memory[0], 42);
+  ASSERT_EQ(waitpid(tidy_child, &status, 0), tidy_child)
+      << "the forked child could not be waited for; the backend may have reaped it";
+  ASSERT_TRUE(WIFEXITED(status)) << "a forked child that tidied up "
+                                 << tools::DescribeStatus(status);
+  EXPECT_EQ(WEXITSTATUS(status), PLAIT_ERROR_INVALID) << "a call in a forked child was not refused";
+  EXPECT_EQ(memory[0], 42)
+      << "a forked child freed its copy of plait_alloc memory, and the parent's changed";
 
   // This one outlives its parent, until the survivors have seen the death.
   if (rank.number() == 0 && fork() == 0) pause();
@@ -265,7 +271,8 @@ CONFORMANCE_TEST(DTH_7, AnySourceHearsOfADeathOnce,
   const Message in = Message::From(1, 2, kMiB);
   EXPECT_TRUE(NamesTheDead([&] { world.Run(in.op(7).Peer(PLAIT_ANY_SOURCE)); }, 0));
   rank.Say("told");
-  EXPECT_EQ(world.Run(in.op(5).Peer(PLAIT_ANY_SOURCE)).source, 2);
+  EXPECT_EQ(world.Run(in.op(5).Peer(PLAIT_ANY_SOURCE)).source, 2)
+      << "a receive from any source reports the wrong source";
   EXPECT_TRUE(in.Verify());
 }
 

@@ -100,8 +100,9 @@ CONFORMANCE_TEST(DEV_1, ProviderCopiesInStreamOrder, .most_ranks = 1, .where = k
   Check(accelerator->provider().stream_wait(second.get(), event.get()));
   accelerator->Copy(target.buffer().data(), middle.buffer().data(), 100003, second.get());
   accelerator->Finish(second.get());
-  EXPECT_TRUE(accelerator->Passed(event));
-  EXPECT_TRUE(target.Verify());
+  EXPECT_TRUE(accelerator->Passed(event))
+      << "an event is still pending after a stream that waited for it has finished";
+  EXPECT_TRUE(target.Verify()) << "after a copy on a stream that waited for another's event";
 }
 
 void FollowsEarlierWork(Rank& rank, void* stream) {
@@ -194,7 +195,8 @@ CONFORMANCE_TEST(DEV_6, OtherMemoryIsAnError, .fewest_ranks = 2, .where = kDevic
   const Exercise exercise(world, {});
   Op lost = exercise.op();
   lost.device = 1 << 20;
-  EXPECT_TRUE(FailsWith([&] { world.Run(lost); }, PLAIT_ERROR_INVALID, {"device 1048576"}));
+  EXPECT_TRUE(FailsWith([&] { world.Run(lost); }, PLAIT_ERROR_INVALID, {"device 1048576"}))
+      << "on a device that does not exist";
   ASSERT_TRUE(IsUsable(world));
 
   std::vector<float> data(exercise.op().count);

@@ -32,7 +32,7 @@ void Compare(Rank& rank, const Spec& usual, const Spec& odd, Words words) {
   const Exercise exercise(group, rank.number() == rank.size() - 1 ? odd : usual);
   words.emplace_back("#2");
   EXPECT_TRUE(Disagrees(rank, group, exercise, words))
-      << Describe(usual) << " against " << Describe(odd);
+      << "in " << Describe(usual) << " against " << Describe(odd);
   EXPECT_TRUE(FailsWith([&] { group.Barrier(); }, PLAIT_ERROR_MISMATCH)) << "in a later call";
 }
 
@@ -73,7 +73,8 @@ CONFORMANCE_TEST(DIS_6, DifferentVariableCounts, .fewest_ranks = 2) {
        {PLAIT_ALLGATHERV, PLAIT_GATHERV, PLAIT_SCATTERV, PLAIT_REDUCE_SCATTERV, PLAIT_ALLTOALLV}) {
     const Group group = rank.world().Subgroup(Range(0, rank.size()));
     const Exercise exercise(group, {kind, rank.number() == rank.size() - 1 ? 4000U : 200U});
-    EXPECT_TRUE(Disagrees(rank, group, exercise, {"counts of", "#1", " elements"}));
+    EXPECT_TRUE(Disagrees(rank, group, exercise, {"counts of", "#1", " elements"}))
+        << "in " << plait_name_format(PLAIT_KINDS, kind) << " with counts that differ by rank";
   }
 }
 

@@ -10,20 +10,21 @@ void TrySubgroup(Rank& rank, const std::vector<int32_t>& members) {
   const auto position = std::ranges::find(members, rank.number()) - members.begin();
   if (position < std::ssize(members)) {
     const Group group = world.Subgroup(members);
-    EXPECT_EQ(group.rank(), position);
-    EXPECT_EQ(group.size(), std::ssize(members));
-    EXPECT_TRUE(IsUsable(group));
+    EXPECT_EQ(group.rank(), position) << "the subgroup gives this process the wrong rank";
+    EXPECT_EQ(group.size(), std::ssize(members)) << "the subgroup has the wrong size";
+    EXPECT_TRUE(IsUsable(group)) << "in a subgroup";
     const Values in_order(std::vector(members.size(), rank.number()));
     group.Run(Placed(Allgather(in_order.data() + position, in_order.data(), 1)));
-    EXPECT_EQ(in_order.Read(), members);
+    EXPECT_EQ(in_order.Read(), members)
+        << "an allgather in the subgroup has its members in the wrong order";
   }
   EXPECT_TRUE(IsUsable(world)) << "after a subgroup was destroyed";
 }
 
 CONFORMANCE_TEST(GRP_1, World) {
   const Group world = Group::Create(rank.config());
-  EXPECT_EQ(world.rank(), rank.number());
-  EXPECT_EQ(world.size(), rank.size());
+  EXPECT_EQ(world.rank(), rank.number()) << "the world gives this process the wrong rank";
+  EXPECT_EQ(world.size(), rank.size()) << "the world has the wrong size";
   EXPECT_TRUE(IsUsable(world));
 }
 
@@ -51,14 +52,17 @@ CONFORMANCE_TEST(GRP_4, SplitByColorAndKey) {
   const Group& world = rank.world();
   const int self = rank.number();
   const Group by_parity = world.Split(self % 2, -self);
-  EXPECT_EQ(by_parity.size(), (rank.size() + 1 - self % 2) / 2);
-  EXPECT_EQ(by_parity.rank(), by_parity.size() - 1 - self / 2);
+  EXPECT_EQ(by_parity.size(), (rank.size() + 1 - self % 2) / 2)
+      << "the group of this rank's color has the wrong size";
+  EXPECT_EQ(by_parity.rank(), by_parity.size() - 1 - self / 2)
+      << "a split did not order its ranks by key";
   EXPECT_TRUE(IsUsable(by_parity));
 
   const Group rest = world.Split(self == 0 ? PLAIT_NO_COLOR : INT32_MAX, 0);
-  ASSERT_EQ(static_cast<bool>(rest), self != 0);
+  ASSERT_EQ(static_cast<bool>(rest), self != 0)
+      << "a split must give a group to every rank with a color, and to no other";
   if (!rest) return;
-  EXPECT_EQ(rest.rank(), self - 1) << "equal keys keep the parent's order";
+  EXPECT_EQ(rest.rank(), self - 1) << "a split with equal keys did not keep the parent's order";
   EXPECT_TRUE(IsUsable(rest.Split(rest.rank() / 2, 0)));
 }
 
@@ -67,11 +71,14 @@ CONFORMANCE_TEST(GRP_5, RanksTranslate) {
   const Group reversed = world.Split(0, -rank.number());
   const Group alone = reversed.Subgroup({reversed.rank()});
   for (int other = 0; other < rank.size(); ++other) {
-    EXPECT_EQ(world.Translate(other, reversed), rank.size() - 1 - other);
+    EXPECT_EQ(world.Translate(other, reversed), rank.size() - 1 - other)
+        << "rank " << other << " translates wrongly into a reversed group";
     EXPECT_EQ(world.Translate(other, alone),
-              other == rank.number() ? std::optional(0) : std::nullopt);
+              other == rank.number() ? std::optional(0) : std::nullopt)
+        << "rank " << other << " translates wrongly into a group of one";
   }
-  EXPECT_EQ(alone.Translate(0, world), rank.number());
+  EXPECT_EQ(alone.Translate(0, world), rank.number())
+      << "the member of a group of one translates wrongly into the world";
 }
 
 void UseTwoGroups(Rank& rank, int own) {
@@ -114,7 +121,8 @@ CONFORMANCE_TEST(GRP_7, DestroyEndsWhatIsPending, .fewest_ranks = 2) {
     std::vector<Request> requests = group->PostBatch(std::array{in.op(), exercise.op()});
     group.reset();
     for (Request& request : requests) {
-      EXPECT_TRUE(FailsWith([&] { request.Test(); }, PLAIT_ERROR_ABORTED, {"destroyed"}));
+      EXPECT_TRUE(FailsWith([&] { request.Test(); }, PLAIT_ERROR_ABORTED, {"destroyed"}))
+          << "when its group was destroyed";
     }
   }
   rank.Meet("destroyed");

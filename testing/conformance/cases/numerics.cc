@@ -8,14 +8,21 @@ namespace {
 
 constexpr std::array kFloats{PLAIT_FLOAT16, PLAIT_BFLOAT16, PLAIT_FLOAT32, PLAIT_FLOAT64};
 
+// That an allreduce of one element, which is `value` on this rank, gives `expected`.
 template <typename T>
-T Reduced(const Group& group, T value, plait_reduction reduction, plait_type type = TypeOf<T>()) {
+::testing::AssertionResult ReducesTo(const Group& group, T value, plait_reduction reduction,
+                                     std::type_identity_t<T> expected,
+                                     plait_type type = TypeOf<T>()) {
   const Values<T> input({value});
   const Values<T> output({T{}});
   group.Run(Placed(Op(PLAIT_ALLREDUCE))
                 .Buffers(input.data(), output.data(), 1, type)
                 .Reduction(reduction));
-  return output.Read()[0];
+  const T result = output.Read()[0];
+  if (result == expected) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure()
+         << "after " << Describe({PLAIT_ALLREDUCE, 1, type, reduction}) << ", the result is "
+         << +result << " but should be " << +expected;
 }
 
 std::string RunForBytes(const Group& group, const Spec& spec) {
@@ -71,27 +78,37 @@ CONFORMANCE_TEST(NUM_3, BoolIsLogical) {
   // Any nonzero byte is true, and these share no bit.
   const uint8_t truth = 2 << (rank.number() % 7);
   const uint8_t only_first = rank.number() == 0 ? truth : 0;
+  const auto gives = [&](uint8_t value, plait_reduction reduction, bool expected) {
+    return ReducesTo(rank.world(), value, reduction, expected ? 1 : 0, PLAIT_BOOL);
+  };
+  constexpr const char* kAllTrue = "where every rank gives a nonzero byte other than 1";
+  constexpr const char* kOneTrue = "where only rank 0 gives a nonzero byte";
   for (const plait_reduction any : {PLAIT_SUM, PLAIT_MAX, PLAIT_BIT_OR}) {
-    EXPECT_EQ(Reduced(rank.world(), truth, any, PLAIT_BOOL), 1);
-    EXPECT_EQ(Reduced(rank.world(), only_first, any, PLAIT_BOOL), 1);
+    EXPECT_TRUE(gives(truth, any, true)) << kAllTrue;
+    EXPECT_TRUE(gives(only_first, any, true)) << kOneTrue;
   }
   for (const plait_reduction all : {PLAIT_PRODUCT, PLAIT_MIN, PLAIT_BIT_AND}) {
-    EXPECT_EQ(Reduced(rank.world(), truth, all, PLAIT_BOOL), 1);
-    EXPECT_EQ(Reduced(rank.world(), only_first, all, PLAIT_BOOL), rank.size() == 1 ? 1 : 0);
+    EXPECT_TRUE(gives(truth, all, true)) << kAllTrue;
+    EXPECT_TRUE(gives(only_first, all, rank.size() == 1)) << kOneTrue;
   }
-  EXPECT_EQ(Reduced(rank.world(), truth, PLAIT_BIT_XOR, PLAIT_BOOL), rank.size() % 2);
+  EXPECT_TRUE(gives(truth, PLAIT_BIT_XOR, rank.size() % 2 == 1)) << kAllTrue;
 }
 
 CONFORMANCE_TEST(NUM_4, IntegersWrapAndAverageTowardZero, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const bool contributes = rank.number() < 2;
-  EXPECT_EQ(Reduced<int8_t>(world, contributes ? 100 : 0, PLAIT_SUM), -56);
-  EXPECT_EQ(Reduced<int8_t>(world, contributes ? 100 : 0, PLAIT_AVERAGE), -56 / rank.size());
-  EXPECT_EQ(Reduced<int64_t>(world, contributes ? INT64_MAX : 0, PLAIT_SUM), -2);
-  EXPECT_EQ(Reduced<int32_t>(world, rank.number() == 0 ? 1 - 2 * rank.size() : 0, PLAIT_AVERAGE),
-            -1);
-  EXPECT_EQ(Reduced<uint64_t>(world, rank.number() == 0 ? UINT64_MAX : 0, PLAIT_AVERAGE),
-            UINT64_MAX / rank.size());
+  const bool first = rank.number() == 0;
+  EXPECT_TRUE(ReducesTo<int8_t>(world, contributes ? 100 : 0, PLAIT_SUM, -56))
+      << "where two ranks give 100, and any others 0";
+  EXPECT_TRUE(ReducesTo<int8_t>(world, contributes ? 100 : 0, PLAIT_AVERAGE, -56 / rank.size()))
+      << "where two ranks give 100, and any others 0";
+  EXPECT_TRUE(ReducesTo<int64_t>(world, contributes ? INT64_MAX : 0, PLAIT_SUM, -2))
+      << "where two ranks give the largest value, and any others 0";
+  EXPECT_TRUE(ReducesTo<int32_t>(world, first ? 1 - 2 * rank.size() : 0, PLAIT_AVERAGE, -1))
+      << "where the sum is " << 1 - 2 * rank.size();
+  EXPECT_TRUE(
+      ReducesTo<uint64_t>(world, first ? UINT64_MAX : 0, PLAIT_AVERAGE, UINT64_MAX / rank.size()))
+      << "where the sum is the largest value";
 }
 
 CONFORMANCE_TEST(NUM_4, ExtremeIntegers, .most_ranks = 3) {
@@ -132,7 +149,8 @@ CONFORMANCE_TEST(NUM_7, SameBitsOnEveryRankWithinTheBound) {
         const std::string word = "bits " + std::to_string(++turn);
         if (rank.number() == 0) rank.Say(word, own);
         ASSERT_TRUE(SameBits(own, rank.Hear(word), type))
-            << "than on rank 0, in " << Describe({PLAIT_ALLREDUCE, count, type, reduction});
+            << "after " << Describe({PLAIT_ALLREDUCE, count, type, reduction})
+            << ", the result differs from that of rank 0";
       }
     }
   }
@@ -148,7 +166,8 @@ CONFORMANCE_TEST(NUM_8, BitsRepeat, .needs = PLAIT_CAPABILITY_REPRODUCIBLE) {
         spec.memory = memory;
         spec.skew = (spec.skew + 4 * (1 + rank.number())) % 64;
         ASSERT_TRUE(SameBits(RunForBytes(other, spec), first, spec.type))
-            << "than before, in " << Describe(spec);
+            << "after " << Describe(spec)
+            << ", the result differs from that of the same inputs in another group";
       }
     }
   }
@@ -172,8 +191,10 @@ CONFORMANCE_TEST(NUM_9, SixteenBitFloatsRoundToNearestEven, .fewest_ranks = 2, .
         Placed(Op(PLAIT_ALLREDUCE)).Buffers(data.data(), data.data(), expected.size(), type));
     const std::vector<uint16_t> sums = data.Read();
     for (size_t i = 0; i < sums.size(); ++i) {
-      ASSERT_EQ(sums[i], expected[i]) << "in the bits of element " << i << " of a sum of "
-                                      << plait_name_format(PLAIT_TYPES, type);
+      ASSERT_TRUE(sums[i] == expected[i])
+          << "in a sum of " << plait_name_format(PLAIT_TYPES, type) << ", "
+          << Show(type, parts[0][i]) << " + " << Show(type, parts[1][i]) << " gives "
+          << Show(type, sums[i]) << " but should round to " << Show(type, expected[i]);
     }
   }
 }
@@ -189,7 +210,9 @@ CONFORMANCE_TEST(NUM_10, Float16AverageSurvivesALargeSum, .fewest_ranks = 2) {
                            .Buffers(input.data(), output.data(), count, PLAIT_FLOAT16)
                            .Reduction(PLAIT_AVERAGE));
       if (kind == PLAIT_REDUCE && rank.number() != 0) continue;
-      EXPECT_NEAR(DecodeFloat(PLAIT_FLOAT16, output.Read().back()), 40000, 20 * (rank.size() + 2));
+      EXPECT_NEAR(DecodeFloat(PLAIT_FLOAT16, output.Read().back()), 40000, 20 * (rank.size() + 2))
+          << "after " << Describe({kind, count, PLAIT_FLOAT16, PLAIT_AVERAGE})
+          << ", where every rank gives 40000, the result is wrong";
     }
   }
 }

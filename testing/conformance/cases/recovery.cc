@@ -12,7 +12,9 @@ namespace {
     members[rank] = group.Translate(rank, world).value_or(-1);
   }
   if (members == expected) return IsUsable(group);
-  return ::testing::AssertionFailure() << "the members are " << ::testing::PrintToString(members);
+  return ::testing::AssertionFailure()
+         << "after a shrink the members are " << assertions::Text(members) << " but should be "
+         << assertions::Text(expected);
 }
 
 CONFORMANCE_TEST(REC_1, AbortEndsEveryRequestFromAnyThread, .fewest_ranks = 2) {
@@ -25,7 +27,8 @@ CONFORMANCE_TEST(REC_1, AbortEndsEveryRequestFromAnyThread, .fewest_ranks = 2) {
         world.PostBatch(std::array{in.op(), exercise.op(), exercise.op()});
     auto aborter = std::async(std::launch::async, [&] { world.Abort("on purpose"); });
     for (Request& request : requests) {
-      EXPECT_TRUE(FailsWith([&] { request.Wait(); }, PLAIT_ERROR_ABORTED, {"on purpose"}));
+      EXPECT_TRUE(FailsWith([&] { request.Wait(); }, PLAIT_ERROR_ABORTED, {"on purpose"}))
+          << "when its group was aborted";
     }
     aborter.get();
     EXPECT_TRUE(FailsWith([&] { world.Run(in.op()); }, PLAIT_ERROR_ABORTED)) << "in a later call";
@@ -83,7 +86,8 @@ CONFORMANCE_TEST(REC_3, ShrinkReachesARankThatIsCreatingASubgroup, .fewest_ranks
 CONFORMANCE_TEST(REC_4, ShrinkWithNobodyLostRenewsTheGroup, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const Exercise mistaken(world, {.count = rank.number() == 0 ? 0U : 1U});
-  EXPECT_EQ(plait_group_run(world.get(), &mistaken.op(), nullptr), PLAIT_ERROR_MISMATCH);
+  EXPECT_EQ(plait_group_run(world.get(), &mistaken.op(), nullptr), PLAIT_ERROR_MISMATCH)
+      << "an allreduce whose count differs by rank did not fail as a mismatch";
   const Group renewed = world.Shrink();
   EXPECT_TRUE(HasMembers(renewed, world, Range(0, rank.size())));
   rank.Meet("renewed");

@@ -41,8 +41,10 @@ CONFORMANCE_TEST(REQ_1, PostNeverBlocks, .fewest_ranks = 2) {
   std::vector<Request> requests = world.PostBatch(std::array{exercise.op(), out.op(), in.op()});
   if (rank.number() + 1 < rank.size()) {
     plait_result result{sizeof(plait_result)};
-    EXPECT_EQ(plait_request_test(requests[0].get(), &result), PLAIT_PENDING);
-    EXPECT_LE(result.state, accelerator != nullptr ? PLAIT_ENQUEUED : PLAIT_ACCEPTED);
+    EXPECT_EQ(plait_request_test(requests[0].get(), &result), PLAIT_PENDING)
+        << "an allreduce ended before every rank had posted it";
+    EXPECT_TRUE(result.state <= (accelerator != nullptr ? PLAIT_ENQUEUED : PLAIT_ACCEPTED))
+        << "an allreduce that other ranks have yet to post is said to be enqueued or complete";
   }
   rank.Say("posted " + std::to_string(rank.number()));
   WaitAll(std::move(requests));
@@ -74,7 +76,7 @@ CONFORMANCE_TEST(REQ_3, BuffersAreFreeOnCompletion, .fewest_ranks = 2) {
     requests[0].Wait();
     out.buffer().Fill(std::byte{0xff});
     requests[1].Wait();
-    ASSERT_TRUE(in.Verify());
+    ASSERT_TRUE(in.Verify()) << "after the sender overwrote the buffer of its completed send";
   }
   for (const plait_kind kind : kCollectives) {
     const Exercise exercise(
@@ -96,7 +98,8 @@ CONFORMANCE_TEST(REQ_4, CallbacksRunOnceAndMayPost) {
       op.callback_context = this;
       op.callback = [](void* context, const plait_result* result) {
         auto& chain = *static_cast<Chain*>(context);
-        EXPECT_EQ(result->status, PLAIT_OK) << plait_error_message();
+        EXPECT_TRUE(result->status == PLAIT_OK)
+            << "a callback got an error: " << plait_error_message();
         EXPECT_TRUE(chain.exercises[chain.calls].Verify());
         ++chain.calls < chain.exercises.size() ? chain.PostNext() : chain.finished.set_value();
       };
@@ -108,7 +111,8 @@ CONFORMANCE_TEST(REQ_4, CallbacksRunOnceAndMayPost) {
   chain.PostNext();
   chain.finished.get_future().wait();
   chain.group.Barrier();
-  EXPECT_EQ(chain.calls, chain.exercises.size());
+  EXPECT_EQ(chain.calls.load(), chain.exercises.size())
+      << "the number of callbacks is not that of the operations";
 
   bool called = false;
   Op barrier(PLAIT_BARRIER);
@@ -180,7 +184,9 @@ CONFORMANCE_TEST(REQ_9, IdleAndWaitingRanksSleep, .fewest_ranks = 2, .most_ranks
   const auto before = ProcessorTime();
   if (rank.number() == 0) std::this_thread::sleep_for(kPause);
   rank.world().Barrier();
-  EXPECT_LT(ProcessorTime() - before, kPause / 4);
+  EXPECT_LT(ProcessorTime() - before, kPause / 4)
+      << "in " << kPause.count()
+      << " ms of idling or waiting, the process used too much processor time";
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ bool AreEqual(const rpc::Tensor& left, const rpc::Tensor& right) {
 
 void Finish(Rank& rank, TestWorker& worker) {
   rank.Meet("finished");
-  EXPECT_TRUE(ComesToHoldNothing(worker));
+  EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
   worker->Shutdown();
 }
 
@@ -44,8 +44,10 @@ RPC_TEST(RPC_1, CallsCarryMessagesOfAnySize, kTagged, 1, 4) {
     }
   }
   for (const auto& [message, future] : calls) {
-    EXPECT_TRUE(future.Wait().bytes == message.bytes);
-    EXPECT_TRUE(std::ranges::equal(future.Wait().tensors, message.tensors, AreEqual));
+    EXPECT_TRUE(future.Wait().bytes == message.bytes)
+        << "a message of " << message.bytes.size() << " bytes came back changed";
+    EXPECT_TRUE(std::ranges::equal(future.Wait().tensors, message.tensors, AreEqual))
+        << "tensors of up to " << message.bytes.size() << " bytes came back changed";
   }
   Finish(rank, worker);
 }
@@ -61,7 +63,8 @@ RPC_TEST(RPC_2, FailuresNameTheirWorker, kTagged, 2, 2) {
   EXPECT_TRUE(FailsWith([&] { worker->Call(peer, "hold", {}, 20ms).Wait(); }, PLAIT_ERROR_TIMEOUT,
                         {name, "20 ms"}));
   rank.Meet("timed out");
-  EXPECT_TRUE(Eventually([&] { return worker.TakeHeld().size() == 1; }));
+  EXPECT_TRUE(Eventually([&] { return worker.TakeHeld().size() == 1; }))
+      << "the call that timed out should still have reached its worker";
   Finish(rank, worker);
 }
 
@@ -75,7 +78,7 @@ RPC_TEST(RPC_3, ShutdownDrainsAChainFiftyDeep, kTagged, 1, 3) {
     is_answered = worker->Call(rank.At(-1), "relay", {route}).Wait().bytes.empty();
   });
   worker->Shutdown();
-  EXPECT_TRUE(is_answered);
+  EXPECT_TRUE(is_answered) << "shutdown returned before a nested call was answered";
 }
 
 RPC_TEST(RPC_4, ValueLastsAsLongAsItsLastHolder, kTagged, 3, 3) {
@@ -87,13 +90,19 @@ RPC_TEST(RPC_4, ValueLastsAsLongAsItsLastHolder, kTagged, 3, 3) {
   }
   std::vector<std::pair<rpc::Message, rpc::Reply>> held;
   if (rank.number() == 2) {
-    ASSERT_TRUE(Eventually([&] { return !(held = worker.TakeHeld()).empty(); }));
+    ASSERT_TRUE(Eventually([&] { return !(held = worker.TakeHeld()).empty(); }))
+        << "a call that carries a reference should have arrived";
     held[0].second.Send(rpc::Message{});
   }
-  if (rank.number() == 0) EXPECT_TRUE(ComesToHoldNothing(worker));
+  if (rank.number() == 0)
+    EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
   rank.Meet("passed on");
-  if (rank.number() == 1) EXPECT_EQ(worker->counts().values, 1);
-  if (rank.number() == 2) EXPECT_EQ(held[0].first.refs.at(0).Fetch().Wait().bytes, "made");
+  if (rank.number() == 1)
+    EXPECT_EQ(worker->counts().values, 1)
+        << "while another worker holds a reference, its owner has the wrong number of values";
+  if (rank.number() == 2)
+    EXPECT_EQ(held[0].first.refs.at(0).Fetch().Wait().bytes, "made")
+        << "a reference fetched the wrong value";
   rank.Meet("fetched");
   held.clear();
   Finish(rank, worker);
@@ -105,17 +114,20 @@ RPC_TEST(RPC_5, DeathFailsOnlyTheCallsToTheDead, kIsolating, 3, 3) {
     const rpc::Ref ref = worker->Remote(1, "echo", {});
     ref.Fetch().Wait();
     rank.Hear("owned");
-    EXPECT_TRUE(Eventually([&] { return worker.held() == 2; }));
+    EXPECT_TRUE(Eventually([&] { return worker.held() == 2; }))
+        << "the other workers' calls should have arrived";
     rank.Die();
   }
   const rpc::Future doomed = worker->Call(0, "hold", {});
   if (rank.number() == 1) {
-    EXPECT_TRUE(Eventually([&] { return worker->counts().values == 1; }));
+    EXPECT_TRUE(Eventually([&] { return worker->counts().values == 1; }))
+        << "a remote call should have left its value with its owner";
     rank.Say("owned");
   }
   EXPECT_TRUE(FailsWith([&] { doomed.Wait(); }, PLAIT_ERROR_PEER_LOST, {"\"w0\"", "died"}));
-  EXPECT_EQ(worker->Call(3 - rank.number(), "echo", {"alive"}).Wait().bytes, "alive");
-  EXPECT_TRUE(ComesToHoldNothing(worker));
+  EXPECT_EQ(worker->Call(3 - rank.number(), "echo", {"alive"}).Wait().bytes, "alive")
+      << "a call between survivors gave the wrong answer";
+  EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
   worker->Shutdown();
 }
 
@@ -140,7 +152,8 @@ RPC_TEST(CTX_1, GradientsFollowNestedCalls, kTagged, 2, 3) {
     const Scalar tenth = Times(Unpack(eighth.Wait().tensors[0]), Unpack(square.Wait().tensors[0]));
     Context::Backward(*worker, context.id(), {tenth});
     EXPECT_EQ(ScalarOf(Context::GradientsOf(*worker, context.id()).at(x.get()).gradient)->value,
-              10 * 512);
+              10 * 512)
+        << "the gradient through nested calls is wrong";
   }
   Finish(rank, worker);
 }
@@ -155,10 +168,11 @@ RPC_TEST(CTX_2, ContextEndsOnWorkersThatNeverSpokeToItsCreator, kTagged, 3, 3) {
     }
     const std::string round = std::to_string(route.size());
     rank.Meet("called " + round);
-    EXPECT_EQ(worker->counts().contexts, 1);
+    EXPECT_EQ(worker->counts().contexts, 1)
+        << "a worker that one context has reached has the wrong number of them";
     rank.Meet("counted " + round);
     context.reset();
-    EXPECT_TRUE(ComesToHoldNothing(worker));
+    EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
     rank.Meet("released " + round);
   }
   worker->Shutdown();
@@ -173,7 +187,8 @@ RPC_TEST(CTX_2, LateCallDoesNotReviveItsContext, kTagged, 3, 3) {
     const rpc::Future late =
         worker->Call(1, "relay", {{2}, {Pack(Number(3)), Filled(8 * kMiB, 0)}});
     context.reset();
-    EXPECT_EQ(Unpack(late.Wait().tensors[0])->value, 81);
+    EXPECT_EQ(Unpack(late.Wait().tensors[0])->value, 81)
+        << "a call that outlived its context gave the wrong result";
   }
   Finish(rank, worker);
 }
@@ -186,11 +201,12 @@ void LoseAWorkerOfAContext(Rank& rank, int victim) {
     worker->Call(1, "relay", {{2}}).Wait();
   }
   rank.Meet("called");
-  EXPECT_EQ(worker->counts().contexts, 1);
+  EXPECT_EQ(worker->counts().contexts, 1)
+      << "a worker that one context has reached has the wrong number of them";
   rank.Meet("counted");
   if (rank.number() == victim) rank.Die();
   context.reset();
-  EXPECT_TRUE(ComesToHoldNothing(worker));
+  EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
   worker->Shutdown();
 }
 

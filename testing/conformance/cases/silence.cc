@@ -60,17 +60,22 @@ void ResumeAfterGivingUp(Rank& rank, Memory memory) {
   if (rank.number() == victim) {
     Request request = world.Post(exercise.op());
     rank.Stop();
-    if (plait_request_wait(request.get(), nullptr) == PLAIT_OK) EXPECT_TRUE(exercise.Verify());
+    if (plait_request_wait(request.get(), nullptr) == PLAIT_OK)
+      EXPECT_TRUE(exercise.Verify())
+          << "a resumed rank succeeded after the others had reused their buffers";
     return rank.Meet("resumed");
   }
   AwaitStop(rank, victim);
   // A backend that needs no help from the stopped process may finish instead.
   const auto timed_out = TimesOut(rank, world, exercise.op(), {Named(victim) + " did not respond"});
-  EXPECT_TRUE(timed_out || exercise.Verify()) << timed_out.message();
+  EXPECT_TRUE(timed_out || exercise.Verify())
+      << "with one rank stopped, the result is wrong, or else " << timed_out.message();
   exercise.input().Fill(std::byte{0xce});
   ResumeLast(rank);
   rank.Meet("resumed");
-  if (memory == Memory::kPlain) EXPECT_TRUE(exercise.input().IsAll(std::byte{0xce}));
+  if (memory == Memory::kPlain)
+    EXPECT_TRUE(exercise.input().IsAll(std::byte{0xce}))
+        << "the buffer of a collective that had ended was written when a stopped rank resumed";
 }
 
 CONFORMANCE_TEST(SIL_3, ResumedRankCannotWriteOrdinaryBuffers, .fewest_ranks = 2) {
@@ -104,7 +109,8 @@ void ResumeAbandonedTransfers(Rank& rank, Moment moment) {
       plait_request_wait_for(requests[0].get(), 1, nullptr);
     }
     rank.Stop();
-    if (plait_request_wait(requests[0].get(), nullptr) == PLAIT_OK) EXPECT_TRUE(in.Verify());
+    if (plait_request_wait(requests[0].get(), nullptr) == PLAIT_OK)
+      EXPECT_TRUE(in.Verify()) << "a resumed rank succeeded after the sender had reused its buffer";
     plait_request_wait(requests[1].get(), nullptr);
     return rank.Meet("resumed");
   }
@@ -114,13 +120,16 @@ void ResumeAbandonedTransfers(Rank& rank, Moment moment) {
   for (Request& request : requests) {
     // Either may succeed: a backend can buffer a send, or work without the stopped process.
     const plait_status status = plait_request_wait(request.get(), nullptr);
-    EXPECT_TRUE(status == PLAIT_OK || status == PLAIT_ERROR_TIMEOUT) << plait_error_message();
+    EXPECT_TRUE(status == PLAIT_OK || status == PLAIT_ERROR_TIMEOUT)
+        << "a transfer with a stopped rank should succeed or time out, but: "
+        << plait_error_message();
   }
   AwaitStop(rank, 1);
   for (const Message* each : {&out, &in}) each->buffer().Fill(std::byte{7});
   rank.Resume(1);
   rank.Meet("resumed");
-  EXPECT_TRUE(in.buffer().IsAll(std::byte{7}));
+  EXPECT_TRUE(in.buffer().IsAll(std::byte{7}))
+      << "the buffer of a receive that had ended was written when a stopped rank resumed";
 }
 
 CONFORMANCE_TEST(SIL_3, ResumedRankAndItsFirstTransfers, .fewest_ranks = 2, .most_ranks = 2) {

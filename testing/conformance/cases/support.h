@@ -7,11 +7,8 @@
 
 #include "testing/conformance/exercise.h"
 #include "testing/conformance/suite.h"
-#include "testing/harness/errors.h"
 
 namespace plait::conformance {
-
-using plait::testing::FailsWith;
 
 constexpr uint64_t kTagged = PLAIT_CAPABILITY_TAGGED;
 

@@ -138,7 +138,8 @@ CONFORMANCE_TEST(DDP_1, TracksOneProcess) {
     const Floats& weights = replica.weights[tensor];
     for (size_t i = 0; i < weights.size(); ++i) {
       ASSERT_NEAR(weights[i], alone.weights[tensor][i], kTolerance)
-          << "tensor " << tensor << ", element " << i;
+          << "after training, element " << i << " of tensor " << tensor
+          << " is far from that of one process";
     }
     bits.append(reinterpret_cast<const char*>(weights.data()), weights.size() * sizeof(float));
   }
@@ -172,16 +173,23 @@ CONFORMANCE_TEST(DDP_2, UnusedAmendedAndSparseGradients) {
     reducer.Ready(kSparse, {is_chosen ? 1U : 0U, indices.data(), values.data()}, Stream());
     reducer.Finish(Stream());
 
-    EXPECT_NEAR(First(reducer, kByOne), 1, 1e-6);
-    EXPECT_NEAR(Read<double>(reducer.gradient(kWide).get(), 9)[8], (size - 1) / 2, 1e-12);
-    EXPECT_NEAR(First(reducer, kAmended), step == 0 ? 1 : 2, 1e-6);
-    EXPECT_TRUE(reducer.used(kByOne) && !reducer.used(kByNone));
-    ASSERT_EQ(reducer.used(kFrozen), step != 0);
-    if (step != 0) EXPECT_NEAR(First(reducer, kFrozen), 1, 1e-6);
+    EXPECT_NEAR(First(reducer, kByOne), 1, 1e-6) << "a gradient that one rank gave is wrong";
+    EXPECT_NEAR(Read<double>(reducer.gradient(kWide).get(), 9)[8], (size - 1) / 2, 1e-12)
+        << "a float64 gradient is wrong";
+    EXPECT_NEAR(First(reducer, kAmended), step == 0 ? 1 : 2, 1e-6)
+        << "an amended gradient is wrong";
+    EXPECT_TRUE(reducer.used(kByOne) && !reducer.used(kByNone))
+        << "the ranks' record of which parameters were used is wrong";
+    ASSERT_EQ(reducer.used(kFrozen), step != 0)
+        << "a frozen parameter should count as used just when it was amended";
+    if (step != 0)
+      EXPECT_NEAR(First(reducer, kFrozen), 1, 1e-6)
+          << "a frozen parameter's amended gradient is wrong";
     const ddp::Rows rows = reducer.rows(kSparse);
-    ASSERT_EQ(rows.count, 1);
-    EXPECT_EQ(Read<int64_t>(rows.indices, 1)[0], step % rank.size());
-    EXPECT_EQ(Read(rows.values, 2), Floats({1, 2}));
+    ASSERT_EQ(rows.count, 1) << "a sparse gradient has the wrong number of rows";
+    EXPECT_EQ(Read<int64_t>(rows.indices, 1)[0], step % rank.size())
+        << "a sparse gradient has the wrong index";
+    EXPECT_EQ(Read(rows.values, 2), Floats({1, 2})) << "a sparse gradient has the wrong values";
   }
 }
 
@@ -196,7 +204,8 @@ CONFORMANCE_TEST(DDP_3, RanksJoin, .fewest_ranks = 2) {
     const auto finish = [&] {
       reducer.Finish(Stream());
       const int active = rank.size() - ++step;
-      EXPECT_NEAR(First(reducer, 0), by_size ? 1.0 * active / rank.size() : 1, 1e-6);
+      EXPECT_NEAR(First(reducer, 0), by_size ? 1.0 * active / rank.size() : 1, 1e-6)
+          << "a gradient is wrong after some ranks have run out of batches";
     };
     while (step < rank.number()) {
       reducer.Broadcast(buffers, Stream());
@@ -206,12 +215,13 @@ CONFORMANCE_TEST(DDP_3, RanksJoin, .fewest_ranks = 2) {
     for (ddp::Turn turn{}; (turn = reducer.Join()) != ddp::Turn::kEnd;) {
       turn == ddp::Turn::kFinish ? finish() : reducer.Broadcast(buffers, Stream());
     }
-    EXPECT_EQ(step, rank.size() - 1);
-    EXPECT_EQ(buffer.Read()[0], 1);
+    EXPECT_EQ(step, rank.size() - 1) << "a rank that joined took part in the wrong number of steps";
+    EXPECT_EQ(buffer.Read()[0], 1) << "a buffer was not broadcast from the first rank with a batch";
 
     const Values<int32_t> model({rank.number()});
     reducer.Broadcast(std::array{std::as_writable_bytes(std::span(model.data(), 1))}, Stream());
-    EXPECT_EQ(model.Read()[0], rank.size() - 1);
+    EXPECT_EQ(model.Read()[0], rank.size() - 1)
+        << "the model was not broadcast from the rank that trained longest";
   }
 }
 
@@ -229,10 +239,12 @@ CONFORMANCE_TEST(DDP_4, SurvivorsTrainOn, .fewest_ranks = 2) {
   rank.Meet("trained");
   EXPECT_TRUE(FailsWith(step, PLAIT_ERROR_PEER_LOST, {"rank 0 died"}));
   const Group survivors = rank.world().Shrink();
-  EXPECT_FALSE(reducer.Recover(survivors, Stream()));
-  EXPECT_EQ(reducer.steps(), 2);
+  EXPECT_FALSE(reducer.Recover(survivors, Stream()))
+      << "the survivors took an unfinished step for a whole one";
+  EXPECT_EQ(reducer.steps(), 2) << "the survivors count the wrong number of whole steps";
   step();
-  EXPECT_NEAR(First(reducer, 0), rank.size() / 2.0, 1e-5);
+  EXPECT_NEAR(First(reducer, 0), rank.size() / 2.0, 1e-5)
+      << "the survivors' next gradient is wrong";
 }
 
 }  // namespace

@@ -20,7 +20,9 @@ void BetweenEveryPair(Rank& rank, uint64_t bytes, bool shared) {
                                            : Message::From(self, from, bytes, bytes, shared);
       const plait_result result = world.Run(message.op());
       ASSERT_TRUE(message.Verify());
-      if (self == to) ASSERT_EQ(std::pair(result.source, result.bytes), std::pair(from, bytes));
+      if (self != to) continue;
+      ASSERT_EQ(result.source, from) << "a receive reports the wrong source";
+      ASSERT_EQ(result.bytes, bytes) << "a receive reports the wrong length";
     }
   }
 }
@@ -76,7 +78,8 @@ CONFORMANCE_TEST(P2P_4, TransfersProgressIndependently, .needs = kTagged, .fewes
   // Neither holds up other tags, nor collectives, nor is mistaken for them.
   ASSERT_TRUE(PassesAround(world, kMiB));
   ASSERT_TRUE(IsUsable(world));
-  EXPECT_FALSE(unmatched_receive.Test());
+  EXPECT_FALSE(unmatched_receive.Test())
+      << "a receive completed, though nothing was sent with its tag";
   world.Barrier();
 
   const Message in = Message::From(rank.number(), rank.At(-1), 3 * kMiB, 1);
@@ -109,7 +112,8 @@ CONFORMANCE_TEST(P2P_6, ShorterMessageReportsItsLength, .needs = kTagged, .fewes
     const Message in = Message::From(rank.number(), rank.At(-1), 2 * bytes + 1000);
     std::vector<Request> requests = rank.world().PostBatch(std::array{out.op(), in.op()});
     requests[0].Wait();
-    EXPECT_EQ(requests[1].Wait().bytes, bytes);
+    EXPECT_EQ(requests[1].Wait().bytes, bytes)
+        << "a receive with room to spare reports the wrong length";
     ASSERT_TRUE(in.Verify(bytes));
   }
 }
@@ -122,8 +126,10 @@ CONFORMANCE_TEST(P2P_7, LongerMessageIsAnError, .needs = kTagged, .fewest_ranks 
       std::vector<Request> requests = rank.world().PostBatch(std::array{out.op(), in.op()});
       requests[0].Wait();
       ASSERT_TRUE(FailsWith([&] { requests[1].Wait(); }, PLAIT_ERROR_TRUNCATED,
-                            {Named(rank.At(-1)) + " sent " + std::to_string(bytes)}));
-      ASSERT_TRUE(in.buffer().GuardsIntact());
+                            {Named(rank.At(-1)) + " sent " + std::to_string(bytes)}))
+          << "in a receive of " << bytes << " bytes into room for " << room;
+      ASSERT_TRUE(in.buffer().GuardsIntact())
+          << "in a buffer of " << room << " bytes, for a message of " << bytes;
     }
   }
   EXPECT_TRUE(IsUsable(rank.world()));
@@ -141,9 +147,15 @@ CONFORMANCE_TEST(P2P_8, AnySource, .needs = PLAIT_CAPABILITY_ANY_SOURCE, .fewest
   const Message in = Message::From(receiver, 0, 2 * kMiB);
   for (size_t left = kSent.size() * (rank.size() - 1); left > 0; --left) {
     const plait_result result = world.Run(in.op(5).Peer(PLAIT_ANY_SOURCE));
-    ASSERT_EQ(result.bytes, kSent.at(received.at(result.source)++)) << "from " << result.source;
+    ASSERT_TRUE(result.source >= 0 && result.source < rank.size() &&
+                received[result.source] < kSent.size())
+        << "a receive reports the source " << result.source << ", which has nothing more to send";
+    ASSERT_EQ(result.bytes, kSent[received[result.source]++])
+        << "the next message from " << Named(result.source) << " has the wrong length";
     const Message sent = Message::To(result.source, receiver, result.bytes);
-    ASSERT_TRUE(in.buffer().Read().starts_with(sent.buffer().Read()));
+    ASSERT_TRUE(in.buffer().Read().starts_with(sent.buffer().Read()))
+        << "the " << result.bytes << " bytes from " << Named(result.source)
+        << " are not those that it sent";
   }
 }
 
@@ -153,7 +165,8 @@ CONFORMANCE_TEST(P2P_9, SendToSelf) {
     const Message in = Message::From(rank.number(), rank.number(), bytes);
     std::vector<Request> requests = rank.world().PostBatch(std::array{out.op(), in.op()});
     requests[0].Wait();
-    EXPECT_EQ(requests[1].Wait().source, rank.number());
+    EXPECT_EQ(requests[1].Wait().source, rank.number())
+        << "a receive from this rank itself reports the wrong source";
     ASSERT_TRUE(in.Verify());
   }
 }
@@ -170,7 +183,8 @@ CONFORMANCE_TEST(P2P_10, CapabilitiesWorkOrAreRefused, .fewest_ranks = 2) {
       exchange();
       EXPECT_TRUE(in.Verify());
     } else {
-      EXPECT_TRUE(FailsWith(exchange, PLAIT_ERROR_UNSUPPORTED, {name}));
+      EXPECT_TRUE(FailsWith(exchange, PLAIT_ERROR_UNSUPPORTED, {name}))
+          << "without the capability " << name;
     }
     EXPECT_TRUE(IsUsable(world));
   };

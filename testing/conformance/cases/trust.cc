@@ -22,7 +22,8 @@ struct Listener {
   // Returns the connection.
   int Call() const {
     const int caller = socket(address.ss_family, SOCK_STREAM, 0);
-    EXPECT_EQ(connect(caller, reinterpret_cast<const sockaddr*>(&address), length), 0);
+    EXPECT_TRUE(connect(caller, reinterpret_cast<const sockaddr*>(&address), length) == 0)
+        << "one of the rank's own listeners cannot be reached";
     return caller;
   }
 
@@ -52,7 +53,7 @@ CONFORMANCE_TEST(TRU_1, StrangersAreDropped, .fewest_ranks = 2, .most_ranks = 3)
   const std::vector<Listener> listeners = OwnListeners();
   std::vector<pollfd> silent;
   for (const Listener& listener : listeners) silent.push_back({listener.Call(), POLLIN, 0});
-  ASSERT_GT(poll(silent.data(), silent.size(), 30000), 0);
+  ASSERT_TRUE(poll(silent.data(), silent.size(), 30000) > 0) << "no listener greeted a caller";
   int junked = 0;
   for (size_t i = 0; i < listeners.size(); ++i) {
     if (!Read(silent[i].fd, 0).starts_with("PLAIT")) {
@@ -61,13 +62,15 @@ CONFORMANCE_TEST(TRU_1, StrangersAreDropped, .fewest_ranks = 2, .most_ranks = 3)
       continue;
     }
     const int caller = listeners[i].Call();
-    EXPECT_TRUE(Read(caller, 30000).starts_with("PLAIT"));
+    EXPECT_TRUE(Read(caller, 30000).starts_with("PLAIT"))
+        << "with one silent caller waiting, the core did not greet a second";
     const std::string junk(100, '?');
-    EXPECT_EQ(send(caller, junk.data(), junk.size(), MSG_NOSIGNAL), 100);
-    EXPECT_EQ(Read(caller, 30000), "");
+    EXPECT_EQ(send(caller, junk.data(), junk.size(), MSG_NOSIGNAL), 100)
+        << "the core's listener took too few bytes from a caller";
+    EXPECT_TRUE(Read(caller, 30000).empty()) << "a caller that sent junk was not dropped";
     ++junked;
   }
-  EXPECT_NE(junked, 0);
+  EXPECT_TRUE(junked != 0) << "no listener greeted a caller as the core does";
   EXPECT_TRUE(IsUsable(world));
   EXPECT_TRUE(IsUsable(world.Split(0, -rank.number())));
 }

@@ -1,18 +1,165 @@
 #include "testing/conformance/runner/account.h"
 
+#include <algorithm>
+#include <csignal>
+#include <numeric>
+#include <sstream>
+#include <tuple>
+
+#include "testing/conformance/generator/spec_text.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/backends.h"
+
 namespace plait::conformance {
+namespace {
+
+constexpr const char* kIndent = "    ";
+constexpr const char* kOwnRank = "R";
+constexpr const char* kDigits = "0123456789";
+
+// A rank that ends or hangs makes the others fail. Among ranks that only failed, the first did.
+auto OrderOfBlame(const Result& result) {
+  const bool failed = result.failure.number != 0;
+  const int kind = result.hung ? 1 : result.problem == kFailed ? 2 : result.bystander ? 3 : 0;
+  return std::tuple(kind == 3 && failed ? 2 : kind, !failed, result.failure.lost_peer,
+                    result.failure.number);
+}
+
+std::string ExplainFault(const Result& result) {
+  if ((result.signal != SIGSEGV && result.signal != SIGBUS) || result.call.number == 0) return "";
+  try {
+    const Spec spec = ParseSpec(result.call.text);
+    if (spec.guard == Guard::kNone) return "";
+    return "The call was " + Describe(spec) + ".\nSo the backend probably " +
+           (spec.read_only ? "wrote to the input, or " : "") +
+           "read or wrote outside a buffer. Even one byte faults there.\n";
+  } catch (const tools::CannotRun&) {
+    return "";  // A faulty plugin has written over the rank's log.
+  }
+}
+
+// What a rank's paragraph says after the rank's number.
+std::string Story(const Result& result) {
+  std::string story = result.problem + "\n";
+  std::istringstream lines(ExplainFault(result) + result.output);
+  std::string previous;
+  for (std::string line; std::getline(lines, line); previous = line) {
+    if (!line.empty() && line != previous) story.append(kIndent).append(line).append("\n");
+  }
+  return story;
+}
+
+// Text and the ranks that it names, in turns: "from rank ", "2", " of 3".
+std::vector<std::string> SplitAtRanks(const std::string& text) {
+  constexpr std::string_view kWord = "rank ";
+  std::vector<std::string> parts;
+  size_t start = 0;
+  for (size_t at = 0; (at = text.find(kWord, at)) != std::string::npos;) {
+    at += kWord.size();
+    const size_t end = std::min(text.find_first_not_of(kDigits, at), text.size());
+    if (end == at) continue;
+    parts.insert(parts.end(), {text.substr(start, at - start), text.substr(at, end - at)});
+    start = end;
+  }
+  parts.push_back(text.substr(start));
+  return parts;
+}
+
+// The story of ranks whose own differ only where each names itself.
+class Paragraph {
+ public:
+  Paragraph(int rank, const std::string& story) : ranks_{rank}, parts_(SplitAtRanks(story)) {}
+
+  // Returns false if the story is another.
+  bool Join(int rank, const std::string& story) {
+    std::vector<std::string> parts = SplitAtRanks(story);
+    if (parts.size() != parts_.size()) return false;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (parts[i] == parts_[i]) continue;
+      const bool is_own_so_far =
+          parts_[i] == kOwnRank || (ranks_.size() == 1 && parts_[i] == std::to_string(ranks_[0]));
+      if (!is_own_so_far || parts[i] != std::to_string(rank)) return false;
+      parts[i] = kOwnRank;
+    }
+    parts_ = std::move(parts);
+    ranks_.insert(std::ranges::upper_bound(ranks_, rank), rank);
+    return true;
+  }
+
+  std::string Text() const {
+    std::vector<std::string> numbers;
+    for (const int rank : ranks_) numbers.push_back(std::to_string(rank));
+    const char* const subject = ranks_.size() == 1                          ? "rank "
+                                : std::ranges::count(parts_, kOwnRank) != 0 ? "each rank R of "
+                                                                            : "each rank of ";
+    return std::accumulate(parts_.begin(), parts_.end(), subject + tools::Listing(numbers) + " ");
+  }
+
+ private:
+  std::vector<int> ranks_;
+  std::vector<std::string> parts_;
+};
+
+// The words up to the first thing that the first rank saw. Numbers and the list of ranks are left
+// out, since they follow from the group's size.
+std::string Gist(const std::string& message) {
+  std::string gist;
+  std::istringstream lines(message);
+  bool in_paragraph = false;
+  for (std::string line; std::getline(lines, line);) {
+    if (in_paragraph && !line.starts_with(kIndent)) break;
+    std::istringstream words(line);
+    for (std::string word; words >> word;) {
+      const bool is_number = word.find_first_of(kDigits) <= 1 ||
+                             word.substr(0, word.find_first_of(":,;.'")) == kOwnRank;
+      const bool lists_ranks = word == "each" || word == "of" || word.starts_with("rank");
+      if (!is_number && !lists_ranks) gist += word;
+    }
+    if (in_paragraph) break;
+    in_paragraph = line.starts_with("rank ") || line.starts_with("each rank ");
+  }
+  return gist;
+}
+
+}  // namespace
 
 std::string Account(const std::vector<Result>& results) {
-  std::string account;
-  for (const bool bystanders : {false, true}) {
-    for (size_t rank = 0; rank < results.size(); ++rank) {
-      const Result& result = results[rank];
-      if (result.problem.empty() || result.bystander != bystanders) continue;
-      account += "rank " + std::to_string(rank) + " " + result.problem + "\n" + result.output;
-      if (!account.ends_with('\n')) account += '\n';
-    }
+  std::vector<int> ranks(results.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return OrderOfBlame(results[rank]); });
+  std::vector<Paragraph> paragraphs;
+  for (const int rank : ranks) {
+    if (results[rank].problem.empty()) continue;
+    const std::string story = Story(results[rank]);
+    const auto joins = [&](Paragraph& paragraph) { return paragraph.Join(rank, story); };
+    if (std::ranges::none_of(paragraphs, joins)) paragraphs.emplace_back(rank, story);
   }
+  std::string account;
+  for (const Paragraph& paragraph : paragraphs) account += paragraph.Text();
   return account;
+}
+
+std::vector<Finding> Findings(std::span<const Entry> entries) {
+  std::vector<std::pair<std::string, std::vector<const Entry*>>> causes;
+  for (const Entry& entry : entries) {
+    if (entry.outcome != Outcome::kFailed) continue;
+    const std::string cause = entry.requirement + entry.test + Gist(entry.message);
+    auto same = std::ranges::find(causes, cause, [](const auto& each) { return each.first; });
+    if (same == causes.end()) same = causes.insert(same, {cause, {}});
+    same->second.push_back(&entry);
+  }
+  std::vector<Finding> findings;
+  for (const auto& [cause, alike] : causes) {
+    std::vector<std::string> groups;
+    for (const Entry* entry : alike) groups.push_back(entry->Group());
+    const Entry& first = *alike.front();
+    findings.push_back(
+        {&first,
+         first.requirement + " " + first.test + " with " + tools::Listing(groups) + " ranks",
+         (alike.size() == 1 ? "" : "All failed alike. With " + first.Group() + " ranks:\n") +
+             first.message});
+  }
+  return findings;
 }
 
 }  // namespace plait::conformance

@@ -42,6 +42,7 @@ constexpr std::array kFunctionNames{"",
 struct ThreadsCall {
   Function inside;
   plait_op last;
+  std::array<char, 32> plugin_function;  // Known only where the suite calls the plugin itself.
 };
 
 struct Log {
@@ -104,6 +105,11 @@ std::string CallLog::Describe() const {
   const auto calls = ReadLog(file_).calls;
   std::string account;
   for (const ThreadsCall& call : calls) {
+    if (const auto& name = call.plugin_function; name[0] != '\0') {
+      account.append(account.empty() ? " in " : ", and in ").append("the plugin's ");
+      account.append(name.begin(), std::ranges::find(name, '\0'));
+      continue;
+    }
     if (call.inside == kNone || call.inside >= kFunctionNames.size()) continue;
     account.append(account.empty() ? " in " : ", and in ").append(kFunctionNames[call.inside]);
     account += LastOperation(call.last);
@@ -120,6 +126,11 @@ DrawnCall CallLog::LastDrawnCall() const {
 }
 
 void LogProgress() { ++std::atomic_ref(own_log->progress); }
+
+void LogPluginCall(const char* function) {
+  auto& name = OwnCall().plugin_function;
+  name[std::string_view(function).copy(name.data(), name.size() - 1)] = '\0';
+}
 
 void LogDrawnCall(const std::string& text, int ranks) {
   own_log->drawn_text[text.copy(own_log->drawn_text.data(), own_log->drawn_text.size() - 1)] = '\0';

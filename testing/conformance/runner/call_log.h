@@ -30,6 +30,7 @@ class CallLog {
 // In the rank, before any thread starts.
 void BeginLoggingCalls();
 void LogProgress();
+void LogPluginCall(const char* function);
 void LogDrawnCall(const std::string& text, int ranks);
 
 }  // namespace plait::conformance

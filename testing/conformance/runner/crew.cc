@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "testing/conformance/runner/secrets.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/backends.h"
 
@@ -81,7 +82,9 @@ std::vector<Host> Crew::Muster(std::chrono::seconds patience) {
     const size_t host = numbers.emplace(arrival.identity, hosts.size()).first->second;
     if (host == hosts.size()) hosts.push_back({arrival.host_name, arrival.hardware});
     hosts[host].seats.push_back(seat);
+    hosts_.push_back(host);
   }
+  inventories_.resize(hosts.size());
   if (missing.empty()) return hosts;
   throw tools::CannotRun("after " + std::to_string(patience.count()) +
                          " s, these ranks of the job have not arrived at " + root_.url() + ": " +
@@ -93,32 +96,43 @@ Description Crew::Describe(Order order, const std::vector<Host>& hosts) {
   for (const Host& host : hosts) {
     const Result result = Run(order, {.seats = {host.seats.front()}}).front();
     const std::string where = hosts.size() > 1 ? "on " + host.name + ", " : "";
-    if (result.problem == "failed") throw tools::CannotRun(where + result.output);
+    if (result.problem == kFailed) throw tools::CannotRun(where + result.output);
     if (result.problem.empty()) continue;
     throw Broken(where + "the process that opened the backend " + result.problem + "\n" +
                  result.output);
   }
-  std::vector<Description> all;
   for (int host = 0; host < std::ssize(hosts); ++host) {
-    all.push_back(
+    descriptions_.push_back(
         Decode<Description>(root_.Prefix(OrderPrefix(host)).Get(kDescriptionKey).value_or("")));
   }
-  Description fewest = *std::ranges::min_element(all, {}, &Description::device_count);
+  Description fewest = *std::ranges::min_element(descriptions_, {}, &Description::device_count);
   // Hosts may have different builds.
   std::set<std::string> hashes;
-  for (const Description& each : all) hashes.insert(each.sha256);
+  for (const Description& each : descriptions_) hashes.insert(each.sha256);
   fewest.sha256 = tools::Listing({hashes.begin(), hashes.end()});
+  const Secrets secrets(order.options);
+  for (std::string* text : {&fewest.version, &fewest.path, &fewest.devices}) {
+    *text = secrets.Hide(*text);
+  }
   return fewest;
 }
 
 std::vector<Result> Crew::Run(Order order, const Placement& placement) {
   order.seats = placement.seats;
   order.first_host = placement.spans_hosts ? host_ : kLoopback;
+  for (const int seat : order.seats) {
+    if (descriptions_.empty()) break;
+    order.backend_name = descriptions_[hosts_[seat]].name;
+    order.plugin_paths.push_back(descriptions_[hosts_[seat]].path);
+  }
   Store store = root_.Prefix(OrderPrefix(orders_++));
   store.Set(kOrderKey, Encode(order));
   std::vector<Result> results(order.seats.size());
   for (int rank = 0; rank < std::ssize(results); ++rank) {
     results[rank] = AwaitResult(store, order, rank);
+    Inventory& inventory = inventories_[hosts_[order.seats[rank]]];
+    inventory.libraries.merge(results[rank].news.libraries);
+    inventory.variables.merge(results[rank].news.variables);
   }
   return results;
 }

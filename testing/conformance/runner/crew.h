@@ -34,6 +34,8 @@ class Crew {
   Description Describe(Order order, const std::vector<Host>& hosts);
   // Returns each rank's result. Throws if a supervisor is lost.
   std::vector<Result> Run(Order order, const Placement& placement);
+  // For each host, over all of its ranks so far.
+  const std::vector<Inventory>& inventories() const { return inventories_; }
 
  private:
   void StartSupervisor();
@@ -44,6 +46,10 @@ class Crew {
   Store root_;
   std::deque<tools::Child> supervisors_;
   int orders_ = 0;
+  std::vector<size_t> hosts_;  // Each supervisor's.
+  // By host.
+  std::vector<Description> descriptions_;
+  std::vector<Inventory> inventories_;
 };
 
 }  // namespace plait::conformance

@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "testing/conformance/runner/account.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/backends.h"
 #include "tools/report/page.h"
@@ -27,27 +28,35 @@ std::string Text(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string Verdict(const Report& report) {
-  if (report.Count(Outcome::kFailed) != 0) return "failed";
-  return report.Omissions().empty() ? "conforms" : "partial";
-}
-
-std::string Headline(const Report& report) {
-  const std::string verdict = Verdict(report);
-  return verdict == "failed"    ? "Does not conform"
-         : verdict == "partial" ? "PARTIAL RUN: nothing failed, but this does not show conformance"
-                                : "Conforms, in a full run";
+Json HostsAsJson(const Report& report) {
+  Json hosts = Json::array();
+  for (size_t i = 0; i < report.hosts.size(); ++i) {
+    const Host& host = report.hosts[i];
+    Json libraries = Json::array();
+    for (const auto& [path, library] : report.inventories[i].libraries) {
+      libraries.push_back(
+          {{"path", path}, {"build_id", library.build_id}, {"sha256", library.sha256}});
+    }
+    hosts.push_back({{"name", host.name},
+                     {"hardware", host.hardware},
+                     {"ranks", host.seats},
+                     {"libraries", libraries},
+                     {"variables", report.inventories[i].variables}});
+  }
+  return hosts;
 }
 
 Json Facts(const Report& report) {
   const Description& backend = report.backend;
-  Json hosts = Json::array();
-  for (const Host& host : report.hosts) {
-    hosts.push_back({{"name", host.name}, {"hardware", host.hardware}, {"ranks", host.seats}});
+  Json undeclared = Json::array();
+  for (const UndeclaredCapability& each : report.Undeclared()) {
+    undeclared.push_back(
+        {{"name", each.name}, {"supplied_by_core", each.supplied_by_core}, {"skips", each.skips}});
   }
   return {{"format", "plait-conformance"},
           {"version", kFormatVersion},
-          {"verdict", Verdict(report)},
+          {"verdict", report.Verdict()},
+          {"headline", report.Headline()},
           {"full", report.Omissions().empty()},
           {"omissions", report.Omissions()},
           {"date", report.date},
@@ -59,6 +68,7 @@ Json Facts(const Report& report) {
           {"path", backend.path},
           {"sha256", backend.sha256},
           {"capabilities", tools::CapabilityNames(backend.capabilities)},
+          {"undeclared", undeclared},
           {"native", tools::KindNames(backend.native_kinds)},
           {"core_built", tools::KindNames(~backend.native_kinds)},
           {"devices", backend.devices},
@@ -66,7 +76,10 @@ Json Facts(const Report& report) {
           {"level", report.level},
           {"filter", report.filter},
           {"ranks", report.ranks},
-          {"hosts", hosts},
+          {"only_case", report.only_case},
+          {"thresholds", report.thresholds},
+          {"minutes", report.minutes},
+          {"hosts", HostsAsJson(report)},
           {"seed", report.seed}};
 }
 
@@ -81,13 +94,15 @@ std::string AsJson(const Report& report) {
         {{"id", each.id}, {"text", each.text}, {"outcome", Name(each.outcome)}});
   }
   for (const Entry& entry : report.entries) {
-    json["tests"].push_back({{"requirement", entry.requirement},
-                             {"test", entry.test},
-                             {"ranks", entry.placement.seats.size()},
-                             {"placement", entry.placement.name},
-                             {"outcome", Name(entry.outcome)},
-                             {"message", entry.message},
-                             {"seconds", entry.seconds}});
+    json["tests"].push_back(
+        {{"requirement", entry.requirement},
+         {"test", entry.test},
+         {"ranks", entry.placement.seats.size()},
+         {"placement", entry.placement.name},
+         {"outcome", Name(entry.outcome)},
+         {"rule", entry.outcome == Outcome::kFailed ? RequirementText(entry.requirement) : ""},
+         {"message", entry.message},
+         {"seconds", entry.seconds}});
   }
   return Text(json, 2) + "\n";
 }
@@ -106,7 +121,8 @@ std::string AsJunit(const Report& report) {
       cases << "<testcase classname='" << requirement.id << "' name='" << entry->test << "/"
             << entry->Group() << "' time='" << std::fixed << entry->seconds << "'>";
       if (entry->outcome == Outcome::kFailed) {
-        cases << "<failure>" << Markup(entry->message) << "</failure>";
+        cases << "<failure message='" << Markup(requirement.text) << "'>" << Markup(entry->message)
+              << "</failure>";
       } else if (entry->outcome != Outcome::kPassed) {
         cases << "<skipped message='" << Markup(entry->message) << "'/>";
       }
@@ -128,6 +144,35 @@ std::string AsJunit(const Report& report) {
   return out.str() + "</properties>\n" + cases.str() + "</testsuite>\n</testsuites>\n";
 }
 
+std::string UndeclaredInWords(const Report& report) {
+  std::string text;
+  for (const UndeclaredCapability& each : report.Undeclared()) {
+    text.append(text.empty() ? "" : "; ").append(each.name);
+    if (each.supplied_by_core) text += ", which the core supplies";
+    if (!each.skips.empty()) text += ", which skips tests of " + Listing(each.skips);
+  }
+  return text;
+}
+
+std::string InventoriesAsHtml(const Report& report) {
+  std::string html;
+  for (size_t i = 0; i < report.hosts.size(); ++i) {
+    const std::string where = " on " + Markup(report.hosts[i].name) + "</h2>\n<pre>";
+    html += "<h2>Libraries" + where;
+    for (const auto& [path, library] : report.inventories[i].libraries) {
+      html += Markup(path) + (library.build_id.empty() ? "\n    SHA-256 " + library.sha256
+                                                       : "\n    build id " + library.build_id);
+      html += "\n";
+    }
+    html += "</pre>\n<h2>Environment variables" + where;
+    for (const auto& [name, value] : report.inventories[i].variables) {
+      html += Markup(name) + "=" + Markup(value) + "\n";
+    }
+    html += report.inventories[i].variables.empty() ? "None.</pre>\n" : "</pre>\n";
+  }
+  return html;
+}
+
 std::string FactsAsHtml(const Report& report) {
   const Description& backend = report.backend;
   std::vector<std::pair<std::string, std::string>> facts{
@@ -138,18 +183,24 @@ std::string FactsAsHtml(const Report& report) {
       {"File", backend.path},
       {"SHA-256", backend.sha256},
       {"Capabilities", Listing(tools::CapabilityNames(backend.capabilities))},
+      {"Not declared", UndeclaredInWords(report)},
       {"Native", Listing(tools::KindNames(backend.native_kinds))},
       {"The core's", Listing(tools::KindNames(~backend.native_kinds))},
       {"Devices", backend.devices}};
   for (const Host& host : report.hosts) {
     facts.emplace_back("Host", host.name + ": " + host.hardware);
   }
-  facts.insert(facts.end(), {{"Run", report.Scope()},
-                             {"Options", report.options},
-                             {"Seed", std::to_string(report.seed)},
-                             {"Date", report.date},
-                             {"Plait", plait_version()},
-                             {"Report format", std::to_string(kFormatVersion)}});
+  std::vector<std::string> thresholds;
+  for (const uint64_t bytes : report.thresholds) thresholds.push_back(std::to_string(bytes));
+  facts.insert(facts.end(),
+               {{"Run", report.Scope()},
+                {"Minutes", report.minutes == 0 ? "" : Text(report.minutes)},
+                {"Thresholds", thresholds.empty() ? "" : Listing(thresholds) + " bytes"},
+                {"Options", report.options},
+                {"Seed", std::to_string(report.seed)},
+                {"Date", report.date},
+                {"Plait", plait_version()},
+                {"Report format", std::to_string(kFormatVersion)}});
   return tools::FactTable(facts);
 }
 
@@ -174,19 +225,19 @@ void ListTests(const Requirement& requirement, std::ostream& out) {
 }
 
 std::string AsHtml(const Report& report) {
-  const std::string verdict = Verdict(report);
+  const std::string verdict = report.Verdict();
   std::ostringstream out;
   out << "<div class='verdict " << (verdict == "conforms" ? "passed" : verdict) << "'><h2>"
-      << Headline(report) << "</h2><p>" << report.Totals() << ".</p>\n";
+      << report.Headline() << "</h2><p>" << report.Totals() << ".</p>\n";
   for (const std::string& omission : report.Omissions()) {
     out << "<p>Not a full run: " << Markup(omission) << ".</p>\n";
   }
   out << "</div>\n" << FactsAsHtml(report);
   if (verdict == "failed") out << "<h2>Failures</h2>\n";
-  for (const Entry& entry : report.entries) {
-    if (entry.outcome != Outcome::kFailed) continue;
-    out << "<h3 class='failed'>" << entry.requirement << " " << entry.test << " with "
-        << entry.Group() << " ranks</h3><pre>" << Markup(entry.message) << "</pre>\n";
+  for (const Finding& finding : Findings(report.entries)) {
+    out << "<h3 class='failed'>" << Markup(finding.title)
+        << "</h3><p>Broken rule: " << Markup(RequirementText(finding.first->requirement))
+        << "</p><pre>" << Markup(finding.message) << "</pre>\n";
   }
   out << "<h2>Requirements</h2>\n<table><tr><th><th>Requirement<th>Result<th>Tests, and their "
          "group sizes\n";
@@ -196,7 +247,8 @@ std::string AsHtml(const Report& report) {
     ListTests(requirement, out);
     out << "\n";
   }
-  return tools::Page("Plait conformance: " + report.backend.name, out.str() + "</table>\n");
+  return tools::Page("Plait conformance: " + report.backend.name,
+                     out.str() + "</table>\n" + InventoriesAsHtml(report));
 }
 
 auto FormatFor(const std::string& path) {

@@ -15,6 +15,7 @@
 #include "testing/conformance/generator/sweep.h"
 #include "testing/conformance/runner/formats.h"
 #include "testing/conformance/runner/run.h"
+#include "testing/conformance/runner/secrets.h"
 #include "testing/conformance/runner/terminal.h"
 #include "testing/conformance/suite.h"
 #include "tools/cli/arguments.h"
@@ -95,7 +96,7 @@ std::vector<int> ChosenDevices(const Description& backend) {
 }
 
 // Returns whether the run goes on. With --fail-fast, `entries` are cut after a failure.
-bool RunTest(const Run& run, const Report& report, std::span<Entry>& entries) {
+bool RunTest(const Run& run, std::span<Entry>& entries) {
   const Case& test = *std::ranges::find(Cases(), entries[0].test, &Case::name);
   PrintTestName(entries[0]);
   bool stop = false;
@@ -106,7 +107,7 @@ bool RunTest(const Run& run, const Report& report, std::span<Entry>& entries) {
     stop = FLAGS_fail_fast && entries[done].outcome == Outcome::kFailed;
   }
   entries = entries.first(done);
-  PrintTestEnd(report, entries);
+  PrintTestEnd(entries);
   return !stop;
 }
 
@@ -115,7 +116,7 @@ void RunTests(const Run& run, Report& report) {
     std::span<Entry> entries(
         first, std::find_if(first, report.entries.end(),
                             [&](const Entry& entry) { return entry.test != first->test; }));
-    const bool goes_on = RunTest(run, report, entries);
+    const bool goes_on = RunTest(run, entries);
     first += std::ssize(entries);
     if (goes_on) continue;
     report.stopped_early = first != report.entries.end();
@@ -205,7 +206,7 @@ std::vector<std::string> ReportFiles() {
 }
 
 Report PlanRun(const std::vector<Host>& hosts, bool launched) {
-  Report report{.options = FLAGS_options,
+  Report report{.options = Secrets(FLAGS_options).Hide(FLAGS_options),
                 .level = kLevels.at(static_cast<int>(ChosenLevel())),
                 .filter = FLAGS_filter,
                 .hosts = hosts,
@@ -244,7 +245,8 @@ void ClearGoogleTestVariables() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
-int Conclude(const Report& report) {
+int Conclude(Report& report, const Crew& crew) {
+  report.inventories = crew.inventories();
   const bool failed = report.Count(Outcome::kFailed) != 0;
   if (!failed && report.Count(Outcome::kPassed) == 0) {
     throw CannotRun("every chosen test was skipped or not run, so nothing was shown");
@@ -260,8 +262,8 @@ int Conform(std::span<char* const> arguments) {
           "plait conform BACKEND|PATH [--ranks=1,2,3] [--level=smoke|quick|full|soak] "
           "[--filter=GLOB] [--report=FILE]",
       .description =
-          "Tests a backend, with real processes as ranks. Exits with 0 if it conforms, 1 "
-          "if it does not,\nand 2 if it cannot be tested here. Under mpirun, torchrun or "
+          "Tests a backend, with real processes as ranks. Exits with 0 if no test fails, 1 "
+          "if one does,\nand 2 if it cannot be tested here. Under mpirun, torchrun or "
           "srun it tests across the job's\nhosts, and rank 0 reports.",
       .flags = {"ranks", "level", "minutes", "filter", "case", "thresholds", "options", "provider",
                 "devices", "report", "seed", "timeout", "fail_fast", "shrink", "list"},
@@ -296,10 +298,10 @@ int Conform(std::span<char* const> arguments) {
   try {
     report.backend = crew.Describe(order, hosts);
   } catch (const Broken& error) {
-    report.backend = {.name = order.backend};
+    report.backend = {.name = Secrets(order.options).Hide(order.backend)};
     for (Entry& entry : report.entries) entry.message = error.what();
     std::printf("%s\n", tools::Printable(error.what()).c_str());
-    return Conclude(report);
+    return Conclude(report, crew);
   }
   order.campaign.capabilities = EffectiveCapabilities(report.backend);
   order.campaign.on_device = !report.backend.devices.empty();
@@ -307,7 +309,7 @@ int Conform(std::span<char* const> arguments) {
   const Run run{crew, order, report.backend, hosts, ChosenDevices(report.backend), FLAGS_shrink};
   PrintBeginning(report);
   RunTests(run, report);
-  return Conclude(report);
+  return Conclude(report, crew);
 }
 
 int Main(std::span<char* const> arguments) {

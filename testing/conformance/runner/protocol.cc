@@ -10,9 +10,13 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Campaign, level, seed, capabilities, on_devic
                                    thresholds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, test, seats, first_host, backend, options, provider,
                                    devices, campaign, group, only_case, soak_minutes,
-                                   timeout_seconds)
+                                   timeout_seconds, backend_name, plugin_paths)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DrawnCall, number, text, ranks)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output, hung, call)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FirstFailure, number, lost_peer)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Library, build_id, sha256)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inventory, libraries, variables)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output, hung, call, signal, failure,
+                                   skipped, news)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Description, name, version, path, capabilities, native_kinds,
                                    devices, device_count, sha256, abi, wire_version, size_options)
 // NOLINTEND(misc-use-internal-linkage)
@@ -31,6 +35,8 @@ std::string Pack(const nlohmann::json& json) {
 std::string Encode(const Arrival& arrival) { return Pack(arrival); }
 std::string Encode(const Order& order) { return Pack(order); }
 std::string Encode(const Result& result) { return Pack(result); }
+std::string Encode(const FirstFailure& failure) { return Pack(failure); }
+std::string Encode(const Inventory& inventory) { return Pack(inventory); }
 std::string Encode(const Description& description) { return Pack(description); }
 
 template <typename T>
@@ -41,6 +47,8 @@ T Decode(const std::string& text) {
 template Arrival Decode(const std::string& text);
 template Order Decode(const std::string& text);
 template Result Decode(const std::string& text);
+template FirstFailure Decode(const std::string& text);
+template Inventory Decode(const std::string& text);
 template Description Decode(const std::string& text);
 
 }  // namespace plait::conformance

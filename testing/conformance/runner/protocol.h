@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -26,16 +27,23 @@ constexpr const char* kLeftKey = "left";
 constexpr const char* kOrderKey = "order";
 constexpr const char* kDescriptionKey = "description";
 constexpr const char* kFailedKey = "failed";
+constexpr const char* kFailureCountKey = "failures";
 // These have a rank's number after them.
 constexpr const char* kVerdictKey = "verdict";
 constexpr const char* kResultKey = "result";
 constexpr const char* kStoppedKey = "stopped";
 constexpr const char* kResumeKey = "resume";
 constexpr const char* kProgressKey = "progress";
+constexpr const char* kFailureKey = "failure";
+constexpr const char* kSkipKey = "skip";
+constexpr const char* kInventoryKey = "inventory";
 
 // A rank's verdicts.
 constexpr const char* kFinished = "finished";
 constexpr const char* kDying = "dying";
+
+// The problem of a rank that failed a check, and ended in good order.
+constexpr const char* kFailed = "failed";
 
 // An order for this asks a rank what the backend is.
 constexpr const char* kDescribeTest = "describe";
@@ -63,6 +71,9 @@ struct Order {
   std::string only_case;  // As --case takes it.
   double soak_minutes;
   int64_t timeout_seconds;  // Without progress.
+  // The crew adds these, once it has described the backend.
+  std::string backend_name;
+  std::vector<std::string> plugin_paths;  // Each rank's.
 };
 
 // The last drawn call that a rank began.
@@ -72,12 +83,32 @@ struct DrawnCall {
   int ranks;
 };
 
+// A rank's first failed check.
+struct FirstFailure {
+  int64_t number;  // 1 for the first rank to have one; 0 if this rank had none.
+  bool lost_peer;  // It was an error that another rank's failure would explain.
+};
+
+struct Library {
+  std::string build_id;
+  std::string sha256;  // Only if there is no build id.
+};
+
+struct Inventory {
+  std::map<std::string, Library> libraries;  // By path.
+  std::map<std::string, std::string> variables;
+};
+
 struct Result {
   std::string problem;  // Empty if the rank passed.
   bool bystander;       // It was ended because another rank failed.
   std::string output;
   bool hung;
   DrawnCall call;
+  int signal;  // That killed it.
+  FirstFailure failure;
+  std::string skipped;  // The reason, if the test skipped itself.
+  Inventory news;       // What this supervisor has not reported before.
 };
 
 struct Description {
@@ -97,6 +128,8 @@ struct Description {
 std::string Encode(const Arrival& arrival);
 std::string Encode(const Order& order);
 std::string Encode(const Result& result);
+std::string Encode(const FirstFailure& failure);
+std::string Encode(const Inventory& inventory);
 std::string Encode(const Description& description);
 template <typename T>
 T Decode(const std::string& text);

@@ -2,12 +2,11 @@
 #include <malloc.h>
 
 #include <cstdio>
-#include <fstream>
-
-#include <sodium.h>
+#include <utility>
 
 #include "testing/conformance/exercise.h"
 #include "testing/conformance/runner/call_log.h"
+#include "testing/conformance/runner/inventory.h"
 #include "testing/conformance/runner/protocol.h"
 #include "testing/conformance/suite.h"
 #include "tools/cli/arguments.h"
@@ -16,16 +15,32 @@
 namespace plait::conformance {
 namespace {
 
+// Set while an error is reported that another rank's failure would explain.
+thread_local bool reporting_lost_peer = false;
+
 // At once, in case the rank is about to crash or hang.
 class FailurePrinter : public ::testing::EmptyTestEventListener {
+ public:
+  FailurePrinter(Store store, int rank) : store_(std::move(store)), rank_(rank) {}
+
+ private:
+  // GoogleTest holds a lock meanwhile.
   void OnTestPartResult(const ::testing::TestPartResult& part) override {
     if (part.passed()) return;
-    if (part.file_name() != nullptr) std::printf("%s:%d: ", part.file_name(), part.line_number());
-    constexpr std::string_view kBare = "Failed\n";
-    const bool has_prefix = std::string_view(part.message()).starts_with(kBare);
-    std::printf("%s\n", part.message() + (has_prefix ? kBare.size() : 0));
+    std::printf("%s\n", part.message());
     std::fflush(stdout);
+    if (std::exchange(has_failed_, true)) return;
+    // The store is out of reach in a forked child, and only the order of the messages suffers.
+    int64_t number = 0;
+    plait_store_add(store_.get(), kFailureCountKey, 1, &number);
+    const std::string failure = Encode(FirstFailure{number, reporting_lost_peer});
+    plait_store_set(store_.get(), RankKey(kFailureKey, rank_).c_str(), failure.data(),
+                    failure.size());
   }
+
+  Store store_;
+  int rank_;
+  bool has_failed_ = false;
 };
 
 class Body : public ::testing::Test {
@@ -36,10 +51,14 @@ class Body : public ::testing::Test {
     try {
       test_.body(rank_);
     } catch (const Error& error) {
-      ADD_FAILURE_AT(nullptr, 0) << error.what();
-      return;
+      constexpr std::array kSymptoms{PLAIT_ERROR_PEER_LOST, PLAIT_ERROR_ABORTED,
+                                     PLAIT_ERROR_TIMEOUT};
+      reporting_lost_peer = std::ranges::count(kSymptoms, error.status()) != 0;
+      ADD_FAILURE() << error.what();
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << error.what();
     }
-    // Only the coordinator may skip, so a body that skips itself has not finished.
+    // GoogleTest's way to skip gives no reason, so a body that takes it has not finished.
     if (!IsSkipped()) rank_.ReportFinished();
   }
 
@@ -47,20 +66,6 @@ class Body : public ::testing::Test {
   const Case& test_;
   Rank& rank_;
 };
-
-std::string HashOfFile(const std::string& path) {
-  std::ifstream file(path);
-  crypto_hash_sha256_state state;
-  crypto_hash_sha256_init(&state);
-  for (std::array<char, 65536> part; file.read(part.data(), part.size()).gcount() > 0;) {
-    crypto_hash_sha256_update(&state, reinterpret_cast<const uint8_t*>(part.data()), file.gcount());
-  }
-  if (!file.eof()) return "";
-  std::array<uint8_t, crypto_hash_sha256_BYTES> hash{};
-  std::array<char, 2 * crypto_hash_sha256_BYTES + 1> text{};
-  crypto_hash_sha256_final(&state, hash.data());
-  return sodium_bin2hex(text.data(), text.size(), hash.data(), hash.size());
-}
 
 // As the core settles them: the default, then PLAIT_OPTIONS, then the group's options.
 std::vector<uint64_t> SizeOptions(const plait_backend_info& info, const std::string& options) {
@@ -125,6 +130,7 @@ int DescribeBackend(const Order& order, Store store, Rank& rank) {
 
 int RankMain(const std::string& url, int number, int order_number) {
   BeginLoggingCalls();
+  BeginWatchingVariables();
   const Store root = Store::Open(url);
   Store store = root.Prefix(OrderPrefix(order_number));
   const auto order = Decode<Order>(store.Get(kOrderKey).value_or(""));
@@ -135,11 +141,12 @@ int RankMain(const std::string& url, int number, int order_number) {
   // Shorter than the supervisor's, so that Plait's own account of a hang comes first.
   const std::chrono::milliseconds timeout(order.timeout_seconds * 750);
   std::string options = order.options;
-  for (const Case& test : Cases()) {
-    if (test.name != order.test || test.traits.before_loading == nullptr) continue;
-    test.traits.before_loading(number, static_cast<int>(order.seats.size()));
+  const auto test = std::ranges::find(Cases(), order.test, &Case::name);
+  const Traits traits = test != Cases().end() ? test->traits : Traits();
+  if (traits.before_loading != nullptr) {
+    traits.before_loading(number, static_cast<int>(order.seats.size()));
   }
-  if (!order.devices.empty()) {
+  if (!order.devices.empty() && !traits.drives_plugin) {
     // For the life of the process, since a test may exit with operations on its streams.
     accelerator = new tools::Accelerator(tools::FindProvider(order.backend, order.provider),
                                          order.devices[number]);
@@ -159,12 +166,9 @@ int RankMain(const std::string& url, int number, int order_number) {
   ::testing::InitGoogleTest();
   auto& listeners = ::testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
-  listeners.Append(new FailurePrinter);
-  for (const Case& test : Cases()) {
-    if (test.name != order.test) continue;
-    ::testing::RegisterTest(test.requirement.c_str(), test.name.c_str(), nullptr, nullptr, __FILE__,
-                            __LINE__, [&]() -> ::testing::Test* { return new Body(test, rank); });
-  }
+  listeners.Append(new FailurePrinter(root.Prefix(OrderPrefix(order_number)), number));
+  ::testing::RegisterTest(test->requirement.c_str(), test->name.c_str(), nullptr, nullptr, __FILE__,
+                          __LINE__, [&]() -> ::testing::Test* { return new Body(*test, rank); });
   return RUN_ALL_TESTS();
 }
 

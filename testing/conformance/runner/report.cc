@@ -4,15 +4,51 @@
 #include <filesystem>
 #include <fstream>
 
+#include "testing/conformance/runner/run.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/backends.h"
 #include "tools/process/child.h"
 
 namespace plait::conformance {
+namespace {
+
+// The build takes the file from docs/conformance.md.
+std::vector<Requirement> ReadRequirements() {
+  const auto path = std::filesystem::path(tools::OwnPath()).replace_filename("requirements.tsv");
+  std::ifstream table(path);
+  std::vector<Requirement> requirements;
+  for (std::string id, text; std::getline(table, id, '\t') && std::getline(table, text);) {
+    requirements.push_back({id, text});
+  }
+  if (requirements.empty()) {
+    throw tools::CannotRun("cannot read " + path.string() + "; install Plait again");
+  }
+  return requirements;
+}
+
+}  // namespace
+
+std::string RequirementText(const std::string& id) {
+  static const std::vector<Requirement> all = ReadRequirements();
+  const auto found = std::ranges::find(all, id, &Requirement::id);
+  return found != all.end() ? found->text : id;
+}
 
 std::string Entry::Group() const {
   return (placement.name.empty() ? "" : placement.name + "/") +
          std::to_string(placement.seats.size());
+}
+
+std::string Report::Verdict() const {
+  if (Count(Outcome::kFailed) != 0) return "failed";
+  return Omissions().empty() ? "conforms" : "partial";
+}
+
+std::string Report::Headline() const {
+  const std::string verdict = Verdict();
+  return verdict == "failed"    ? "Does not conform"
+         : verdict == "partial" ? "PARTIAL RUN: nothing failed, but this does not show conformance"
+                                : "Conforms, in a full run";
 }
 
 int Report::Count(Outcome outcome) const {
@@ -66,15 +102,11 @@ std::vector<std::string> Report::Omissions() const {
   return omissions;
 }
 
-// The build takes the file from docs/conformance.md.
 std::vector<Requirement> Report::Requirements() const {
-  const auto path = std::filesystem::path(tools::OwnPath()).replace_filename("requirements.tsv");
-  std::ifstream table(path);
-  std::vector<Requirement> requirements;
-  for (std::string id, text; std::getline(table, id, '\t') && std::getline(table, text);) {
-    Requirement& requirement = requirements.emplace_back(Requirement{id, text});
+  std::vector<Requirement> requirements = ReadRequirements();
+  for (Requirement& requirement : requirements) {
     for (const Entry& entry : entries) {
-      if (entry.requirement == id) requirement.entries.push_back(&entry);
+      if (entry.requirement == requirement.id) requirement.entries.push_back(&entry);
     }
     for (const Outcome outcome :
          {Outcome::kSkipped, Outcome::kPassed, Outcome::kNotRun, Outcome::kFailed}) {
@@ -83,10 +115,24 @@ std::vector<Requirement> Report::Requirements() const {
       }
     }
   }
-  if (requirements.empty()) {
-    throw tools::CannotRun("cannot read " + path.string() + "; install Plait again");
-  }
   return requirements;
+}
+
+std::vector<UndeclaredCapability> Report::Undeclared() const {
+  std::vector<UndeclaredCapability> undeclared;
+  if (backend.abi.empty()) return undeclared;  // It never loaded.
+  for (uint64_t bit = 1; !tools::CapabilityNames(bit).empty(); bit *= 2) {
+    if ((backend.capabilities & bit) != 0) continue;
+    UndeclaredCapability& each = undeclared.emplace_back(UndeclaredCapability{
+        tools::CapabilityNames(bit)[0], (EffectiveCapabilities(backend) & bit) != 0});
+    for (const Case& test : Cases()) {
+      const bool skipped = (LackingCapabilities(test.traits, backend) & bit) != 0;
+      if (skipped && std::ranges::count(each.skips, test.requirement) == 0) {
+        each.skips.push_back(test.requirement);
+      }
+    }
+  }
+  return undeclared;
 }
 
 }  // namespace plait::conformance

@@ -35,7 +35,20 @@ struct Requirement {
   std::vector<const Entry*> entries{};
 };
 
+// In words, as docs/conformance.md has it.
+std::string RequirementText(const std::string& id);
+
+struct UndeclaredCapability {
+  std::string name;
+  bool supplied_by_core;
+  std::vector<std::string> skips;  // The requirements that have a test which needs it.
+};
+
 struct Report {
+  // "conforms", "partial" or "failed".
+  std::string Verdict() const;
+  // The verdict for a reader.
+  std::string Headline() const;
   int Count(Outcome outcome) const;
   // "quick level, at 1, 2, 3 ranks", and any filter.
   std::string Scope() const;
@@ -44,6 +57,7 @@ struct Report {
   std::vector<std::string> Omissions() const;
   // All that there are, whether or not this run chose them.
   std::vector<Requirement> Requirements() const;
+  std::vector<UndeclaredCapability> Undeclared() const;
 
   Description backend;
   std::string options;
@@ -58,6 +72,7 @@ struct Report {
   double minutes = 0;                // Of a soak.
   bool stopped_early = false;        // By --fail-fast.
   std::vector<Entry> entries;
+  std::vector<Inventory> inventories;  // By host.
 };
 
 }  // namespace plait::conformance

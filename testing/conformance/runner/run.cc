@@ -7,6 +7,7 @@
 #include "testing/conformance/generator/shrink.h"
 #include "testing/conformance/generator/spec_text.h"
 #include "testing/conformance/runner/account.h"
+#include "testing/conformance/runner/secrets.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/backends.h"
 
@@ -24,10 +25,10 @@ std::string WhySkipped(const Traits& traits, const Description& backend) {
     return "it takes device memory; see --provider";
   }
   if (traits.where == Where::kHost && !backend.devices.empty()) return "it takes host memory";
-  const bool on_device = (backend.capabilities & PLAIT_CAPABILITY_ON_DEVICE) != 0;
-  const uint64_t needs =
-      traits.needs | (traits.reorders_groups && on_device ? PLAIT_CAPABILITY_TAGGED : 0);
-  const uint64_t lacking = needs & ~EffectiveCapabilities(backend);
+  if (traits.drives_plugin && backend.name == "auto") {
+    return "auto is no plugin; test those that it chooses by their names";
+  }
+  const uint64_t lacking = LackingCapabilities(traits, backend);
   if (lacking == 0) return "";
   return "the backend does not declare " + tools::Listing(tools::CapabilityNames(lacking));
 }
@@ -35,8 +36,9 @@ std::string WhySkipped(const Traits& traits, const Description& backend) {
 // `flags` are those of this run that the test depends on, beside the ones that every test does.
 std::string RerunAdvice(const Order& order, const Placement& placement, const std::string& choice,
                         std::vector<const char*> flags) {
+  const Secrets secrets(order.options);
   std::string advice = placement.name.empty() ? "To run it again: " : "To run it again, launch: ";
-  advice += "plait conform " + tools::ShellWord(order.backend) + " " + choice;
+  advice += "plait conform " + tools::ShellWord(secrets.Hide(order.backend)) + " " + choice;
   if (placement.name.empty() && std::ranges::count(flags, std::string_view("ranks")) == 0) {
     advice += " --ranks=" + std::to_string(placement.seats.size());
   }
@@ -44,7 +46,7 @@ std::string RerunAdvice(const Order& order, const Placement& placement, const st
   for (const char* name : flags) {
     const gflags::CommandLineFlagInfo flag = gflags::GetCommandLineFlagInfoOrDie(name);
     if (flag.current_value == flag.default_value) continue;
-    advice += " --" + flag.name + "=" + tools::ShellWord(flag.current_value);
+    advice += " --" + flag.name + "=" + tools::ShellWord(secrets.Hide(flag.current_value));
   }
   return advice;
 }
@@ -119,6 +121,13 @@ uint64_t EffectiveCapabilities(const Description& backend) {
   return backend.capabilities | ((backend.native_kinds & kReductions) == 0 ? kNumerics : 0);
 }
 
+uint64_t LackingCapabilities(const Traits& traits, const Description& backend) {
+  const bool on_device = (backend.capabilities & PLAIT_CAPABILITY_ON_DEVICE) != 0;
+  const uint64_t needs =
+      traits.needs | (traits.reorders_groups && on_device ? PLAIT_CAPABILITY_TAGGED : 0);
+  return needs & ~EffectiveCapabilities(backend);
+}
+
 void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int index) {
   Entry& entry = entries[index];
   entry.message = WhySkipped(test.traits, run.backend);
@@ -153,7 +162,8 @@ void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int in
   entry.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   entry.message = Account(results);
   if (entry.message.empty()) {
-    entry.outcome = Outcome::kPassed;
+    entry.message = results[0].skipped;
+    entry.outcome = entry.message.empty() ? Outcome::kPassed : Outcome::kSkipped;
   } else if (test.traits.only == Only::kForACase) {
     entry.requirement = BrokenRequirement(ParseSpec(order.only_case));
     entry.message += CaseAdvice(order, entry.placement);

@@ -12,6 +12,8 @@ namespace plait::conformance {
 
 // Where the core does the reducing, its own guarantees hold whatever the plugin declares.
 uint64_t EffectiveCapabilities(const Description& backend);
+// Those for whose lack the test is skipped.
+uint64_t LackingCapabilities(const Traits& traits, const Description& backend);
 
 // What every test of a run shares.
 struct Run {

@@ -9,6 +9,7 @@
 
 #include "plait/plait.hpp"
 #include "testing/conformance/runner/call_log.h"
+#include "testing/conformance/runner/inventory.h"
 #include "testing/conformance/runner/protocol.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/launched.h"
@@ -26,12 +27,14 @@ constexpr auto kBystanderGrace = 1s;
 // How often progress moves the deadline.
 constexpr auto kRenewalPeriod = 250ms;
 constexpr size_t kMostOutput = 16384;
+// Output is cut only after its secrets are hidden, since half a secret would not be recognized.
+constexpr size_t kMostRawOutput = 16 * kMostOutput;
 
-std::string Judge(int status, const std::string& verdict) {
+std::string Judge(int status, const std::string& verdict, bool gave_a_reason) {
   if (verdict == kFinished && status == 0) return "";
   if (verdict == kDying && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) return "";
   if (status == 0) return "exited before the end of the test";
-  return tools::ExitCode(status) == 1 ? "failed" : tools::DescribeStatus(status);
+  return tools::ExitCode(status) == 1 && gave_a_reason ? kFailed : tools::DescribeStatus(status);
 }
 
 // Tells the other ranks when this one has stopped, and resumes it when they ask. It signals
@@ -62,7 +65,7 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
   bool stopped = false;
   while (!child.status() && Clock::now() < deadline) {
     child.Await(20, [&](int /*stream*/, std::string_view data) {
-      result.output += data.substr(0, kMostOutput - result.output.size());
+      result.output += data.substr(0, kMostRawOutput - result.output.size());
     });
     if (child.status() || Clock::now() < next_look) continue;
     next_look = Clock::now() + 20ms;
@@ -79,16 +82,27 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
       deadline = std::min(deadline, Clock::now() + kBystanderGrace);
     }
   }
+  if (const auto failure = store.Get(RankKey(kFailureKey, rank))) {
+    result.failure = Decode<FirstFailure>(*failure);
+  }
   if (const std::optional<int> status = child.status()) {
-    result.problem = Judge(*status, store.Get(RankKey(kVerdictKey, rank)).value_or(""));
+    result.problem = Judge(*status, store.Get(RankKey(kVerdictKey, rank)).value_or(""),
+                           result.failure.number != 0 || order.test == kDescribeTest);
+    result.signal = WIFSIGNALED(*status) ? WTERMSIG(*status) : 0;
     result.bystander = false;
   } else {
     result.hung = !result.bystander;
     result.problem = result.bystander ? "was still running, and was ended"
                                       : "hung for " + std::to_string(order.timeout_seconds) + " s";
   }
-  if (!result.problem.empty() && result.problem != "failed") result.problem += calls.Describe();
+  if (!result.problem.empty() && result.problem != kFailed) result.problem += calls.Describe();
   result.call = calls.LastDrawnCall();
+  result.skipped = store.Get(RankKey(kSkipKey, rank)).value_or("");
+  const Secrets secrets(order.options);
+  result.output = secrets.Hide(std::move(result.output)).substr(0, kMostOutput);
+  const std::optional<std::string> inventory = store.Get(RankKey(kInventoryKey, rank));
+  result.news =
+      NewsOf(inventory ? Decode<Inventory>(*inventory) : Inventory(), order.backend_name, secrets);
   return result;
 }
 

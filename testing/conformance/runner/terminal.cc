@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "testing/conformance/runner/account.h"
 #include "tools/cli/arguments.h"
 
 namespace plait::conformance {
@@ -31,22 +32,27 @@ void PrintOutcome(const Entry& entry) {
   std::fflush(stdout);
 }
 
-void PrintTestEnd(const Report& /*report*/, std::span<const Entry> entries) {
+void PrintTestEnd(std::span<const Entry> entries) {
   if (entries[0].outcome == Outcome::kSkipped) {
     std::printf(" skipped: %s", entries[0].message.c_str());
   }
   std::printf("\n");
-  for (const Entry& entry : entries) {
-    if (entry.outcome != Outcome::kFailed) continue;
-    std::printf("\n--- %s %s with %s ranks ---\n%s\n\n", entry.requirement.c_str(),
-                entry.test.c_str(), entry.Group().c_str(), tools::Printable(entry.message).c_str());
+  for (const Finding& finding : Findings(entries)) {
+    std::printf("\n--- %s ---\nBroken rule: %s\n%s\n\n", finding.title.c_str(),
+                RequirementText(finding.first->requirement).c_str(),
+                tools::Printable(finding.message).c_str());
   }
 }
 
 void PrintVerdict(const Report& report) {
-  const bool failed = report.Count(Outcome::kFailed) != 0;
-  std::printf("%s %s (%s).\n%s\n", Title(report).c_str(), failed ? "does not conform" : "conforms",
-              report.Scope().c_str(), report.Totals().c_str());
+  std::printf("%s: %s (%s).\n", Title(report).c_str(), report.Headline().c_str(),
+              report.Scope().c_str());
+  if (report.Verdict() == "partial") {
+    for (const std::string& omission : report.Omissions()) {
+      std::printf("Not a full run: %s.\n", tools::Printable(omission).c_str());
+    }
+  }
+  std::printf("%s\n", report.Totals().c_str());
 }
 
 }  // namespace plait::conformance

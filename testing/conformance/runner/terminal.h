@@ -11,7 +11,7 @@ void PrintBeginning(const Report& report);
 // A test has one line, which grows as each group finishes. Its failures follow it.
 void PrintTestName(const Entry& entry);
 void PrintOutcome(const Entry& entry);
-void PrintTestEnd(const Report& report, std::span<const Entry> entries);
+void PrintTestEnd(std::span<const Entry> entries);
 void PrintVerdict(const Report& report);
 
 }  // namespace plait::conformance
