@@ -261,6 +261,27 @@ TEST(Close, LeavesCompletedSendsToBeReceivedUnlessBehindALostOne) {
   EXPECT_EQ(ranks.Receive(1, 0, 6, kEager).status, PLAIT_ERROR_PEER_LOST);
 }
 
+// The network acknowledges eight more bytes each time that it is asked.
+TEST(Close, WaitsUntilCompletedSendsAreAcknowledged) {
+  static int64_t in_flight = 0;
+  static int64_t in_flight_at_close = -1;
+  const plait_kit_backend backend{
+      .read = [](plait_kit_stream*, iovec*, int) -> ssize_t { return errno = EAGAIN, -1; },
+      .write = [](plait_kit_stream*, iovec* parts, int) -> ssize_t {
+        in_flight += static_cast<int64_t>(parts->iov_len);
+        return static_cast<ssize_t>(parts->iov_len);
+      },
+      .close = [](plait_kit_stream*) { in_flight_at_close = in_flight; },
+      .unacknowledged = [](plait_kit_stream*) { return in_flight -= 8; }};
+  std::array<plait_kit_stream, 2> streams{{{-1, nullptr}, {-1, &in_flight}}};
+  Ranks ranks(1);
+  ASSERT_EQ(plait_kit_adopt(&kHost, &backend, 0, 2, streams.data(), &ranks[0]), PLAIT_OK);
+  ASSERT_EQ(ranks.Send(0, 1, 0, "").status, PLAIT_OK);
+  ASSERT_TRUE(ranks.Send(0, 1, 0, Pattern(1 << 20)).pending());
+  ranks.Close(0);
+  EXPECT_EQ(in_flight_at_close, sizeof(FrameHeader)) << "only the offer may be left";
+}
+
 std::string Frame(const FrameHeader& header, size_t payload = 0) {
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + Pattern(payload);
 }
