@@ -218,7 +218,7 @@ TEST(Opening, FailureOnOneRankIsReportedByAll) {
 TEST(Opening, DifferentBackendsAreAMismatch) {
   EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
     config.backend = config.rank == 0 ? "shm" : "example";
-    Expects(PLAIT_ERROR_MISMATCH, "but rank 1 has the backend example (wire version 1)")(config);
+    Expects(PLAIT_ERROR_MISMATCH, "but rank 1 has the backend example (wire version 2)")(config);
   }));
 }
 
