@@ -86,7 +86,10 @@ Runtime StartRuntime(const PrivateJob& private_job) {
     const ScopedHandlers handlers;
     const ScopedVariables settings({{"OMPI_MCA_mpi_initial_errhandler", "mpi_errors_return"},
                                     {"OMPI_MCA_async_mpi_finalize", "1"},  // No barrier in it.
-                                    {"OMPI_MCA_opal_signal", ""}});
+                                    {"OMPI_MCA_opal_signal", ""},
+                                    // Open MPI would set these two itself, and leave them.
+                                    {"HFI_NO_BACKTRACE", "1"},
+                                    {"IPATH_NO_BACKTRACE", "1"}});
     CheckMpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
     if (private_job.directory.empty()) FinalizeAtExit();
   }

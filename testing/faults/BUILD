@@ -17,3 +17,9 @@ plait_shell_test(
         "//testing/devices:libplait_heedless.so",
     ],
 )
+
+plait_shell_test(
+    name = "age_and_process_test",
+    size = "medium",
+    data = [":libplait_buggy.so"],
+)

@@ -50,6 +50,8 @@ std::span<const Fault> ArithmeticFaults();
 std::span<const Fault> CollectiveFaults();
 std::span<const Fault> TransferFaults();
 std::span<const Fault> LifeCycleFaults();
+std::span<const Fault> AgeFaults();
+std::span<const Fault> ProcessFaults();
 
 // The table's own, for faults that wrap them.
 plait_status Open(const plait_setup* setup, plait_transport** transport);

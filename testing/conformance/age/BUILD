@@ -2,8 +2,15 @@ load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library")
 
 plait_cc_library(
     name = "age",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     copts = TEST_COPTS,
     visibility = ["//testing/conformance:__pkg__"],
-    deps = ["//testing/conformance:suite"],
+    deps = [
+        "//testing/conformance:suite",
+        "//testing/conformance/process",
+    ],
     alwayslink = True,
 )

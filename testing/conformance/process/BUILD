@@ -10,8 +10,22 @@ plait_cc_library(
 
 plait_cc_library(
     name = "process",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = [
+            "thread_state.*",
+            "usage.h",
+        ],
+    ),
+    hdrs = ["usage.h"],
     copts = TEST_COPTS,
-    visibility = ["//testing/conformance:__pkg__"],
-    deps = ["//testing/conformance:suite"],
+    visibility = ["//testing/conformance:__subpackages__"],
+    deps = [
+        ":thread_state",
+        "//testing/conformance:suite",
+    ],
     alwayslink = True,
 )

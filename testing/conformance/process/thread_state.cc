@@ -32,10 +32,10 @@ constexpr auto kControlFields = std::to_array<ControlField>({
     {"rounding", 13, 2, {"to nearest", "down", "up", "toward zero"}},
     {"flush-to-zero", 15, 1, {"off", "on"}},
     {"denormals-are-zero", 6, 1, {"off", "on"}},
-    {"masked traps", 7, 6},
+    {"trap mask", 7, 6},
     {"x87 rounding", 42, 2, {"to nearest", "down", "up", "toward zero"}},
     {"x87 precision", 40, 2, {"single", "reserved", "double", "extended"}},
-    {"x87 masked traps", 32, 6},
+    {"x87 trap mask", 32, 6},
 });
 
 uint64_t ReadFloatControl() {
@@ -56,7 +56,7 @@ constexpr auto kControlFields = std::to_array<ControlField>({
     {"flush-to-zero", 24, 1, {"off", "on"}},
     {"flush-to-zero of float16", 19, 1, {"off", "on"}},
     {"default NaN", 25, 1, {"off", "on"}},
-    {"FPCR", 0, 32},
+    {"control register", 0, 32},
 });
 
 uint64_t ReadFloatControl() { return ReadFpuControl(); }
@@ -71,22 +71,6 @@ void SetUnusualBits() {}
 
 #endif
 
-uint64_t ValueOf(const ControlField& field, uint64_t control) {
-  return control >> field.shift & ((uint64_t{1} << field.bits) - 1);
-}
-
-// Those of its fields that differ from `other`.
-std::string DescribeControl(uint64_t control, uint64_t other) {
-  std::ostringstream text;
-  for (const ControlField& field : kControlFields) {
-    const uint64_t value = ValueOf(field, control);
-    if (value == ValueOf(field, other)) continue;
-    text << (text.tellp() == 0 ? "" : ", ") << field.name << " ";
-    field.values[0] != nullptr ? text << field.values.at(value) : text << "0x" << std::hex << value;
-  }
-  return text.str();
-}
-
 uint64_t ReadBlockedSignals() {
   sigset_t blocked;
   pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
@@ -98,26 +82,33 @@ uint64_t ReadBlockedSignals() {
 ThreadState::ThreadState()
     : float_control_(ReadFloatControl()), blocked_signals_(ReadBlockedSignals()) {}
 
-std::string ThreadState::FloatControl() const {
-  return DescribeControl(float_control_, ~float_control_);
+std::map<std::string, std::string> ThreadState::FloatControl() const {
+  std::map<std::string, std::string> fields;
+  for (const ControlField& field : kControlFields) {
+    const uint64_t value = float_control_ >> field.shift & ((uint64_t{1} << field.bits) - 1);
+    std::ostringstream text;
+    field.values[0] != nullptr ? text << field.values.at(value) : text << "0x" << std::hex << value;
+    fields[field.name] = text.str();
+  }
+  return fields;
 }
 
 std::string ThreadState::BlockedSignals() const { return SignalNames(blocked_signals_); }
 
 ::testing::AssertionResult ThreadState::Unchanged(const std::string& step) const {
   const ThreadState now;
-  if (now.float_control_ != float_control_) {
-    return ::testing::AssertionFailure()
-           << "during " << step << ", the calling thread's floating-point control changed from \""
-           << DescribeControl(float_control_, now.float_control_) << "\" to \""
-           << DescribeControl(now.float_control_, float_control_) << "\"";
+  if (now == *this) return ::testing::AssertionSuccess();
+  auto failure = ::testing::AssertionFailure() << "during " << step << ":";
+  const auto compare = [&](const std::string& name, const std::string& from,
+                           const std::string& to) {
+    if (from == to) return;
+    failure << "\n  the thread's " << name << " changed from \"" << from << "\" to \"" << to << '"';
+  };
+  for (const auto& [name, value] : FloatControl()) {
+    compare("floating-point " + name, value, now.FloatControl()[name]);
   }
-  if (now.blocked_signals_ != blocked_signals_) {
-    return ::testing::AssertionFailure()
-           << "during " << step << ", the calling thread's blocked signals changed from \""
-           << BlockedSignals() << "\" to \"" << now.BlockedSignals() << "\"";
-  }
-  return ::testing::AssertionSuccess();
+  compare("blocked signals", BlockedSignals(), now.BlockedSignals());
+  return failure;
 }
 
 void SetUnusualFloatControl() {

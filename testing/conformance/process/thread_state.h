@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <cstdint>
+#include <map>
 #include <string>
 
 #include <gtest/gtest.h>
@@ -19,8 +20,8 @@ class ThreadState {
   // Compares with the calling thread now. `step` is what it has done since: "allreduce of 5 int8".
   ::testing::AssertionResult Unchanged(const std::string& step) const;
 
-  // In words.
-  std::string FloatControl() const;
+  // In words: "flush-to-zero" is "off".
+  std::map<std::string, std::string> FloatControl() const;
   std::string BlockedSignals() const;
 
  private:

@@ -1,0 +1,119 @@
+// What a backend leaves behind: in the process, in the programs that it starts, and on the host.
+#include <fcntl.h>
+
+#include <cstdlib>
+#include <set>
+
+#include "testing/conformance/cases/support.h"
+#include "testing/conformance/process/facts.h"
+#include "testing/conformance/process/files.h"
+#include "testing/conformance/process/tour.h"
+#include "testing/conformance/process/usage.h"
+
+namespace plait::conformance {
+namespace {
+
+// One group's life, from the same store each time. `in_use` is called while it is open.
+void CycleGroup(Rank& rank, bool aborts, const std::function<void()>& in_use = [] {}) {
+  rank.NoteProgress();
+  const Group group = Group::Create(rank.config());
+  for (const uint64_t count : kSmallAndLarge) {
+    EXPECT_TRUE(Works(group, {.count = count})) << "in a group that was made from a used store";
+    EXPECT_TRUE(PassesAround(group, count)) << "in a group that was made from a used store";
+  }
+  in_use();
+  if (!aborts) return;
+  static int meetings = 0;
+  const Message in = Message::From(rank.number(), rank.At(-1), kKiB);
+  rank.Meet("all may abort " + std::to_string(++meetings));
+  const Request unmatched = group.Post(in.op());
+  group.Abort();
+  plait_request_wait(unmatched.get(), nullptr);
+}
+
+// The world stays open, since the last group to close may take a library's leaks with it.
+void ExpectNoLeak(Rank& rank, bool aborts, const Usage& least) {
+  const int groups = rank.level() == Level::kSmoke ? 2 : 4;
+  constexpr int kPeriods = 4;
+  rank.world();
+  for (int warming = 0; warming < 2; ++warming) CycleGroup(rank, aborts);
+  LeakCheck check;
+  for (int period = 0; period < kPeriods; ++period) {
+    for (int group = 0; group < groups; ++group) CycleGroup(rank, aborts);
+    check.EndPeriod({groups * least.descriptors, groups * least.threads, groups * least.children,
+                     groups * least.mappings, groups * least.heap_bytes,
+                     groups * least.mapped_bytes, groups * least.pinned_bytes});
+  }
+  EXPECT_TRUE(check.NothingLeaked(std::to_string(kPeriods * groups) + " groups that were " +
+                                  (aborts ? "aborted and " : "") + "destroyed"));
+  rank.Meet("measured");
+}
+
+CONFORMANCE_TEST(GRP_9, StoreIsReusedAndNothingLeaks) {
+  ExpectNoLeak(rank, false,
+               {.descriptors = 1,
+                .threads = 1,
+                .children = 1,
+                .mappings = 1,
+                .heap_bytes = 2048,
+                .mapped_bytes = 16384,
+                .pinned_bytes = 4096});
+}
+
+// Memory may leak here: a library that cannot take back a transfer has to abandon its buffers.
+CONFORMANCE_TEST(GRP_9, AbortedGroupsLeakNothing, .fewest_ranks = 2, .most_ranks = 3) {
+  ExpectNoLeak(rank, true, {.descriptors = 1, .threads = 1, .children = 1});
+}
+
+std::set<int> InheritableDescriptors() {
+  std::set<int> descriptors;
+  for (const int descriptor : ListDescriptors()) {
+    if (fcntl(descriptor, F_GETFD) == 0) descriptors.insert(descriptor);
+  }
+  return descriptors;
+}
+
+std::set<int> inheritable_at_first;
+
+CONFORMANCE_TEST(
+    PRC_6, DescriptorsCloseOnExec, .needs = PLAIT_CAPABILITY_CLOSE_ON_EXEC, .most_ranks = 3,
+    .before_loading = [](int /*rank*/, int /*size*/) {
+      inheritable_at_first = InheritableDescriptors();
+    }) {
+  Tour(rank, DrawTourCalls(rank, 1), [](TourThread /*thread*/, const std::string& step) {
+    for (const int descriptor : InheritableDescriptors()) {
+      if (!inheritable_at_first.insert(descriptor).second) continue;
+      ADD_FAILURE() << "during " << step << ", descriptor " << descriptor << " was opened on "
+                    << TargetOf(descriptor) << " without close-on-exec, so every program that "
+                    << "the application starts would inherit it";
+    }
+  });
+}
+
+void ExpectNoneLeft(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    ADD_FAILURE() << "the backend made " << name
+                  << ", which still exists after every rank has destroyed its groups";
+  }
+}
+
+CONFORMANCE_TEST(PRC_7, NoFilesAreLeft, .most_ranks = 3) {
+  unsetenv("PLAIT_TRACE_DIR");  // Or the core writes a file for each failure.
+  FileWatch from_the_start;
+  Tour(rank, DrawTourCalls(rank, 1),
+       [&](TourThread /*thread*/, const std::string& /*step*/) { from_the_start.Look(); });
+  rank.Meet("the first groups are gone");
+  ExpectNoneLeft(from_the_start.Remaining(true));
+
+  // By now a library has made what it keeps for the life of the process.
+  FileWatch from_now;
+  rank.Meet("watching");
+  for (const bool aborts : {false, rank.size() > 1}) {
+    CycleGroup(rank, aborts, [&] { from_now.Look(); });
+  }
+  rank.Meet("all groups are gone");
+  ExpectNoneLeft(from_now.Remaining(false));
+}
+
+}  // namespace
+}  // namespace plait::conformance
