@@ -4,12 +4,11 @@
 
 #include <system_error>
 
-#include "testing/conformance/age/scale.h"
+#include "testing/conformance/age/support.h"
 
 namespace plait::conformance {
 namespace {
 
-constexpr uint64_t kChoices = kCollectives.size() + 1;
 // A multiple of any page size.
 constexpr uint64_t kPages = 64 * kKiB;
 

@@ -3,7 +3,7 @@
 #include <deque>
 #include <thread>
 
-#include "testing/conformance/age/scale.h"
+#include "testing/conformance/age/support.h"
 
 namespace plait::conformance {
 namespace {

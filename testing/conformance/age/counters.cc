@@ -1,7 +1,7 @@
 // Enough calls, messages, tags and bytes to wrap a narrow counter, or to exhaust what leaks.
 #include <thread>
 
-#include "testing/conformance/age/scale.h"
+#include "testing/conformance/age/support.h"
 #include "testing/conformance/process/usage.h"
 
 namespace plait::conformance {
@@ -23,6 +23,13 @@ void BeLateInTurn(const Rank& rank, uint64_t number) {
   std::this_thread::sleep_for(50us);
 }
 
+// Each way in turn, and mostly blocking, which is quickest.
+Posting PostingOf(uint64_t round) {
+  return round % 8 == 3   ? Posting::kOneByOne
+         : round % 8 == 6 ? Posting::kBatch
+                          : Posting::kBlocking;
+}
+
 // `add(number)` adds calls, for each number from `first` to below `first + count`.
 ::testing::AssertionResult RunRounds(Rank& rank, Workload& work, uint64_t first, uint64_t count,
                                      const std::function<void(uint64_t number)>& add) {
@@ -38,18 +45,6 @@ void BeLateInTurn(const Rank& rank, uint64_t number) {
   return ::testing::AssertionSuccess();
 }
 
-// Through each of a backend's likely protocols.
-void ExpectLargerCallsWork(Rank& rank, std::span<const plait_kind> kinds, uint64_t calls) {
-  for (const plait_kind kind : kinds) {
-    for (const uint64_t count : {701, 9001, 150001}) {
-      if (rank.level() == Level::kSmoke && count > 10000) continue;
-      rank.NoteProgress();
-      ASSERT_TRUE(Works(rank.world(), {.kind = kind, .count = count, .salt = calls}))
-          << "That came after " << calls << " small calls or messages.";
-    }
-  }
-}
-
 void WrapGroupsCounter(Rank& rank) {
   const Group& world = rank.world();
   const uint64_t calls = ByLevel(rank, kPast8Bits, kPast16Bits, 2 * kPast16Bits);
@@ -63,7 +58,8 @@ void WrapGroupsCounter(Rank& rank) {
     work.Add(VariedCall(choice < kCollectives.size() ? kCollectives[choice] : PLAIT_BARRIER, number,
                         large ? kKiB << (shape >> 32) % 8 : FewBytes(shape), rank.size()));
   })) << "Calls are numbered from 0 in the group.";
-  ExpectLargerCallsWork(rank, kCollectives, calls);
+  ASSERT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 10, 700, 5000)))
+      << "That came after " << calls << " small calls.";
 }
 
 CONFORMANCE_TEST(AGE_1, ManyCollectives, .fewest_ranks = 2, .most_ranks = 3) {
@@ -75,7 +71,7 @@ CONFORMANCE_TEST(AGE_1, ManyCollectivesOnMoreRanks, .fewest_ranks = 4, .most_ran
 }
 
 // A barrier has no data to be wrong. Near a wrap the ranks count their arrivals in the store.
-void RepeatBarrier(Rank& rank, uint64_t calls) {
+::testing::AssertionResult BarriersWait(Rank& rank, uint64_t calls) {
   Store store = rank.config().store->Prefix("barriers");
   int64_t expected = 0;
   for (uint64_t number = 0; number < calls; ++number) {
@@ -88,29 +84,32 @@ void RepeatBarrier(Rank& rank, uint64_t calls) {
     store.Add("arrivals", 1);
     rank.world().Barrier();
     expected += rank.size();
-    ASSERT_TRUE(store.Add("arrivals", 0) >= expected)
-        << "barrier " << number << " of the group ended before every rank had called it";
+    if (store.Add("arrivals", 0) >= expected) continue;
+    return ::testing::AssertionFailure()
+           << "barrier " << number << " of the group ended before every rank had called it";
   }
+  return ::testing::AssertionSuccess();
 }
 
 // What the core builds is only messages to the plugin, and AGE-2 wraps their counters.
 CONFORMANCE_TEST(AGE_1, ManyOfEachCollective, .fewest_ranks = 2, .most_ranks = 2) {
   const Group& world = rank.world();
   plait_backend_info backend{sizeof(plait_backend_info)};
-  Check(plait_backend_describe(world.backend().c_str(), &backend));
+  Check(plait_backend_describe(rank.config().backend.c_str(), &backend));
   const auto calls_of = [&](plait_kind kind) {
     if ((backend.native_kinds >> kind & 1) == 0)
       return ByLevel(rank, kRound, kPast8Bits, kPast8Bits);
     return ByLevel(rank, kPast8Bits, accelerator == nullptr ? kPast16Bits : kPast8Bits,
                    kPast16Bits);
   };
-  ASSERT_NO_FATAL_FAILURE(RepeatBarrier(rank, calls_of(PLAIT_BARRIER)));
+  ASSERT_TRUE(BarriersWait(rank, calls_of(PLAIT_BARRIER)));
   Workload work(world, kRound * kKiB);
-  for (const plait_kind& kind : kCollectives) {
+  for (const plait_kind kind : kCollectives) {
     ASSERT_TRUE(RunRounds(rank, work, 0, calls_of(kind), [&](uint64_t number) {
       work.Add(VariedCall(kind, number, FewBytes(number), rank.size()));
     })) << "Calls are numbered from 0 for each operation.";
-    ASSERT_NO_FATAL_FAILURE(ExpectLargerCallsWork(rank, {&kind, 1}, calls_of(kind)));
+    ASSERT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 1, 50, 400), kind))
+        << "That came after " << calls_of(kind) << " small ones.";
   }
 }
 
@@ -126,7 +125,8 @@ CONFORMANCE_TEST(AGE_2, ManyMessages, .fewest_ranks = 2, .most_ranks = 2) {
   ASSERT_TRUE(RunRounds(rank, work, 0, messages, [&](uint64_t number) {
     AddRingMessages(work, rank.world(), {.number = number, .bytes = MessageBytes(number)});
   })) << "Messages are numbered from 0 in each direction.";
-  ExpectLargerCallsWork(rank, std::array<plait_kind, 1>{PLAIT_SEND}, messages);
+  ASSERT_TRUE(RandomCallsWork(rank, rank.world(), ByLevel(rank, 10, 200, 1000), PLAIT_SEND))
+      << "That came after " << messages << " small messages.";
 }
 
 // Each round's receives are posted in the reverse order of its sends.
@@ -223,17 +223,13 @@ CONFORMANCE_TEST(AGE_4, CallsLeakNothing, .fewest_ranks = 2, .most_ranks = 2) {
       AddRingMessages(work, world, {.number = number, .bytes = bytes, .tag = tag});
     });
   };
-  const auto pause = [&] {
-    BeLateInTurn(rank, done);
-    world.Barrier();
-  };
   ASSERT_TRUE(run(ByLevel(rank, kRound, 1024, 8192))) << "That was while warming up.";
-  pause();
+  world.Barrier();
   LeakCheck check;
   for (int period = 0; period < 4; ++period) {
     const auto calls = static_cast<int64_t>(done);
     ASSERT_TRUE(run(calls)) << "That was while looking for leaks.";
-    pause();
+    world.Barrier();
     // Pools may still be filling in a short run.
     const int64_t bytes = rank.level() == Level::kSmoke ? 0 : 2 * calls;
     check.EndPeriod({2, 2, 2, 2, bytes, 16 * bytes, 16 * bytes});

@@ -1,5 +1,5 @@
 // More operations pending than a fixed table, a ring or a pool of credit holds.
-#include "testing/conformance/age/scale.h"
+#include "testing/conformance/age/support.h"
 
 namespace plait::conformance {
 namespace {
@@ -41,7 +41,7 @@ void AddMessages(Workload& work, const Depth& depth, plait_kind kind, int peer, 
                  uint64_t first) {
   for (uint64_t i = 0; i < depth.messages; ++i) {
     const uint64_t place = late && depth.many_tags ? depth.messages - 1 - i : i;
-    const uint32_t tag = depth.many_tags ? place : 0;
+    const uint32_t tag = depth.many_tags ? 1 + place : 0;
     work.Add({kind, first + place, BytesAt(depth, place), peer, tag});
   }
 }
@@ -65,11 +65,16 @@ void GoDeep(Rank& rank, plait_kind early) {
       if (is_early) work.Post(posting, depth.messages);
       // The barrier has each rank take in what has come early.
       rank.Has(kTagged) ? world.Barrier() : rank.Meet("posted " + std::to_string(turn));
-      ASSERT_TRUE(work.Finish(posting))
-          << depth.messages << (early == PLAIT_SEND ? " sends" : " receives") << " with "
-          << (depth.many_tags ? "a tag each" : "one tag") << " were posted "
-          << (posting == Posting::kBatch ? "in a batch" : "one by one")
-          << " before any of their partners. The first is message " << first << ".";
+      const std::string account =
+          std::to_string(depth.messages) + (early == PLAIT_SEND ? " sends" : " receives") +
+          " with " + (depth.many_tags ? "a tag each" : "one tag") + " were posted " +
+          (posting == Posting::kBatch ? "in a batch" : "one by one") +
+          " before any of their partners. The first is message " + std::to_string(first) + ".";
+      // Nothing that waits may hold up, or harm, other calls.
+      if (depth.many_tags && depth.bytes == 0) {
+        EXPECT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 3, 150, 1000))) << account;
+      }
+      ASSERT_TRUE(work.Finish(posting)) << account;
     }
   }
 }

@@ -1,5 +1,5 @@
 // More groups than a narrow identifier or a fixed table tells apart.
-#include "testing/conformance/age/scale.h"
+#include "testing/conformance/age/support.h"
 
 namespace plait::conformance {
 namespace {
@@ -27,6 +27,8 @@ CONFORMANCE_TEST(AGE_7, ManyGroupsInTurn, .fewest_ranks = 2, .most_ranks = 2) {
     const auto result = in_group.Finish(Posting::kBatch);
     ASSERT_TRUE(in_world.Finish()) << "That was in the world, beside subgroup " << number << ".";
     ASSERT_TRUE(result) << "That was in subgroup " << number << "; those before it were destroyed.";
+    ASSERT_TRUE(RandomCallsWork(rank, group, ByLevel(rank, 1, 2, 4)))
+        << "That was in subgroup " << number << "; those before it were destroyed.";
     if (number % 4 != 0 || accelerator != nullptr) continue;
     // A message that is never received must not reach a later group.
     world.Barrier();

@@ -1,0 +1,33 @@
+// What the tests of age share.
+#pragma once
+
+#include "testing/conformance/age/workload.h"
+
+namespace plait::conformance {
+
+inline uint64_t ByLevel(const Rank& rank, uint64_t smoke, uint64_t quick, uint64_t full) {
+  return rank.level() == Level::kSmoke ? smoke : rank.level() == Level::kQuick ? quick : full;
+}
+
+// Enough to wrap a counter, and to go on for a while.
+constexpr uint64_t kPast8Bits = 256 + 64;
+constexpr uint64_t kPast16Bits = 65536 + 512;
+
+// Above most backends' limit for eager messages.
+constexpr uint64_t kRendezvousBytes = 66 * kKiB;
+
+// Sends to the next rank, and receives from the one before. Rank 0 alone sends first, so the calls
+// may block.
+void AddRingMessages(Workload& work, const Group& group, Call call);
+
+// Any of the collectives that have data or, as the last choice, messages around the ring.
+constexpr uint64_t kChoices = kCollectives.size() + 1;
+void AddAnyCall(Workload& work, const Group& group, uint64_t choice, uint64_t number,
+                uint64_t bytes);
+
+// Calls from the whole space, with full checks, for a backend that has reached some age or depth.
+// Every rank makes these in the same order. Their messages have tag 0.
+::testing::AssertionResult RandomCallsWork(Rank& rank, const Group& group, uint64_t calls,
+                                           std::optional<plait_kind> kind = std::nullopt);
+
+}  // namespace plait::conformance
