@@ -26,6 +26,7 @@ class Transport {
   bool Supports(const plait_task& task) const { return native_ && BytesOf(task) >= native_bytes_; }
 
   void Post(const plait_task& task) {
+    if (aborted_) Shut(PLAIT_ERROR_ABORTED, "aborted");
     if (status_ != PLAIT_OK) return CompleteWithFailure(task, status_, lost_peer_, why_.c_str());
     task.fingerprint == nullptr ? transfers_.Post(task) : collectives_.Start(task);
   }

@@ -2,6 +2,7 @@
 #include "plait/plugin.h"
 
 #include <memory>
+#include <utility>
 
 #include "plugins/shm/collectives.h"
 #include "plugins/shm/transfers.h"
@@ -76,7 +77,8 @@ struct plait_transport {
   Collectives collectives;
   Transfers transfers;
   std::atomic<bool> aborted = false;
-  bool quiet = false;  // Progress has found nothing to do since the last post or arming.
+  bool drained = false;  // Progress has failed what was pending at the abort.
+  bool quiet = false;    // Progress has found nothing to do since the last post or arming.
 };
 
 namespace {
@@ -124,7 +126,7 @@ int32_t Progress(plait_transport* self) {
   if (self->aborted.load(std::memory_order_relaxed)) {
     self->FailAll(PLAIT_ERROR_ABORTED, "aborted");
     self->quiet = true;
-    return 0;
+    return std::exchange(self->drained, true) ? 0 : 1;
   }
   bool moved = self->RunCollective([&] { return self->collectives.Progress(); });
   moved |= self->RunTransfers([&] { return self->transfers.Progress(); });

@@ -77,7 +77,7 @@ void Transfers::End(Transfer& transfer, plait_status status, const char* why) {
   Count(transfer, 1);
   if (failure_ != PLAIT_OK) return End(transfer, failure_, failure_text_.data());
   if (task.kind == PLAIT_RECV) return StartReceive(transfer);
-  if (peers_[peer].failed) return End(transfer, PLAIT_ERROR_PEER_LOST, kPeerFailed);
+  if (peers_[peer].failed) return End(transfer, peers_[peer].later_status, kPeerFailed);
   peers_[peer].unannounced.Push(transfer);
   if (Announce(peers_[peer])) segment_.Touch(peer);
 }
@@ -190,7 +190,7 @@ void Transfers::StartReceive(Transfer& transfer) {
   }
   if (transfer.peer < 0) return from_any_.Push(transfer);
   Peer& peer = peers_[transfer.peer];
-  peer.failed ? End(transfer, PLAIT_ERROR_PEER_LOST, kPeerFailed) : peer.unmatched.Push(transfer);
+  peer.failed ? End(transfer, peer.later_status, kPeerFailed) : peer.unmatched.Push(transfer);
 }
 
 bool Transfers::Claim(Transfer& receive) {
@@ -347,6 +347,7 @@ void Transfers::EndAll(Queue<Transfer> transfers, plait_status status, const cha
 }
 
 void Transfers::Disconnect(Peer& peer, plait_status status, const char* why) {
+  if (status == PLAIT_ERROR_ABORTED) peer.later_status = status;
   if (std::exchange(peer.failed, true)) return;
   peer.out.Withdraw();
   for (Queue<Transfer>* queue :

@@ -61,7 +61,8 @@ class Transfers {
     ChannelWriter out;
     ChannelReader in;
     int pending = 0;
-    bool failed = false;  // Nothing more moves through its channels.
+    bool failed = false;                                // Nothing more moves through its channels.
+    plait_status later_status = PLAIT_ERROR_PEER_LOST;  // Of transfers posted after that.
     uint32_t offers_made = 0;
     Queue<Transfer> unannounced{};  // Sends, in order.
     Queue<Transfer> streaming_out{};

@@ -113,6 +113,7 @@ Link& Transport::LinkTo(int peer) {
 }
 
 void Transport::Post(const plait_task& task) {
+  if (aborted_.load(std::memory_order_relaxed)) Shut(PLAIT_ERROR_ABORTED, "aborted");
   bool taken = false;
   OrShut([&] {
     if (status_ != PLAIT_OK) return;

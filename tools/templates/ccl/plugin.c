@@ -21,11 +21,13 @@ struct plait_transport {
   cclComm* comm;
   Launch* oldest;
   Launch** end;
+  int aborted; /* Another thread may set it. */
 };
 
-static void finish(const plait_task* task, cclResult result) {
+static void finish(plait_transport* self, const plait_task* task, cclResult result) {
+  const int aborted = __atomic_load_n(&self->aborted, __ATOMIC_SEQ_CST);
   const plait_outcome failure = {.struct_size = sizeof(plait_outcome),
-                                 .status = PLAIT_ERROR_SYSTEM,
+                                 .status = aborted ? PLAIT_ERROR_ABORTED : PLAIT_ERROR_SYSTEM,
                                  .message = cclGetErrorString(result)};
   host->complete(task, result == cclSuccess ? NULL : &failure);
 }
@@ -58,7 +60,7 @@ static void follow(plait_transport* self, const plait_task* task) {
   if (result != cclSuccess) { /* The stream is broken, and runs nothing. */
     if (launch->passed) cclEventDestroy(launch->passed);
     cclCommAbort(self->comm);
-    finish(task, result);
+    finish(self, task, result);
     return;
   }
   *self->end = launch;
@@ -82,12 +84,15 @@ static int32_t plugin_progress(plait_transport* self) {
     self->oldest = launch->next;
     if (!self->oldest) self->end = &self->oldest;
     /* A kernel also ends when the library gives up. */
-    finish(launch->task, result == cclSuccess ? cclCommGetState(self->comm) : result);
+    finish(self, launch->task, result == cclSuccess ? cclCommGetState(self->comm) : result);
   }
   return moved;
 }
 
-static void plugin_abort(plait_transport* self) { cclCommAbort(self->comm); }
+static void plugin_abort(plait_transport* self) {
+  __atomic_store_n(&self->aborted, 1, __ATOMIC_SEQ_CST);
+  cclCommAbort(self->comm);
+}
 
 static void plugin_close(plait_transport* self) {
   cclCommDestroy(self->comm);
