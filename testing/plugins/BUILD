@@ -28,6 +28,12 @@ plait_cc_library(
 ]]
 
 plait_cc_plugin(
+    name = "careless",
+    srcs = ["careless.cc"],
+    deps = [":wrapper"],
+)
+
+plait_cc_plugin(
     name = "faulty",
     srcs = ["faulty.cc"],
     deps = [":wrapper"],

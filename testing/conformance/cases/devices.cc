@@ -1,5 +1,6 @@
 // A provider cannot hold a stream up, so these keep it busy with large copies.
 #include <future>
+#include <thread>
 
 #include "testing/conformance/cases/support.h"
 
@@ -103,6 +104,92 @@ CONFORMANCE_TEST(DEV_1, ProviderCopiesInStreamOrder, .most_ranks = 1, .where = k
   EXPECT_TRUE(accelerator->Passed(event))
       << "an event is still pending after a stream that waited for it has finished";
   EXPECT_TRUE(target.Verify()) << "after a copy on a stream that waited for another's event";
+}
+
+// On a new thread, which has selected nothing and has had no error.
+CONFORMANCE_TEST(PLG_18, ProviderKeepsItsPromises, .most_ranks = 1, .where = kDevice) {
+  const plait_memory_provider& provider = accelerator->provider();
+  const int last = tools::CountDevices(provider) - 1;
+  const auto selected = [&] {
+    int32_t device = -2;
+    Check(provider.selected_device(&device));
+    return device;
+  };
+  EXPECT_TRUE((provider.allocate_host == nullptr) == (provider.release_host == nullptr))
+      << "the provider has only one of allocate_host and release_host";
+  std::async(std::launch::async, [&] {
+    EXPECT_EQ(selected(), -1) << "a new thread has a device selected";
+    Check(provider.select_device(last));
+    EXPECT_EQ(selected(), last) << "selected_device does not give the one that was selected";
+    std::vector<std::shared_ptr<std::byte[]>> held;
+    for (const uint64_t bytes : {1, 1, 100, 257, 4097, 1000001}) {
+      const auto address =
+          reinterpret_cast<uintptr_t>(held.emplace_back(accelerator->Allocate(bytes)).get());
+      EXPECT_TRUE(address != 0 && address % 256 == 0)
+          << "an allocation of " << bytes << " bytes is null, or not aligned to 256";
+    }
+    EXPECT_TRUE(accelerator->Mark(nullptr) != nullptr) << "event_create gave a null event";
+    void* memory = nullptr;
+    ASSERT_TRUE(provider.allocate(uint64_t{1} << 60, &memory) != PLAIT_OK)
+        << "an allocation of 2^60 bytes succeeded";
+    EXPECT_TRUE(*plait_error_message() != '\0') << "allocate failed, and did not call host->fail";
+    Check(provider.select_device(last));
+  }).get();
+  EXPECT_EQ(selected(), accelerator->device()) << "another thread's selection changed this one's";
+}
+
+// Whether `step` ever returns with the stream still busy. One that waits never does. One that does
+// not may be held up by the scheduler, so it gets many chances, and longer ones.
+bool Overtakes(const Delay& delay, void* stream, const std::function<void()>& step) {
+  for (int length = 1; length <= 20; ++length) {
+    for (int part = 0; part < length; ++part) delay.Put(stream);
+    const Accelerator::Handle end = accelerator->Mark(stream);
+    step();
+    const bool busy = !accelerator->Passed(end);
+    accelerator->Finish(stream);
+    if (busy) return true;
+  }
+  return false;
+}
+
+CONFORMANCE_TEST(PLG_19, ProviderWaitsForNoStream, .most_ranks = 1, .where = kDevice) {
+  const plait_memory_provider& provider = accelerator->provider();
+  const Delay delay;
+  void* const stream = accelerator->stream();
+  const Accelerator::Handle other = accelerator->MakeStream();
+  const Accelerator::Handle event = accelerator->Mark(stream);
+  ASSERT_TRUE(Overtakes(delay, stream, [] {}))
+      << "an event was never pending behind many copies, so copy, event_record or event_test waits";
+
+  std::vector<Accelerator::Handle> made;  // Releasing may wait.
+  EXPECT_TRUE(Overtakes(delay, stream, [&] { made.push_back(accelerator->MakeStream()); }))
+      << "stream_create waits for a busy stream";
+  EXPECT_TRUE(Overtakes(delay, stream, [&] { made.push_back(accelerator->Allocate(kKiB)); }))
+      << "allocate waits for a busy stream";
+  EXPECT_TRUE(Overtakes(delay, stream, [&] {
+    Check(provider.event_record(event.get(), stream));
+    Check(provider.stream_wait(other.get(), event.get()));
+  })) << "stream_wait waits for its event";
+  for (void* const busy : {stream, static_cast<void*>(nullptr)}) {
+    // The event is recorded behind the copies, and then again on an idle stream.
+    EXPECT_TRUE(Overtakes(delay, busy,
+                          [&] {
+                            Check(provider.event_record(event.get(), busy));
+                            Check(provider.event_record(event.get(), other.get()));
+                            while (!accelerator->Passed(event)) std::this_thread::yield();
+                          }))
+        << "an idle stream waits for " << (busy == nullptr ? "the default stream" : "another")
+        << ", or an event's second record does not replace its first";
+  }
+  if (provider.allocate_host == nullptr) return;
+  void* pinned = nullptr;
+  Check(provider.allocate_host(kKiB, &pinned));
+  const std::shared_ptr<std::byte[]> memory = accelerator->Allocate(kKiB);
+  EXPECT_TRUE(Overtakes(delay, stream, [&] {
+    accelerator->Copy(pinned, memory.get(), kKiB, stream);
+    accelerator->Copy(memory.get(), pinned, kKiB, stream);
+  })) << "a copy to or from memory of allocate_host waits for its stream";
+  Check(provider.release_host(pinned));
 }
 
 void FollowsEarlierWork(Rank& rank, void* stream) {

@@ -42,6 +42,15 @@ CONFORMANCE_TEST(DIS_1, DifferentOperations, .fewest_ranks = 2) {
   Compare(rank, {PLAIT_ALLTOALLV}, {PLAIT_ALLTOALL}, {"alltoallv", "alltoall #"});
 }
 
+CONFORMANCE_TEST(DIS_1, StrictCheckTellsASenderAtOnce, .fewest_ranks = 2, .most_ranks = 2) {
+  for (const plait_kind kind : {PLAIT_BROADCAST, PLAIT_SCATTER, PLAIT_REDUCE, PLAIT_GATHER}) {
+    const Group group = rank.world().Subgroup({0, 1}, {.options = "check=strict"});
+    const Exercise exercise(group, {kind, 100, rank.number() == 0 ? PLAIT_FLOAT32 : PLAIT_INT32});
+    EXPECT_TRUE(FailsWith([&] { group.Run(exercise.op()); }, PLAIT_ERROR_MISMATCH))
+        << "with check=strict, in a " << Describe(exercise.spec()) << " whose type differs by rank";
+  }
+}
+
 CONFORMANCE_TEST(DIS_2, DifferentTypes, .fewest_ranks = 2) {
   Compare(rank, {.type = PLAIT_FLOAT32}, {.type = PLAIT_INT32}, {"100 float32", "100 int32"});
   Compare(rank, {PLAIT_BROADCAST, 100, PLAIT_INT16}, {PLAIT_BROADCAST, 50, PLAIT_INT32},

@@ -112,7 +112,7 @@ CONFORMANCE_TEST(P2P_6, ShorterMessageReportsItsLength, .needs = kTagged, .fewes
     const Message in = Message::From(rank.number(), rank.At(-1), 2 * bytes + 1000);
     std::vector<Request> requests = rank.world().PostBatch(std::array{out.op(), in.op()});
     requests[0].Wait();
-    EXPECT_EQ(requests[1].Wait().bytes, bytes)
+    ASSERT_EQ(requests[1].Wait().bytes, bytes)
         << "a receive with room to spare reports the wrong length";
     ASSERT_TRUE(in.Verify(bytes));
   }

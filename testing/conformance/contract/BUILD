@@ -1,9 +1,23 @@
+load("//testing/harness:rules.bzl", "plait_shell_test")
 load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library")
 
 plait_cc_library(
     name = "contract",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     copts = TEST_COPTS,
     visibility = ["//testing/conformance:__pkg__"],
     deps = ["//testing/conformance:suite"],
     alwayslink = True,
+)
+
+plait_shell_test(
+    name = "contract_test",
+    size = "medium",
+    data = [
+        "//:manual",
+        "//testing/plugins:libplait_careless.so",
+    ],
 )

@@ -1,0 +1,198 @@
+// A task's life when nothing fails. The driver checks each completion; these give it the occasions.
+#include <poll.h>
+
+#include <future>
+#include <thread>
+
+#include "testing/conformance/contract/driver.h"
+
+namespace plait::conformance {
+namespace {
+
+// Likely to take each of a plugin's ways to send.
+constexpr auto kTaskBytes = std::to_array<uint64_t>({0, 8, 3000, 70001, kMiB + 1});
+
+// While one group is driven, the other's tasks are ready, and must be left for its own calls.
+CONTRACT_TEST(PLG_5, TasksEndOnceWithinTheirGroupsCalls, 2, 0) {
+  Driver left(rank);
+  Driver driven(rank);
+  for (const uint64_t bytes : kTaskBytes) {
+    // On a device, both groups share a stream, which runs their tasks in this order.
+    const std::vector<Task*> first = driven.PostExchange(bytes, 1);
+    const std::vector<Task*> second = left.PostExchange(bytes, 2);
+    ASSERT_TRUE(driven.Finish(first));
+    driven.Meet();
+    for (int call = 0; call < 4; ++call, std::this_thread::sleep_for(500us)) {
+      driven.Progress();
+      if (driven.plugin().table.arm != nullptr && accelerator == nullptr) left.Arm();
+    }
+    ASSERT_TRUE(std::async(std::launch::async, [&] { return left.Finish(second); }).get())
+        << "with progress on another thread than post";
+    left.Meet();
+  }
+  left.Close();
+  driven.Close();
+}
+
+CONTRACT_TEST(PLG_6, CompletedTasksAreLeftAlone, 2, 0) {
+  Driver driver(rank);
+  driver.SpoilCompletedTasks();
+  std::vector<Task*> batch;
+  for (const uint64_t bytes : kTaskBytes) {
+    ASSERT_TRUE(driver.Finish(driver.PostExchange(bytes), "with earlier tasks overwritten"));
+    batch.push_back(&driver.Send(rank.At(1), bytes, 1));
+    batch.push_back(&driver.Receive(rank.At(1), bytes, 1));
+  }
+  driver.Post(batch);
+  ASSERT_TRUE(driver.Finish(batch, "with earlier tasks overwritten"));
+  driver.Meet();
+  // Closing aborts these, which may be under way.
+  driver.PostExchange(kMiB);
+  driver.Progress();
+  driver.Close();
+}
+
+CONTRACT_TEST(PLG_7, OutcomesGiveTheSourceAndTheSentLength, 2, kTagged) {
+  Driver driver(rank);
+  for (const uint64_t bytes : kTaskBytes) {
+    for (const uint64_t room : {bytes / 2, bytes, bytes + 100}) {
+      Task& send = driver.Send(rank.At(1), bytes, room);
+      Task& receive = driver.Receive(rank.At(1), room, room);
+      if (driver.plugin().Has(PLAIT_CAPABILITY_ANY_SOURCE)) receive.view.peer = PLAIT_ANY_SOURCE;
+      driver.Post({&send, &receive});
+      driver.Await({&send, &receive});
+      ASSERT_TRUE(receive.Succeeded(bytes)) << "for a message of " << bytes << " bytes";
+      ASSERT_TRUE(send.Succeeded()) << "to a receive with room for " << room << " bytes";
+    }
+  }
+  driver.Meet();
+  driver.Close();
+}
+
+// The core uses few channels today, and may use the rest tomorrow.
+CONTRACT_TEST(PLG_8, EveryBitOfAChannelIsMatched, 2, kTagged) {
+  Driver driver(rank);
+  std::vector<Task*> tasks;
+  for (const uint32_t channel : {0, 1, 2, 4, 8, 16, 32, 64, 127}) {
+    for (const uint32_t tag : {0U, 1U, UINT32_MAX}) {
+      const uint64_t salt = Scramble(channel, tag);
+      // The receives are posted in the reverse order of the sends.
+      tasks.insert(tasks.begin(), &driver.Receive(rank.At(1), 64, salt, tag));
+      tasks.push_back(&driver.Send(rank.At(1), 64, salt, tag));
+      tasks.front()->view.channel = tasks.back()->view.channel = channel;
+    }
+  }
+  driver.Post(tasks);
+  ASSERT_TRUE(driver.Finish(tasks, "among messages that differ only in channel or tag"));
+  driver.Meet();
+  driver.Close();
+}
+
+CONTRACT_TEST(PLG_9, NoCallWaitsForAPeer, 2, 0) {
+  Driver driver(rank);
+  for (const int silent : {0, 1}) {
+    const std::string word = Named(silent) + " may call";
+    std::vector<Task*> tasks;
+    if (rank.number() != silent) {
+      tasks = driver.PostExchange(8 * kMiB, silent);
+      for (int call = 0; call < 100; ++call) {
+        driver.Progress();
+        if (driver.plugin().table.arm != nullptr && accelerator == nullptr) driver.Arm();
+      }
+      EXPECT_TRUE(tasks[1]->pending.load()) << tasks[1]->Describe() << " ended before it was sent";
+      rank.Say(word);
+    } else {
+      driver.HearSilently(word, "post, progress or arm did not return on " + Named(1 - silent) +
+                                    " while its peer made no call");
+      tasks = driver.PostExchange(8 * kMiB, silent);
+    }
+    ASSERT_TRUE(driver.Finish(tasks));
+    driver.Meet();
+  }
+  driver.Close();
+}
+
+// Wakes only for the plugin's descriptor. The core also wakes now and then by itself, which turns a
+// lost wake-up into a mere delay.
+void SleepUntilComplete(Driver& driver, const Task& task, const std::function<void()>& on_sleep) {
+  constexpr int kLongSleepMs = 3000;
+  const auto end = std::chrono::steady_clock::now() + driver.patience();
+  bool slept = false;
+  while (task.pending) {
+    ASSERT_TRUE(std::chrono::steady_clock::now() < end)
+        << task.Describe()
+        << (slept ? " was never completed"
+                  : " could not advance, yet progress kept returning nonzero or arm -1");
+    if (driver.Progress()) continue;
+    pollfd armed{driver.Arm(), POLLIN, 0};
+    if (armed.fd < 0) continue;
+    if (!std::exchange(slept, true)) on_sleep();
+    const int ready = poll(&armed, 1, kLongSleepMs);
+    ASSERT_TRUE((armed.revents & POLLNVAL) == 0) << "arm returned a descriptor that is not open";
+    ASSERT_TRUE(ready != 0 || !driver.Progress())
+        << "during " << task.Describe()
+        << ", progress had work, but the descriptor from arm never became readable";
+  }
+  if (!slept) on_sleep();
+}
+
+CONTRACT_TEST(PLG_10, ArmedDescriptorWakesTheSleeper, 2, 0) {
+  const LoadedPlugin& plugin = LoadPlugin(rank);
+  if (plugin.table.arm == nullptr) return rank.Skip("the plugin has no arm function");
+  if (plugin.Has(PLAIT_CAPABILITY_ON_DEVICE))
+    return rank.Skip("an on_device plugin is never armed");
+  Driver driver(rank);
+  for (const uint64_t bytes : {uint64_t{8}, 70 * kKiB, 4 * kMiB}) {
+    for (const int early : {1, 0}) {
+      const std::string word = Named(early) + " sleeps on " + std::to_string(bytes);
+      Task& task = rank.number() == 0 ? driver.Send(1, bytes) : driver.Receive(0, bytes);
+      if (rank.number() != early) rank.Hear(word);
+      driver.Post({&task});
+      ASSERT_NO_FATAL_FAILURE(SleepUntilComplete(driver, task, [&] { rank.Say(word); }));
+      ASSERT_TRUE(task.Succeeded());
+      driver.Meet();
+    }
+  }
+  driver.Close();
+}
+
+// The sender goes as far as it can alone, which is more than a socket holds. Once its sends are
+// complete, the driver calls the plugin only if that has asked for idle progress.
+CONTRACT_TEST(PLG_11, CompletedSendsArriveWithoutMoreCalls, 2, 0) {
+  Driver driver(rank);
+  for (const uint64_t bytes : {uint64_t{8}, 4 * kKiB, 60 * kKiB}) {
+    std::vector<Task*> tasks;
+    for (uint64_t salt = 0; salt < 100; ++salt) {
+      tasks.push_back(rank.number() == 0 ? &driver.Send(1, bytes, salt)
+                                         : &driver.Receive(0, bytes, salt));
+    }
+    if (rank.number() == 0) {
+      driver.Post(tasks);
+      driver.ProgressUntil([&] { return !tasks.back()->pending; }, 10ms);
+    }
+    driver.MeetSilently();
+    if (rank.number() == 1) driver.Post(tasks);
+    ASSERT_TRUE(driver.Finish(tasks, "while the core had no reason to call its sender"));
+    driver.Meet();
+  }
+  driver.Close();
+}
+
+CONTRACT_TEST(PLG_12, CloseWaitsForNoPeer, 2, 0) {
+  for (const int first : {0, 1}) {
+    Driver driver(rank);
+    const std::string word = Named(first) + " has closed";
+    ASSERT_TRUE(driver.Finish(driver.PostExchange(70001)));
+    driver.Meet();
+    driver.MeetSilently();
+    if (rank.number() != first) {
+      driver.HearSilently(
+          word, "close did not return on " + Named(first) + " while its peer kept the group open");
+    }
+    driver.Close();
+    if (rank.number() == first) rank.Say(word);
+  }
+}
+
+}  // namespace
+}  // namespace plait::conformance
