@@ -1,13 +1,34 @@
 /* Plait's interface for backends. C99, with the conventions of plait.h.
  *
- * A plugin is a shared object, libplait_NAME.so, that exports plait_plugin_entry and links nothing
- * of Plait. The least that it must do is send and receive: the core builds every collective from
- * those, and the plugin takes over the ones that it does better.
+ * A plugin is a shared object, libplait_NAME.so. The least that it must do is send and receive: the
+ * core builds every collective from those, and the plugin takes over the ones that it does better.
+ * Each rule here ends with the requirements that `plait conform` tests it under, as in (PLG-1).
+ *
+ * It exports only plait_plugin_entry, and links nothing of Plait (PLG-1). It is never unloaded, and
+ * must not exit, abort or throw; any test fails if it does.
  *
  * The core validates arguments, owns deadlines and notices dead ranks. It serializes its calls on
  * one group, abort aside, so a plugin needs locks only for what its groups share. Calls come from
- * any thread. Only `open` and, briefly, `close` may block. A plugin is never unloaded, must leave
- * the process as it found it (signal handlers included), and must not exit, abort or throw.
+ * any thread, and groups may be opened and used at once, in a different order on each rank (GRP-6,
+ * REQ-7, REQ-8). Only `open` and, briefly, `close` may block (PLG-9, REQ-1). The application may
+ * fork, and its child never calls the plugin (DTH-5). A stranger who connects to a host plugin's
+ * listener and stays silent must hold nothing up (TRU-1).
+ *
+ * Each call must leave the process and the calling thread as it found them, from loading to `close`
+ * (PRC-5). That binds the plugin's libraries too, and covers:
+ * - signal handlers, blocked and pending signals, the signal stack and interval timers (GRP-10);
+ * - floating-point control: rounding, flush-to-zero, denormals-are-zero and traps (PRC-1);
+ * - the kernel's settings, such as affinity, scheduling, memory policy and locking, resource
+ *   limits, names, ids and the children that wait() returns (PRC-2);
+ * - the environment, working directory, umask, locale, rand(), and the settings of stdio and the
+ *   C++ runtime (PRC-3);
+ * - the application's descriptors: nothing is written to standard output (PRC-4).
+ * Its own descriptors are close-on-exec if it declares close_on_exec (PRC-6).
+ *
+ * A plugin that keeps these rules also passes what the core builds on it: groups (GRP-3 to GRP-5,
+ * GRP-8, GRP-11, TRU-2), requests (P2P-9, REQ-2, REQ-4 to REQ-6), deadlines (SIL-1, SIL-2, SIL-4,
+ * SIL-5), deaths and recovery (DTH-1, DTH-2, DTH-8, REC-2 to REC-5), staging (DEV-4, DEV-6 to
+ * DEV-8), training (DDP-1 to DDP-4) and RPC (RPC-1 to RPC-5, CTX-1 to CTX-3).
  */
 #ifndef PLAIT_PLUGIN_H_
 #define PLAIT_PLUGIN_H_
@@ -23,25 +44,61 @@ extern "C" {
 /* ---- Tasks ----------------------------------------------------------------------------------- */
 
 /* What all ranks must agree on in one collective. A self-checking plugin compares these bytes and
- * need not understand them. They can describe a larger operation than the task that has them.
+ * need not understand them. They can describe a larger operation than the task that has them. If
+ * any bit differs, the task fails with PLAIT_ERROR_MISMATCH on every rank (PLG-16, DIS-1 to DIS-7).
  * Unless the option `check` is "strict", a rank that only sends may leave its comparison until its
- * next collective. */
+ * next collective (DIS-1). */
 typedef struct plait_fingerprint {
   uint64_t words[4];
 } plait_fingerprint;
 
 #define PLAIT_TASK_SCRATCH_BYTES 128
 
-/* One operation, with the meanings of plait_op. It stays valid until the plugin completes it.
+/* One operation, with the meanings of plait_op. It stays valid until the plugin completes it. The
+ * plugin does not change it (PLG-6).
+ *
+ * Data. A barrier ends only after every rank has posted it (COL-1). Every other operation gives
+ * what plait.h describes, at every size and with any combination of arguments (COL-2 to COL-9,
+ * COL-13, P2P-1): for any root (COL-10), in place (COL-11), and with blocks at any offsets, whose
+ * gaps are not written (COL-12). Data that is only moved keeps its bits (NUM-1). A count has 64
+ * bits (EDG-4, P2P-11). An empty buffer is null, and an empty send must still be matched (EDG-1).
+ *
+ * Buffers. Host buffers need no alignment (EDG-2), and may be from plait_alloc on any of the ranks
+ * (EDG-3). Not one byte outside a buffer may be read or written, since the next page may be
+ * inaccessible (EDG-5). Unless the task is in place, its input is never written, even for a moment:
+ * it may be read-only (EDG-6).
+ *
+ * Reductions. Those that the plugin runs follow plait_reduction in plait.h (NUM-2 to NUM-4), and
+ * then apply `scale` (NUM-6). Every rank gets the same bits, except for which NaN, within the error
+ * bound of docs/api.md (NUM-7). 16-bit floats round to nearest even (NUM-9), and a float16 average
+ * is right even if its sum would overflow (NUM-10). Infinities, overflow, NaN in sums and products,
+ * and the sign of zero follow IEEE 754; but either zero may come of a scale, an average, or a min
+ * or max of both zeros (NUM-12). Three promises hold only if their capability is declared:
+ * - nan_wins: NaN wins min and max (NUM-5);
+ * - reproducible: bits repeat, whatever the group, allocator or alignment (NUM-8);
+ * - subnormals: no subnormal input or result is flushed to zero (NUM-11).
+ *
+ * Matching. A tagged plugin matches a receive to a send by peer, channel and tag, with every bit of
+ * each (P2P-3, P2P-5, PLG-8), first in first out (P2P-2). An unmatched transfer holds up nothing
+ * else (P2P-4). With any_source, a receive's peer may be PLAIT_ANY_SOURCE, and each sender's order
+ * is kept (P2P-8). A plugin that is not tagged gets one batch at a time, and matches in order by
+ * peer, with equal lengths. The core refuses what needs an undeclared capability (P2P-10).
+ *
+ * Age and depth. There is no limit on a group's number of collectives, messages, tags or bytes
+ * (AGE-1 to AGE-3), and what the plugin holds must not grow with those (AGE-4). Thousands of tasks
+ * may wait for a late rank, on either side (AGE-5, AGE-6). A process may have hundreds of groups in
+ * turn and dozens at once, and no message passes between them (AGE-7). Once a task is complete, its
+ * buffers may be unmapped and their addresses used for other memory, so a cache of registrations
+ * cannot go by the address alone (AGE-8).
  *
  * The plugin has at most one collective of a group at a time, not counting enqueued ones. It never
  * sees a collective that is empty on every rank (barrier aside), variable counts that disagree, or
  * a transfer to itself. Offsets are never null where there are counts.
  *
  * An on_device plugin gets only its provider's memory, on the group's device, which is selected
- * during every call but abort. It starts a task after all that is on the task's stream. What it
- * reduces is aligned to an element. The ranks' calls may still prove to differ; it is then aborted.
- * Any other plugin gets only host memory. */
+ * during every call but abort (DEV-5). It starts a task after all that is on
+ * the task's stream (DEV-2). What it reduces is aligned to an element. The ranks' calls may still
+ * prove to differ; it is then aborted. Any other plugin gets only host memory. */
 typedef struct plait_task {
   uint32_t struct_size;
   plait_kind kind;
@@ -60,15 +117,18 @@ typedef struct plait_task {
   const plait_memory_provider* provider;
   void* stream;
   int32_t device;
-  /* Below 128. Sets the core's transfers apart from the user's. A tagged plugin matches a receive
-   * to a send by (peer, channel, tag), first in first out. Any other matches in order by peer. */
-  uint32_t channel;
+  uint32_t channel; /* Below 128. Sets the core's transfers apart from the user's. */
   uint64_t element_bytes;
   const plait_fingerprint* fingerprint; /* Null in a send or receive. */
-  void* scratch; /* PLAIT_TASK_SCRATCH_BYTES for the plugin, aligned to 16, not zeroed. */
+  /* PLAIT_TASK_SCRATCH_BYTES for the plugin, and no more; aligned to 16, not zeroed (PLG-6). */
+  void* scratch;
 } plait_task;
 
-/* How a task ended. */
+/* How a task ended. Its status is one of plait.h's, and not PLAIT_PENDING (PLG-5).
+ *
+ * A plugin need not notice that a peer has died, aborted or closed. If it does, it fails the tasks
+ * that need that peer with PLAIT_ERROR_PEER_LOST; an on_device plugin may give PLAIT_ERROR_SYSTEM,
+ * or -1 for the peer (PLG-17). Messages that had arrived whole can still be received (DTH-4). */
 typedef struct plait_outcome {
   uint32_t struct_size;
   plait_status status;
@@ -77,7 +137,8 @@ typedef struct plait_outcome {
   int32_t peer;
   uint32_t reserved;
   /* Of a receive, the length that was sent. If that exceeds the buffer, the plugin drops what does
-   * not fit and reports PLAIT_OK; the core makes it the user's error. */
+   * not fit and reports PLAIT_OK; the core makes it the user's error (PLG-7, P2P-7). If it is less,
+   * the rest of the buffer is not written (P2P-6). */
   uint64_t bytes;
   const char* message;                       /* Optional, with a failure. It is copied. */
   const plait_fingerprint* peer_fingerprint; /* With PLAIT_ERROR_MISMATCH. */
@@ -103,14 +164,19 @@ typedef struct plait_host {
   uint16_t abi_major;
   uint16_t abi_minor;
   void (*log)(plait_log_level level, const char* message);
-  /* Records why the plugin's function is about to fail, and returns `status`. */
+  /* Records why the plugin's function is about to fail, and returns `status`. A function that
+   * fails for a reason of its own calls this (PLG-4, PLG-18). */
   plait_status (*fail)(plait_status status, const char* message);
-  /* Hands a task back: nothing may touch it or its buffers from then on. Call this only from within
-   * post, progress, cancel or fail_peer of the task's group. A null outcome means success, and for
-   * a receive a full buffer from the task's peer. It does not call the plugin. */
+  /* Hands a task back. Call this exactly once for each, and only from within post, progress, cancel
+   * or fail_peer of the task's group (PLG-5). The output is written by then. From then on nothing
+   * may read or write the task, its scratch space or its buffers (PLG-6, REQ-3), not even a peer
+   * that was stopped and resumes. Such a peer may still write plait_alloc memory, but must not
+   * succeed on what it reads there (SIL-3). A null outcome means success, and for a receive a full
+   * buffer from the task's peer. It does not call the plugin. */
   void (*complete)(const plait_task* task, const plait_outcome* outcome);
-  /* Says that a task is on its device stream, under the same rule. Without this, what follows it
-   * waits until it is complete. */
+  /* Says that a task is on its device stream, so that later work there sees its result and may
+   * reuse its buffers (DEV-3). Call it at most once, and only where `complete` may be called
+   * (PLG-5). Without this, what follows the task waits until it is complete. */
   void (*enqueued)(const plait_task* task);
   /* Null if the reduction does not apply to the type. */
   plait_reduce_kernel (*reduce_kernel)(plait_type type, plait_reduction reduction);
@@ -118,7 +184,8 @@ typedef struct plait_host {
   const void* (*extension)(const char* name);
 } plait_host;
 
-/* Describes the group being opened, and carries its first messages. Valid during `open`. */
+/* Describes the group being opened, and carries its first messages. Valid only during `open`
+ * (PLG-4). */
 typedef struct plait_setup plait_setup;
 struct plait_setup {
   uint32_t struct_size;
@@ -133,7 +200,8 @@ struct plait_setup {
   plait_status (*allgather)(const plait_setup* setup, const void* blob, uint64_t bytes,
                             plait_sink sink, void* context);
   /* Fails once the deadline has passed or a rank has failed. A plugin that waits for anything but
-   * allgather calls this every few milliseconds, and returns its failure as it is. */
+   * allgather calls this every few milliseconds, and returns its failure as it is (PLG-4, DTH-3).
+   */
   plait_status (*check)(const plait_setup* setup);
 };
 
@@ -144,13 +212,20 @@ typedef struct plait_transport plait_transport;
 
 /* The library moves data only inside progress, and may still have some to move when every task is
  * complete. The core then goes on calling progress, and sleeping on `arm`, while the group is idle.
- */
+ * Without this, a completed send must arrive with no further call on its sender (PLG-11). */
 #define PLAIT_NEEDS_IDLE_PROGRESS UINT32_C(0x1)
 /* For an on_device plugin whose abort can end a peer's task as if it had succeeded. The core then
- * reports success only once the ranks that gave the data have confirmed theirs, on the host. */
+ * reports success only once the ranks that gave the data have confirmed theirs, on the host.
+ * Without this, a task must not succeed unless its data has come (PLG-17). */
 #define PLAIT_NEEDS_CONFIRMATION UINT32_C(0x2)
 
-/* Must live as long as the process. Its first three fields are the same in every major version. */
+/* Must live, unchanged, as long as the process (PLG-2). Its first three fields are the same in
+ * every major version. The core refuses to load it, and says why, unless:
+ * - its name is well formed and not "auto", and it has every function that is not optional;
+ * - its options have names of their own, and defaults that parse;
+ * - any_source and peer_isolation come with tagged, and peer_isolation with fail_peer;
+ * - on_device comes with a memory provider, and without peer_isolation, self_checking or idle
+ *   progress. */
 typedef struct plait_plugin {
   uint32_t struct_size;
   uint16_t abi_major; /* PLAIT_ABI_MAJOR */
@@ -160,45 +235,61 @@ typedef struct plait_plugin {
   uint32_t wire_version; /* Ranks whose wire versions differ cannot form a group. */
   uint32_t needs;        /* PLAIT_NEEDS_ bits. */
   uint64_t capabilities;
-  const plait_option* const* options; /* Optional; ends with null. */
+  /* Optional; ends with null. The core checks that the ranks agree on them (DIS-8). */
+  const plait_option* const* options;
 
-  /* Every rank opens the group at the same time, a group of one too. If one fails, the others'
-   * allgather and check do. A plugin that has peer isolation and is not self-checking is opened
-   * twice: collectives get a transport of their own, so that the core can abort them and spare the
-   * user's transfers. */
+  /* Every rank opens the group at the same time, a group of one too. A group is any list of ranks,
+   * numbered by setup->rank alone (GRP-1, GRP-2). If one rank fails, the others' allgather and
+   * check do, and so must their `open` (PLG-4). A plugin that has peer isolation and is not
+   * self-checking is opened twice: collectives get a transport of their own, so that the core can
+   * abort them and spare the user's transfers. */
   plait_status (*open)(const plait_setup* setup, plait_transport** transport);
-  /* No task is pending. Sends that have completed must still arrive. If abi_minor is 2 or more, it
-   * is also called when the process exits with the group open, after static destructors. */
+  /* No task is pending. It waits for no other rank (PLG-12, GRP-7), yet sends that have completed
+   * must still arrive, even if this rank has unread input (DTH-4, AGE-9). It frees what the group
+   * took, though after an abort it may abandon memory (GRP-9), and leaves no file behind (PRC-7).
+   * If abi_minor is 2 or more, it is also called when the process exits with the group open, after
+   * static destructors. */
   void (*close)(plait_transport* transport);
   /* Takes one collective, or sends and receives that must progress together. A task that cannot
-   * start is completed with a failure. A send need not complete before its receive is posted. */
+   * start is completed with a failure. A send need not complete before its receive is posted
+   * (PLG-9). */
   void (*post)(plait_transport* transport, const plait_task* const* tasks, uint64_t count);
-  /* Does a bounded amount of work. Returns nonzero if anything happened. */
+  /* Does a bounded amount of work. Returns nonzero if anything happened, as it has when a task was
+   * completed (PLG-5), and otherwise 0, so that the rank can sleep (PLG-10). Nor may the plugin's
+   * own threads spin while a rank waits (REQ-9). */
   int32_t (*progress)(plait_transport* transport);
   /* May be called during another call on the group, and more than once. From then on, progress
    * fails every task, pending or new, with PLAIT_ERROR_ABORTED, as soon as its buffers are free and
-   * without any peer's help. */
+   * without any peer's help (PLG-13, REC-1). A pending task whose work is done may succeed. */
   void (*abort)(plait_transport* transport);
 
   /* The rest is optional. */
 
-  /* Fails, with the reason, if the plugin cannot run on this machine. */
+  /* Fails, with the reason, if the plugin cannot run on this machine. It may be called again and
+   * again (PLG-2). */
   plait_status (*probe)(void);
   /* Whether the plugin runs this collective itself. The answer may depend only on the kind, type,
-   * reduction, scale and on what the ranks agree on; not on a "V" form's count.
-   * When the question is about the plugin in general, `transport` and the task's pointers are null.
-   * A self-checking plugin must support the barrier. */
+   * reduction, scale and on what the ranks agree on; not on the buffers, a "V" form's count or
+   * ALLTOALLV's counts. When the question is about the plugin in general, `transport` and the
+   * task's pointers are null, and it takes each kind that it would in some group. A self-checking
+   * plugin must support the barrier (PLG-3). */
   int32_t (*supports)(plait_transport* transport, const plait_task* task);
   /* Prepares for sleep. Returns a descriptor that will become readable once progress has work, or
-   * -1 if it may have some already. Without this function, or on a device, the core polls, with
+   * -1 if it may have some already, though not forever while a peer is silent (PLG-10). An abort
+   * need not make it readable. Without this function, or on a device, the core polls, with
    * pauses. */
   int32_t (*arm)(plait_transport* transport);
   /* Completes a pending task with PLAIT_ERROR_ABORTED, if that leaves the group's other transfers
-   * intact. Otherwise does nothing. */
+   * intact. Otherwise does nothing, and the task goes on. With any_source, it must take back every
+   * receive that nothing has matched (PLG-14). */
   void (*cancel)(plait_transport* transport, const plait_task* task);
-  /* As abort, but only for the sends and receives with one peer. Needed for peer isolation. */
+  /* As abort, but only for the sends and receives with one peer. It also discards that peer's
+   * messages that no receive has taken, even those that arrived whole, so that a receive from any
+   * source never gets one (PLG-15, DTH-7). Other peers' transfers go on, even if this peer died in
+   * the middle of one (DTH-6). Needed for peer isolation. */
   void (*fail_peer)(plait_transport* transport, int32_t peer);
-  /* Returns a table that lives as long as the process, or null. Vendors mint their own names. */
+  /* Returns a table that lives as long as the process, or null for a name that the plugin does not
+   * know (PLG-2). Vendors mint their own names. */
   const void* (*extension)(const char* name);
 } plait_plugin;
 
@@ -236,10 +327,11 @@ typedef struct plait_shared_heap {
 
 /* PLAIT_MEMORY_PROVIDER_EXTENSION. Works without a group, and from any thread. Streams and events
  * are the provider's own handles, and a null stream is the device's default. Allocations, streams
- * and events belong to the selected device. A failure gives its reason through host->fail.
+ * and events belong to the selected device. A failure gives its reason through host->fail
+ * (PLG-18). Copies and events are ordered on their streams (DEV-1).
  *
  * Nothing may wait for a stream but the functions that release, and a copy to or from host memory
- * that is not from allocate_host.
+ * that is not from allocate_host (PLG-19).
  *
  * This extension has run only on simulated devices. If real ones need a change, that will be
  * version 2, beside this one. */
@@ -248,30 +340,33 @@ struct plait_memory_provider {
   uint32_t reserved;
   const char* name; /* The kind of device, as PyTorch would name it: "cuda". */
   plait_status (*device_count)(int32_t* count);
-  /* These two are for the calling thread. It has device -1 if it has selected none. */
+  /* These two are for the calling thread. It has device -1 if it has selected none (PLG-18). */
   plait_status (*selected_device)(int32_t* device);
   plait_status (*select_device)(int32_t device);
-  plait_status (*allocate)(uint64_t bytes, void** memory); /* Aligned to 256. */
+  plait_status (*allocate)(uint64_t bytes, void** memory); /* Aligned to 256 (PLG-18). */
   plait_status (*release)(void* memory);
   /* Ordered on `stream`. Either side may be host memory. */
   plait_status (*copy)(void* to, const void* from, uint64_t bytes, void* stream);
-  plait_status (*stream_create)(void** stream); /* It waits for no other stream. */
+  plait_status (*stream_create)(void** stream); /* It waits for no other stream (PLG-19). */
   plait_status (*stream_destroy)(void* stream);
   plait_status (*stream_wait)(void* stream, void* event);
-  plait_status (*event_create)(void** event); /* Never null. */
+  plait_status (*event_create)(void** event); /* Never null (PLG-18). */
   plait_status (*event_destroy)(void* event);
-  plait_status (*event_record)(void* event, void* stream); /* Replaces any earlier record. */
-  plait_status (*event_test)(void* event); /* PLAIT_PENDING until the stream has reached it. */
+  /* A record replaces any earlier one. The test gives PLAIT_PENDING until the stream has reached it
+   * (PLG-19). */
+  plait_status (*event_record)(void* event, void* stream);
+  plait_status (*event_test)(void* event);
 
   /* The rest is optional. */
 
   /* Names the hardware, for reports. */
   plait_status (*describe)(int32_t device, plait_sink sink, void* context);
-  /* Host memory that copies quickly, such as pinned pages. */
+  /* Host memory that copies quickly, such as pinned pages. Give both or neither (PLG-18). */
   plait_status (*allocate_host)(uint64_t bytes, void** memory);
   plait_status (*release_host)(void* memory);
   /* plait_reduce_kernel with one output, on the device and ordered on `stream`. The buffers are
-   * aligned to an element. After PLAIT_ERROR_UNSUPPORTED, the core reduces on the host. */
+   * aligned to an element. After PLAIT_ERROR_UNSUPPORTED, the core reduces on the host. The rules
+   * for a task's reductions apply (NUM-2). */
   plait_status (*reduce)(plait_type type, plait_reduction reduction, const void* const* inputs,
                          uint32_t input_count, void* output, uint64_t count, uint32_t divisor,
                          double scale, void* stream);
