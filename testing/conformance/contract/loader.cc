@@ -18,7 +18,6 @@ plait_plugin_entry_function plugin_entry = nullptr;
 LoadedPlugin loaded_plugin{};
 Opening* current_opening = nullptr;
 const plait_host* core_host = nullptr;
-thread_local bool gave_a_reason = false;
 
 // Null, after a failure, once `open` has returned.
 const plait_setup* CoreOf(const plait_setup* setup) {
@@ -76,13 +75,13 @@ plait_status OpenWithinStandIn(const plait_setup* core, plait_transport** /*tran
     accelerator->Select();
   }
   opening.core = core;
-  gave_a_reason = false;
+  core_host->fail(PLAIT_ERROR_SYSTEM, "");  // Clears this thread's reason.
   const plait_status status =
       CallPlugin("open", [&] { return loaded_plugin.table.open(&opening, &opening.transport); });
   opening.core = nullptr;
   opening.status = status;
   const bool was_told = opening.allgather_status != PLAIT_OK || opening.check_status != PLAIT_OK;
-  EXPECT_TRUE(status == PLAIT_OK || was_told || gave_a_reason)
+  EXPECT_TRUE(status == PLAIT_OK || was_told || *plait_error_message() != '\0')
       << "open failed with " << StatusName(status) << ", and gave no reason through host->fail";
   return status;
 }
@@ -93,10 +92,6 @@ const plait_plugin* StandInEntry(const plait_host* core) {
   host = *core;
   host.complete = Driver::OnComplete;
   host.enqueued = Driver::OnEnqueued;
-  host.fail = [](plait_status status, const char* message) {
-    gave_a_reason = message != nullptr && *message != '\0';
-    return core_host->fail(status, message);
-  };
   const plait_plugin* const original =
       CallPlugin("entry point", [] { return plugin_entry(&host); });
   if (original == nullptr) return nullptr;

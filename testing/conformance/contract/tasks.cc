@@ -17,8 +17,13 @@ CONTRACT_TEST(PLG_5, TasksEndOnceWithinTheirGroupsCalls, 2, 0) {
   Driver left(rank);
   Driver driven(rank);
   for (const uint64_t bytes : kTaskBytes) {
-    // On a device, both groups share a stream, which runs their tasks in this order.
     const std::vector<Task*> first = driven.PostExchange(bytes, 1);
+    // On a device the groups share a stream, which their tasks must reach in one order on all
+    // ranks.
+    for (const Task* task : first) {
+      if (accelerator == nullptr) break;
+      driven.ProgressUntil([&] { return task->enqueued || !task->pending; }, driven.patience());
+    }
     const std::vector<Task*> second = left.PostExchange(bytes, 2);
     ASSERT_TRUE(driven.Finish(first));
     driven.Meet();
