@@ -78,7 +78,7 @@ void CompleteOnceCopied(Job& job) {
 }
 
 constexpr auto kAgeFaults = std::to_array<Fault>({
-    {.name = "scatter_counter_of_16_bits", .after = GoStaleAtTheWrap<PLAIT_SCATTER>},
+    {.name = "broadcast_counter_of_16_bits", .after = GoStaleAtTheWrap<PLAIT_BROADCAST>},
     {.name = "message_counter_of_16_bits", .after = GoStaleAtTheWrap<PLAIT_RECV>},
     {.name = "offset_of_32_bits", .after = WrapOffsetAt32Bits},
     {.name = "tags_are_never_forgotten", .before = KeepEveryTag},

@@ -15,15 +15,15 @@ expect_caught() {
 
 test_bugs_of_age_are_caught() {
   expect_caught quick <<'END'
-scatter_counter_of_16_bits | AGE-1.ManyOfEach*        | after call 65535 (scatter of | but should be
-message_counter_of_16_bits | AGE-2.ManyTags           | after message 6 | but should be
-truncation_leaks_credit    | AGE-2.ManyTruncated*     | message 1023 of 40 bytes | no receive buffer is left
-offset_of_32_bits          | AGE-3.ManyLargeMessages  | The calls before it had moved 429
-tags_are_never_forgotten   | AGE-4                    | its bytes from malloc grew from
-table_of_4096_tasks        | AGE-5.ManyPendingRec*    | the table of tasks is full | were posted one by one
-group_number_of_8_bits     | AGE-7.ManyGroupsInTurn   | That was in subgroup 255
-stale_registration         | AGE-8.AddressesAre*      | gave them other pages, by munmap and mmap
-close_drops_buffered_sends | AGE-9.Destroy*           | had completed when rank 0 left
+broadcast_counter_of_16_bits | AGE-1.ManyOfEach*        | after call 65535 (broadcast of | but should be
+message_counter_of_16_bits   | AGE-2.ManyTags           | after message 6 | but should be
+truncation_leaks_credit      | AGE-2.ManyTruncated*     | message 1023 of 40 bytes | no receive buffer is left
+offset_of_32_bits            | AGE-3.ManyLargeMessages  | once 429
+tags_are_never_forgotten     | AGE-4                    | its bytes from malloc grew from
+table_of_4096_tasks          | AGE-5.ManyPendingRec*    | the table of tasks is full | were posted one by one
+group_number_of_8_bits       | AGE-7.ManyGroupsInTurn   | came after 255 others
+stale_registration           | AGE-8.AddressesAre*      | put other pages, by munmap and mmap
+close_drops_buffered_sends   | AGE-9.Destroy*           | had completed when rank 0 left
 END
 }
 

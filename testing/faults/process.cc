@@ -137,7 +137,7 @@ constexpr auto kProcessFaults = std::to_array<Fault>({
     {.name = "cleared_umask", .table = OnOpen<ClearUmask>},
     {.name = "reset_locale", .table = OnOpen<ResetLocale>},
     {.name = "closed_descriptor_zero", .table = OnClose<CloseDescriptorZero>},
-    {.name = "closed_twice", .table = OnOpen<CloseTwice>},
+    {.name = "closed_twice", .table = OnClose<CloseTwice>},
     {.name = "banner", .table = OnLoad<PrintBanner>},
     {.name = "inheritable_socket", .table = OnOpen<OpenInheritableSocket>},
     {.name = "leaked_thread", .table = OnOpen<LeakThread>},

@@ -12,6 +12,12 @@ namespace {
 // A multiple of any page size.
 constexpr uint64_t kPages = 64 * kKiB;
 
+std::vector<plait_kind> CollectivesAndSend() {
+  std::vector<plait_kind> kinds{PLAIT_SEND};
+  kinds.insert(kinds.end(), kCollectives.begin(), kCollectives.end());
+  return kinds;
+}
+
 // Room for a call on two ranks with blocks of `bytes`.
 uint64_t RoomFor(uint64_t bytes) { return (2 * bytes + 128 + kPages - 1) / kPages * kPages; }
 
@@ -74,10 +80,10 @@ std::string WhoChanged(int repeat) {
 }
 
 // Below the full level, only messages and allreduce meet every size and every change.
-bool IsChosen(const Rank& rank, uint64_t choice, uint64_t turn) {
-  const bool is_main = choice == kCollectives.size() || kCollectives[choice] == PLAIT_ALLREDUCE;
+bool IsChosen(const Rank& rank, plait_kind kind, uint64_t turn) {
+  const bool is_main = kind == PLAIT_SEND || kind == PLAIT_ALLREDUCE;
   const uint64_t one_in = is_main ? ByLevel(rank, 3, 1, 1) : ByLevel(rank, 100, 3, 1);
-  return Scramble(Scramble(rank.seed(), choice), turn) % one_in == 0;
+  return Scramble(Scramble(rank.seed(), kind), turn) % one_in == 0;
 }
 
 constexpr auto kReusedBytes = std::to_array<uint64_t>({9000, 150'000, 1'100'000});
@@ -91,8 +97,8 @@ CONFORMANCE_TEST(AGE_8, AddressesAreMappedAgain, .fewest_ranks = 2, .most_ranks 
     const auto change = static_cast<Change>(turn % kChanges);
     Mapping inputs(RoomFor(most));
     Mapping outputs(RoomFor(most));
-    for (uint64_t choice = 0; choice < kChoices; ++choice) {
-      for (int repeat = 0; repeat < kRepeats && IsChosen(rank, choice, turn); ++repeat) {
+    for (const plait_kind kind : CollectivesAndSend()) {
+      for (int repeat = 0; repeat < kRepeats && IsChosen(rank, kind, turn); ++repeat) {
         rank.NoteProgress();
         const uint64_t bytes = change == kResize && repeat % 2 == 0 ? most / 3 : most;
         for (Mapping* mapping : {&inputs, &outputs}) {
@@ -100,10 +106,10 @@ CONFORMANCE_TEST(AGE_8, AddressesAreMappedAgain, .fewest_ranks = 2, .most_ranks 
           if (Changes(rank, repeat)) mapping->ReplacePages(change);
         }
         work.UseArenas(inputs.span(), outputs.span());
-        AddAnyCall(work, rank.world(), choice, ++number, bytes);
-        ASSERT_TRUE(work.Finish()) << "Earlier calls had used its buffers' addresses. Then "
+        AddCall(work, rank.world(), kind, ++number, bytes);
+        ASSERT_TRUE(work.Finish()) << "at addresses that earlier calls had used, where "
                                    << WhoChanged(change == kResize ? 3 : repeat)
-                                   << " gave them other pages, by " << kChangeNames[change] << ".";
+                                   << " then put other pages, by " << kChangeNames[change];
       }
     }
   }
@@ -117,9 +123,9 @@ CONFORMANCE_TEST(AGE_8, BuffersAreAllocatedAgain, .fewest_ranks = 2, .most_ranks
   uint64_t number = 0;
   for (uint64_t turn = 0; turn < kReusedBytes.size(); ++turn) {
     const uint64_t bytes = kReusedBytes[turn];
-    for (uint64_t choice = 0; choice < kChoices; ++choice) {
+    for (const plait_kind kind : CollectivesAndSend()) {
       std::shared_ptr<std::byte[]> memory;
-      for (int repeat = 0; repeat < 2 * kRepeats && IsChosen(rank, choice, turn); ++repeat) {
+      for (int repeat = 0; repeat < 2 * kRepeats && IsChosen(rank, kind, turn); ++repeat) {
         rank.NoteProgress();
         const uint64_t room = RoomFor(bytes);
         if (!memory || Changes(rank, repeat)) {
@@ -127,10 +133,10 @@ CONFORMANCE_TEST(AGE_8, BuffersAreAllocatedAgain, .fewest_ranks = 2, .most_ranks
           memory = AllocateArena(2 * room + repeat / kRepeats * repeat * kPages, true);
         }
         work.UseArenas({memory.get(), room}, {memory.get() + room, room});
-        AddAnyCall(work, rank.world(), choice, ++number, bytes);
+        AddCall(work, rank.world(), kind, ++number, bytes);
         ASSERT_TRUE(work.Finish())
-            << "Just before it, " << WhoChanged(repeat % kRepeats)
-            << " freed the last call's buffers and took new ones from " << AllocatorName() << ".";
+            << "when " << WhoChanged(repeat % kRepeats)
+            << " had freed the last call's buffers and taken new ones from " << AllocatorName();
       }
     }
   }
@@ -147,12 +153,11 @@ CONFORMANCE_TEST(AGE_8, ManyBuffersInTurn, .fewest_ranks = 2, .most_ranks = 2) {
     const bool in_order = number < 2 * buffers.size();
     const uint64_t index = (in_order ? number : Scramble(number, rank.number())) % buffers.size();
     work.UseArenas({buffers[index].get(), kRoom}, {buffers[index].get() + kRoom, kRoom});
-    work.Add(VariedCall(PLAIT_ALLREDUCE, number, kRendezvousBytes, 2));
-    ASSERT_TRUE(work.Finish()) << "Its buffer is one of " << buffers.size() << " from "
-                               << AllocatorName() << ", which are used in turn.";
-    AddRingMessages(work, rank.world(), {.number = number, .bytes = kRendezvousBytes});
-    ASSERT_TRUE(work.Finish()) << "Its buffer is one of " << buffers.size() << " from "
-                               << AllocatorName() << ", which are used in turn.";
+    for (const plait_kind kind : {PLAIT_ALLREDUCE, PLAIT_SEND}) {
+      AddCall(work, rank.world(), kind, number, kRendezvousBytes + number % 500);
+      ASSERT_TRUE(work.Finish()) << "with " << buffers.size() << " buffers from " << AllocatorName()
+                                 << " in turn";
+    }
   }
 }
 

@@ -36,7 +36,7 @@ class Departure {
         name_("departure " + std::to_string(number) + " of " + Named(leaver) + ", step "),
         group_(rank.world().Subgroup({0, 1})),
         work_(*group_, traffic_.messages * (traffic_.bytes + 32)) {
-    EXPECT_TRUE(PassesAround(*group_, 8)) << "That was before any rank left.";
+    EXPECT_TRUE(PassesAround(*group_, 8)) << "before any rank left";
     rank.number() == leaver ? Send() : Stay();
   }
 
@@ -46,9 +46,9 @@ class Departure {
     while (group_->LostRanks().empty()) std::this_thread::sleep_for(1ms);
     auto result = work_.Finish(Posting::kOneByOne);
     if (result) return result;
-    return result << "\nThe sends of all " << traffic_.messages << " messages had completed when "
-                  << Named(leaver_) << " left, and " << unread_ << " were yet to be received. "
-                  << "It had a message of " << stray_bytes_ << " bytes unread itself.";
+    return result << "\nEvery send had completed when " << Named(leaver_) << " left, with "
+                  << unread_ << " of " << traffic_.messages << " yet to be received. It had "
+                  << stray_bytes_ << " bytes of unread input.";
   }
 
  private:
@@ -65,7 +65,7 @@ class Departure {
         const bool hopeless = ++stalls_ == kMostStalls;
         rank_.Say(NextStep(), std::to_string(hopeless ? traffic_.messages : number + 1));
       }
-      EXPECT_TRUE(work_.Finish()) << "That was before any rank left.";
+      EXPECT_TRUE(work_.Finish()) << "before any rank left";
     }
     rank_.Say(NextStep(), "");
     // A stray message that stalls must be received, or leaving would fail the group.
@@ -119,7 +119,8 @@ CONFORMANCE_TEST(AGE_9, DestroyWithTrafficUnread, .fewest_ranks = 2, .most_ranks
       if (rank.number() == leaver) {
         departure.Leave();
       } else {
-        ASSERT_TRUE(departure.ReceiveTheRest()) << "It left by destroying the group.";
+        ASSERT_TRUE(departure.ReceiveTheRest())
+            << "when " << Named(leaver) << " had destroyed the group";
       }
     }
   }
@@ -135,7 +136,8 @@ CONFORMANCE_TEST(AGE_9, ExitWithTrafficUnread, .fewest_ranks = 2, .most_ranks = 
   }
   if (rank.number() == kLeaver) rank.Exit();
   for (Departure& departure : departures) {
-    ASSERT_TRUE(departure.ReceiveTheRest()) << "It left by exiting with the group open.";
+    ASSERT_TRUE(departure.ReceiveTheRest())
+        << "when " << Named(kLeaver) << " had exited with the group open";
   }
 }
 

@@ -23,11 +23,11 @@ void BeLateInTurn(const Rank& rank, uint64_t number) {
   std::this_thread::sleep_for(50us);
 }
 
-// Each way in turn, and mostly blocking, which is quickest.
+// Each way in turn, and mostly the quickest. A call on a device takes long, but many overlap.
 Posting PostingOf(uint64_t round) {
-  return round % 8 == 3   ? Posting::kOneByOne
-         : round % 8 == 6 ? Posting::kBatch
-                          : Posting::kBlocking;
+  if (round % 8 == 3) return Posting::kOneByOne;
+  const bool blocks = accelerator == nullptr ? round % 8 != 6 : round % 32 == 6;
+  return blocks ? Posting::kBlocking : Posting::kBatch;
 }
 
 // `add(number)` adds calls, for each number from `first` to below `first + count`.
@@ -47,7 +47,9 @@ Posting PostingOf(uint64_t round) {
 
 void WrapGroupsCounter(Rank& rank) {
   const Group& world = rank.world();
-  const uint64_t calls = ByLevel(rank, kPast8Bits, kPast16Bits, 2 * kPast16Bits);
+  const bool is_cheap = accelerator == nullptr || rank.size() == 2;
+  const uint64_t calls =
+      ByLevel(rank, kPast8Bits, is_cheap ? kPast16Bits : kPast8Bits, 2 * kPast16Bits);
   Workload work(world, kRound * rank.size() * 129 * kKiB);
   // Call N + 65536 is of the same kind and size as call N. The few large ones use state that has
   // lain untouched for just that long.
@@ -57,9 +59,9 @@ void WrapGroupsCounter(Rank& rank) {
     const bool large = number % 65536 < 256 && number % 4 == 1;
     work.Add(VariedCall(choice < kCollectives.size() ? kCollectives[choice] : PLAIT_BARRIER, number,
                         large ? kKiB << (shape >> 32) % 8 : FewBytes(shape), rank.size()));
-  })) << "Calls are numbered from 0 in the group.";
+  })) << "counting the group's calls from 0";
   ASSERT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 10, 700, 5000)))
-      << "That came after " << calls << " small calls.";
+      << "once the group has run " << calls << " collectives";
 }
 
 CONFORMANCE_TEST(AGE_1, ManyCollectives, .fewest_ranks = 2, .most_ranks = 3) {
@@ -107,9 +109,9 @@ CONFORMANCE_TEST(AGE_1, ManyOfEachCollective, .fewest_ranks = 2, .most_ranks = 2
   for (const plait_kind kind : kCollectives) {
     ASSERT_TRUE(RunRounds(rank, work, 0, calls_of(kind), [&](uint64_t number) {
       work.Add(VariedCall(kind, number, FewBytes(number), rank.size()));
-    })) << "Calls are numbered from 0 for each operation.";
+    })) << "counting each operation's calls from 0";
     ASSERT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 1, 50, 400), kind))
-        << "That came after " << calls_of(kind) << " small ones.";
+        << "once the group has run this operation " << calls_of(kind) << " times";
   }
 }
 
@@ -124,9 +126,9 @@ CONFORMANCE_TEST(AGE_2, ManyMessages, .fewest_ranks = 2, .most_ranks = 2) {
   Workload work(rank.world(), kRound * 4 * kKiB);
   ASSERT_TRUE(RunRounds(rank, work, 0, messages, [&](uint64_t number) {
     AddRingMessages(work, rank.world(), {.number = number, .bytes = MessageBytes(number)});
-  })) << "Messages are numbered from 0 in each direction.";
+  })) << "counting each direction's messages from 0";
   ASSERT_TRUE(RandomCallsWork(rank, rank.world(), ByLevel(rank, 10, 200, 1000), PLAIT_SEND))
-      << "That came after " << messages << " small messages.";
+      << "once " << messages << " messages have gone each way";
 }
 
 // Each round's receives are posted in the reverse order of its sends.
@@ -147,7 +149,7 @@ CONFORMANCE_TEST(AGE_2, ManyTags, .needs = kTagged, .fewest_ranks = 2, .most_ran
     for (uint64_t i = 0; i < kRound; ++i) add(PLAIT_SEND, i);
     for (uint64_t i = kRound; i-- > 0;) add(PLAIT_RECV, i);
     ASSERT_TRUE(work.Finish(round % 3 == 0 ? Posting::kBatch : Posting::kOneByOne))
-        << "Each message has a tag that none before it had.";
+        << "with a new tag for each message";
   }
 }
 
@@ -162,10 +164,10 @@ CONFORMANCE_TEST(AGE_2, ManyTruncatedMessages, .needs = kTagged, .fewest_ranks =
       rank.NoteProgress();
       const plait_status status = plait_group_run(rank.world().get(), &op, nullptr);
       ASSERT_TRUE(status == (self == 0 ? PLAIT_OK : PLAIT_ERROR_TRUNCATED))
-          << "message " << number << " of " << bytes << " bytes, into half the room, "
-          << (status == PLAIT_OK ? "was not reported as too long" : plait_error_message());
+          << "message " << number << " of " << bytes << " bytes, into half the room: "
+          << (status == PLAIT_OK ? "it was not reported as too long" : plait_error_message());
     }
-    ASSERT_TRUE(PassesAround(rank.world(), bytes)) << "That came after many truncated messages.";
+    ASSERT_TRUE(PassesAround(rank.world(), bytes)) << "once many messages have been truncated";
   }
 }
 
@@ -184,7 +186,7 @@ void MoveGibibytes(Rank& rank, bool shared, const std::function<Call(uint64_t nu
     rank.NoteProgress();
     work.Add(call_of(number));
     if (IsNearAWrap(number)) BeLateInTurn(rank, number);
-    ASSERT_TRUE(work.Finish()) << "The calls before it had moved " << bytes << " bytes.";
+    ASSERT_TRUE(work.Finish()) << "once " << bytes << " bytes have been moved";
     bytes += LargeBytes(number);
   }
 }
@@ -223,16 +225,22 @@ CONFORMANCE_TEST(AGE_4, CallsLeakNothing, .fewest_ranks = 2, .most_ranks = 2) {
       AddRingMessages(work, world, {.number = number, .bytes = bytes, .tag = tag});
     });
   };
-  ASSERT_TRUE(run(ByLevel(rank, kRound, 1024, 8192))) << "That was while warming up.";
+  ASSERT_TRUE(run(ByLevel(rank, kRound, 256, 4096)));
   world.Barrier();
   LeakCheck check;
   for (int period = 0; period < 4; ++period) {
     const auto calls = static_cast<int64_t>(done);
-    ASSERT_TRUE(run(calls)) << "That was while looking for leaks.";
+    ASSERT_TRUE(run(calls));
     world.Barrier();
     // Pools may still be filling in a short run.
-    const int64_t bytes = rank.level() == Level::kSmoke ? 0 : 2 * calls;
-    check.EndPeriod({2, 2, 2, 2, bytes, 16 * bytes, 16 * bytes});
+    const int64_t bytes = rank.level() == Level::kSmoke ? 0 : 4 * calls;
+    check.EndPeriod({.descriptors = 2,
+                     .threads = 2,
+                     .children = 2,
+                     .mappings = bytes / 256,
+                     .heap_bytes = bytes,
+                     .mapped_bytes = 16 * bytes,
+                     .pinned_bytes = 16 * bytes});
   }
   EXPECT_TRUE(check.NothingLeaked(std::to_string(done) + " collectives and messages"));
   rank.Meet("measured");

@@ -65,11 +65,12 @@ void GoDeep(Rank& rank, plait_kind early) {
       if (is_early) work.Post(posting, depth.messages);
       // The barrier has each rank take in what has come early.
       rank.Has(kTagged) ? world.Barrier() : rank.Meet("posted " + std::to_string(turn));
-      const std::string account =
-          std::to_string(depth.messages) + (early == PLAIT_SEND ? " sends" : " receives") +
-          " with " + (depth.many_tags ? "a tag each" : "one tag") + " were posted " +
-          (posting == Posting::kBatch ? "in a batch" : "one by one") +
-          " before any of their partners. The first is message " + std::to_string(first) + ".";
+      const std::string account = "when " + std::to_string(depth.messages) +
+                                  (early == PLAIT_SEND ? " sends" : " receives") + " with " +
+                                  (depth.many_tags ? "a tag each" : "one tag") + " were posted " +
+                                  (posting == Posting::kBatch ? "in a batch" : "one by one") +
+                                  " before any of their partners, from message " +
+                                  std::to_string(first) + " on";
       // Nothing that waits may hold up, or harm, other calls.
       if (depth.many_tags && depth.bytes == 0) {
         EXPECT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 3, 150, 1000))) << account;
@@ -111,8 +112,8 @@ CONFORMANCE_TEST(AGE_6, ManyQueuedCollectives, .fewest_ranks = 2, .most_ranks = 
     if (rank.number() != late) work.Post(posting);
     rank.Meet("queued " + std::to_string(turn));
     ASSERT_TRUE(work.Finish(posting))
-        << "The other ranks had posted " << depth << " collectives, from call " << turn * depth
-        << ", before " << Named(late) << " posted any.";
+        << "when " << depth << " collectives were posted before " << Named(late)
+        << " posted any, from call " << turn * depth << " on";
   }
 }
 

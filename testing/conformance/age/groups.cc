@@ -25,10 +25,10 @@ CONFORMANCE_TEST(AGE_7, ManyGroupsInTurn, .fewest_ranks = 2, .most_ranks = 2) {
     AddCallAndMessages(in_group, group, 2 * number + 1);
     in_world.Post(Posting::kBatch);
     const auto result = in_group.Finish(Posting::kBatch);
-    ASSERT_TRUE(in_world.Finish()) << "That was in the world, beside subgroup " << number << ".";
-    ASSERT_TRUE(result) << "That was in subgroup " << number << "; those before it were destroyed.";
+    ASSERT_TRUE(in_world.Finish()) << "in the world, beside its subgroup number " << number;
+    ASSERT_TRUE(result) << "in a subgroup that came after " << number << " others";
     ASSERT_TRUE(RandomCallsWork(rank, group, ByLevel(rank, 1, 2, 4)))
-        << "That was in subgroup " << number << "; those before it were destroyed.";
+        << "in a subgroup that came after " << number << " others";
     if (number % 4 != 0 || accelerator != nullptr) continue;
     // A message that is never received must not reach a later group.
     world.Barrier();
@@ -62,7 +62,8 @@ CONFORMANCE_TEST(AGE_7, ManyGroupsAtOnce, .fewest_ranks = 2, .most_ranks = 2) {
     }
     for (uint64_t i = 0; i < count; ++i) {
       rank.NoteProgress();
-      EXPECT_TRUE(work[i].Finish()) << "That was in group " << i << " of " << count << " in use.";
+      EXPECT_TRUE(work[i].Finish())
+          << "in group " << i << " of " << count << " that are in use at once";
     }
     if (::testing::Test::HasFailure()) return;
   }

@@ -16,13 +16,11 @@ void AddRingMessages(Workload& work, const Group& group, Call call) {
   work.Add(self == 0 ? call : send);
 }
 
-void AddAnyCall(Workload& work, const Group& group, uint64_t choice, uint64_t number,
-                uint64_t bytes) {
-  choice %= kChoices;
-  if (choice == kCollectives.size()) {
+void AddCall(Workload& work, const Group& group, plait_kind kind, uint64_t number, uint64_t bytes) {
+  if (kind == PLAIT_SEND) {
     AddRingMessages(work, group, {.number = number, .bytes = bytes});
   } else {
-    work.Add(VariedCall(kCollectives[choice], number, bytes, group.size()));
+    work.Add(VariedCall(kind, number, bytes, group.size()));
   }
 }
 

@@ -20,10 +20,8 @@ constexpr uint64_t kRendezvousBytes = 66 * kKiB;
 // may block.
 void AddRingMessages(Workload& work, const Group& group, Call call);
 
-// Any of the collectives that have data or, as the last choice, messages around the ring.
-constexpr uint64_t kChoices = kCollectives.size() + 1;
-void AddAnyCall(Workload& work, const Group& group, uint64_t choice, uint64_t number,
-                uint64_t bytes);
+// A VariedCall or, for PLAIT_SEND, messages around the ring.
+void AddCall(Workload& work, const Group& group, plait_kind kind, uint64_t number, uint64_t bytes);
 
 // Calls from the whole space, with full checks, for a backend that has reached some age or depth.
 // Every rank makes these in the same order. Their messages have tag 0.

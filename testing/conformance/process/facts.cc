@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <linux/ioprio.h>
 #include <sched.h>
 #include <stdio_ext.h>
 #include <sys/mman.h>
@@ -117,7 +116,8 @@ void ObserveScheduling(Facts& facts) {
   facts["the thread's scheduling policy"] =
       Text(sched_getscheduler(0), ", at priority ", parameters.sched_priority);
   facts["the thread's nice value"] = Text(getpriority(PRIO_PROCESS, 0));
-  facts["the thread's I/O priority"] = Text(syscall(SYS_ioprio_get, IOPRIO_WHO_PROCESS, 0));
+  constexpr int kIoprioWhoProcess = 1;  // Older kernels' headers lack it.
+  facts["the thread's I/O priority"] = Text(syscall(SYS_ioprio_get, kIoprioWhoProcess, 0));
   facts["the thread's timer slack"] = Text(prctl(PR_GET_TIMERSLACK), " ns");
   facts["the thread's personality"] = Hex(personality(0xffffffff));
   int mode = 0;

@@ -21,6 +21,7 @@ class Watch {
   explicit Watch(int aspects) : aspects_(aspects) {
     if ((aspects & kDescriptors) != 0) {
       ReplaceStandardStreams();
+      descriptors_.push_back(MakeFile());
       OpenDescriptors();
     }
     main_ = Observe(aspects_, descriptors_);
@@ -37,6 +38,7 @@ class Watch {
     } else if (thread == TourThread::kSecond) {
       const Facts now = Observe(aspects_, descriptors_);
       if (!second_) second_ = now;
+      NoteHighestDescriptor();
       Compare(*second_, now, step + ", on a second thread");
     } else {
       Compare(main_, Observe(aspects_, descriptors_), step);
@@ -63,12 +65,16 @@ class Watch {
     descriptors_ = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO};
   }
 
+  void NoteHighestDescriptor() {
+    highest_ = std::max(highest_, std::ranges::max(ListDescriptors()));
+  }
+
   // Takes the numbers that the backend has closed, as an application's next files would, so that a
   // second close or a late write meets one of them. Returns whether there were any.
   bool OpenDescriptors() {
     constexpr size_t kMost = 64;
     const size_t had = descriptors_.size();
-    highest_ = std::max(highest_, std::ranges::max(ListDescriptors()));
+    NoteHighestDescriptor();
     while (descriptors_.size() < kMost) {
       const int file = MakeFile();
       if (file < 0 || file > highest_) {
