@@ -90,7 +90,7 @@ constexpr auto kReusedBytes = std::to_array<uint64_t>({9000, 150'000, 1'100'000}
 
 CONFORMANCE_TEST(AGE_8, AddressesAreMappedAgain, .fewest_ranks = 2, .most_ranks = 2,
                  .where = Where::kHost) {
-  Workload work(rank.world());
+  Workload work(rank, rank.world());
   uint64_t number = 0;
   for (uint64_t turn = 0; turn < kReusedBytes.size() * kChanges; ++turn) {
     const uint64_t most = kReusedBytes[turn / kChanges];
@@ -119,7 +119,7 @@ const char* AllocatorName() { return accelerator != nullptr ? "the provider" : "
 
 // An allocator tends to give the same address again, here also for another length.
 CONFORMANCE_TEST(AGE_8, BuffersAreAllocatedAgain, .fewest_ranks = 2, .most_ranks = 2) {
-  Workload work(rank.world());
+  Workload work(rank, rank.world());
   uint64_t number = 0;
   for (uint64_t turn = 0; turn < kReusedBytes.size(); ++turn) {
     const uint64_t bytes = kReusedBytes[turn];
@@ -145,7 +145,7 @@ CONFORMANCE_TEST(AGE_8, BuffersAreAllocatedAgain, .fewest_ranks = 2, .most_ranks
 // More than a cache holds, so each is evicted and comes back.
 CONFORMANCE_TEST(AGE_8, ManyBuffersInTurn, .fewest_ranks = 2, .most_ranks = 2) {
   constexpr uint64_t kRoom = kRendezvousBytes + kKiB;
-  Workload work(rank.world());
+  Workload work(rank, rank.world());
   std::vector<std::shared_ptr<std::byte[]>> buffers(ByLevel(rank, 20, 300, 4200));
   for (auto& buffer : buffers) buffer = AllocateArena(2 * kRoom, true);
   for (uint64_t number = 0; number < 3 * buffers.size(); ++number) {

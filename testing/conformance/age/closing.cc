@@ -35,7 +35,7 @@ class Departure {
         traffic_(kTraffic[number]),
         name_("departure " + std::to_string(number) + " of " + Named(leaver) + ", step "),
         group_(rank.world().Subgroup({0, 1})),
-        work_(*group_, traffic_.messages * (traffic_.bytes + 32)) {
+        work_(rank, *group_, traffic_.messages * (traffic_.bytes + 32)) {
     EXPECT_TRUE(PassesAround(*group_, 8)) << "before any rank left";
     rank.number() == leaver ? Send() : Stay();
   }

@@ -50,7 +50,7 @@ void WrapGroupsCounter(Rank& rank) {
   const bool is_cheap = accelerator == nullptr || rank.size() == 2;
   const uint64_t calls =
       ByLevel(rank, kPast8Bits, is_cheap ? kPast16Bits : kPast8Bits, 2 * kPast16Bits);
-  Workload work(world, kRound * rank.size() * 129 * kKiB);
+  Workload work(rank, world, kRound * rank.size() * 129 * kKiB);
   // Call N + 65536 is of the same kind and size as call N. The few large ones use state that has
   // lain untouched for just that long.
   ASSERT_TRUE(RunRounds(rank, work, 0, calls, [&](uint64_t number) {
@@ -105,7 +105,7 @@ CONFORMANCE_TEST(AGE_1, ManyOfEachCollective, .fewest_ranks = 2, .most_ranks = 2
                    kPast16Bits);
   };
   ASSERT_TRUE(BarriersWait(rank, calls_of(PLAIT_BARRIER)));
-  Workload work(world, kRound * kKiB);
+  Workload work(rank, world, kRound * kKiB);
   for (const plait_kind kind : kCollectives) {
     ASSERT_TRUE(RunRounds(rank, work, 0, calls_of(kind), [&](uint64_t number) {
       work.Add(VariedCall(kind, number, FewBytes(number), rank.size()));
@@ -123,7 +123,7 @@ uint64_t MessageBytes(uint64_t number) {
 
 CONFORMANCE_TEST(AGE_2, ManyMessages, .fewest_ranks = 2, .most_ranks = 2) {
   const uint64_t messages = ByLevel(rank, kPast8Bits, kPast16Bits, 4 * kPast16Bits);
-  Workload work(rank.world(), kRound * 4 * kKiB);
+  Workload work(rank, rank.world(), kRound * 4 * kKiB);
   ASSERT_TRUE(RunRounds(rank, work, 0, messages, [&](uint64_t number) {
     AddRingMessages(work, rank.world(), {.number = number, .bytes = MessageBytes(number)});
   })) << "counting each direction's messages from 0";
@@ -133,7 +133,7 @@ CONFORMANCE_TEST(AGE_2, ManyMessages, .fewest_ranks = 2, .most_ranks = 2) {
 
 // Each round's receives are posted in the reverse order of its sends.
 CONFORMANCE_TEST(AGE_2, ManyTags, .needs = kTagged, .fewest_ranks = 2, .most_ranks = 2) {
-  Workload work(rank.world(), kRound * 4 * kKiB);
+  Workload work(rank, rank.world(), kRound * 4 * kKiB);
   const int peer = rank.At(1);
   const uint64_t rounds = ByLevel(rank, kPast8Bits, 2 * kPast16Bits, 4 * kPast16Bits) / kRound;
   for (uint64_t round = 0; round < rounds; ++round) {
@@ -180,7 +180,7 @@ uint64_t LargeBytes(uint64_t number) {
 void MoveGibibytes(Rank& rank, bool shared, const std::function<Call(uint64_t number)>& call_of) {
   const uint64_t calls =
       ByLevel(rank, kPast8Bits, accelerator == nullptr ? kPast16Bits : kPast8Bits, kPast16Bits);
-  Workload work(rank.world(), 5 * kMiB, shared);
+  Workload work(rank, rank.world(), 5 * kMiB, shared);
   uint64_t bytes = 0;
   for (uint64_t number = 0; number < calls; ++number) {
     rank.NoteProgress();
@@ -214,7 +214,7 @@ CONFORMANCE_TEST(AGE_3, ManyLargeCollectivesOnSharedMemory, .fewest_ranks = 2, .
 // Each period is as long as all before it, so that a table which doubles grows in every one.
 CONFORMANCE_TEST(AGE_4, CallsLeakNothing, .fewest_ranks = 2, .most_ranks = 2) {
   const Group& world = rank.world();
-  Workload work(world, kRound * 3 * kRendezvousBytes);
+  Workload work(rank, world, kRound * 3 * kRendezvousBytes);
   uint64_t done = 0;
   const auto run = [&](uint64_t calls) {
     done += calls;
@@ -225,25 +225,22 @@ CONFORMANCE_TEST(AGE_4, CallsLeakNothing, .fewest_ranks = 2, .most_ranks = 2) {
       AddRingMessages(work, world, {.number = number, .bytes = bytes, .tag = tag});
     });
   };
-  ASSERT_TRUE(run(ByLevel(rank, kRound, 256, 4096)));
+  ASSERT_TRUE(run(ByLevel(rank, 2 * kRound, accelerator == nullptr ? 1024 : 256, 4096)));
   world.Barrier();
-  LeakCheck check;
-  for (int period = 0; period < 4; ++period) {
+  EXPECT_TRUE(NothingLeaks(rank, "makes calls", 7, [&] {
     const auto calls = static_cast<int64_t>(done);
-    ASSERT_TRUE(run(calls));
+    EXPECT_TRUE(run(calls));
     world.Barrier();
     // Pools may still be filling in a short run.
     const int64_t bytes = rank.level() == Level::kSmoke ? 0 : 4 * calls;
-    check.EndPeriod({.descriptors = 2,
-                     .threads = 2,
-                     .children = 2,
-                     .mappings = bytes / 256,
-                     .heap_bytes = bytes,
-                     .mapped_bytes = 16 * bytes,
-                     .pinned_bytes = 16 * bytes});
-  }
-  EXPECT_TRUE(check.NothingLeaked(std::to_string(done) + " collectives and messages"));
-  rank.Meet("measured");
+    return Usage{.descriptors = 2,
+                 .threads = 2,
+                 .children = 2,
+                 .mappings = bytes / 256,
+                 .heap_bytes = bytes,
+                 .mapped_bytes = 16 * bytes,
+                 .pinned_bytes = 16 * bytes};
+  }));
 }
 
 }  // namespace

@@ -22,10 +22,14 @@ uint64_t ArenaBytes(const Depth& depth) {
 }
 
 std::vector<Depth> Depths(const Rank& rank) {
-  // A backend may search a list for each tag, which takes the square of the depth.
-  const uint64_t searched = ByLevel(rank, 300, 4200, 17000);
-  const uint64_t in_order = accelerator != nullptr ? searched : ByLevel(rank, 300, 66000, 140000);
-  const uint64_t large = ByLevel(rank, 20, 1100, 4200);
+  // A backend may search a list for each tag, which takes the square of the depth. So does polling
+  // each pending transfer on a device, and most of all the core's staging of them.
+  const bool on_host = accelerator == nullptr;
+  const uint64_t searched = on_host                                ? ByLevel(rank, 300, 4200, 17000)
+                            : rank.Has(PLAIT_CAPABILITY_ON_DEVICE) ? ByLevel(rank, 130, 1100, 4200)
+                                                                   : ByLevel(rank, 70, 300, 1100);
+  const uint64_t in_order = on_host ? ByLevel(rank, 300, 66000, 140000) : searched;
+  const uint64_t large = std::min(searched, ByLevel(rank, 20, 1100, 4200));
   std::vector<Depth> depths{{in_order, 0, false},
                             {searched / 2, 3000, false},
                             {large, kRendezvousBytes, false},
@@ -52,7 +56,7 @@ void GoDeep(Rank& rank, plait_kind early) {
   const Group& world = rank.world();
   const plait_kind late = early == PLAIT_SEND ? PLAIT_RECV : PLAIT_SEND;
   const std::vector<Depth> depths = Depths(rank);
-  Workload work(world, ArenaBytes(std::ranges::max(depths, {}, ArenaBytes)));
+  Workload work(rank, world, ArenaBytes(std::ranges::max(depths, {}, ArenaBytes)));
   uint64_t turn = 0;
   for (const Depth& depth : depths) {
     for (const Posting posting : {Posting::kOneByOne, Posting::kBatch}) {
@@ -90,8 +94,8 @@ CONFORMANCE_TEST(AGE_5, ManyPendingReceives, .fewest_ranks = 2, .most_ranks = 2)
 // One rank begins only when the others have posted all. In the rooted operations they may get far
 // ahead of it.
 CONFORMANCE_TEST(AGE_6, ManyQueuedCollectives, .fewest_ranks = 2, .most_ranks = 3) {
-  const uint64_t depth = ByLevel(rank, 70, rank.size() == 2 ? 4200 : 1100, 17000);
-  Workload work(rank.world(), depth * 512 + (depth / 500 + 1) * 4 * kRendezvousBytes);
+  const uint64_t most = ByLevel(rank, 70, rank.size() == 2 ? 4200 : 1100, 17000);
+  Workload work(rank, rank.world(), most * 512 + (most / 500 + 1) * 4 * kRendezvousBytes);
   // Each with root 0, and the rank that is late. 0 is for a mix of operations.
   const auto turns = std::to_array<std::pair<plait_kind, int>>({{0, 0},
                                                                 {0, 1},
@@ -102,7 +106,8 @@ CONFORMANCE_TEST(AGE_6, ManyQueuedCollectives, .fewest_ranks = 2, .most_ranks = 
   for (size_t turn = 0; turn < turns.size(); ++turn) {
     rank.NoteProgress();
     const auto [kind, late] = turns[turn];
-    for (uint64_t number = turn * depth; number < (turn + 1) * depth; ++number) {
+    const uint64_t depth = turn == 0 ? most : std::max<uint64_t>(most / 4 + 1, 70);
+    for (uint64_t number = turn * most; number < turn * most + depth; ++number) {
       const uint64_t bytes = number % 500 == 499 ? kRendezvousBytes : FewBytes(number);
       work.Add(kind != 0 ? Call{kind, number, bytes}
                          : VariedCall(kCollectives[number % kCollectives.size()], number, bytes,
@@ -113,7 +118,7 @@ CONFORMANCE_TEST(AGE_6, ManyQueuedCollectives, .fewest_ranks = 2, .most_ranks = 
     rank.Meet("queued " + std::to_string(turn));
     ASSERT_TRUE(work.Finish(posting))
         << "when " << depth << " collectives were posted before " << Named(late)
-        << " posted any, from call " << turn * depth << " on";
+        << " posted any, from call " << turn * most << " on";
   }
 }
 

@@ -13,8 +13,8 @@ void AddCallAndMessages(Workload& work, const Group& group, uint64_t number) {
 // The world is in use beside each, and would meet a group that took its identifier.
 CONFORMANCE_TEST(AGE_7, ManyGroupsInTurn, .fewest_ranks = 2, .most_ranks = 2) {
   const Group& world = rank.world();
-  Workload in_world(world, 4 * kRendezvousBytes);
-  Workload in_group(world, 4 * kRendezvousBytes);
+  Workload in_world(rank, world, 4 * kRendezvousBytes);
+  Workload in_group(rank, world, 4 * kRendezvousBytes);
   const Message stray = Message::To(rank.number(), rank.At(1), 8);
   for (uint64_t number = 0; number < ByLevel(rank, 6, 270, 1100); ++number) {
     rank.NoteProgress();
@@ -47,7 +47,7 @@ CONFORMANCE_TEST(AGE_7, ManyGroupsAtOnce, .fewest_ranks = 2, .most_ranks = 2) {
     groups.push_back(rank.world().Subgroup({0, 1}));
   }
   std::vector<Workload> work;
-  for (const Group& group : groups) work.emplace_back(group, 4 * kRendezvousBytes);
+  for (const Group& group : groups) work.emplace_back(rank, group, 4 * kRendezvousBytes);
   // After the first round, every third is destroyed and made anew.
   for (uint64_t round = 0; round < 2; ++round) {
     for (uint64_t i = 0; i < count; ++i) {

@@ -66,7 +66,8 @@ void Workload::Arena::Fetch() {
   if (accelerator != nullptr) accelerator->CopyNow(host_copy.data(), memory.data(), used);
 }
 
-Workload::Workload(const Group& group, uint64_t bytes, bool shared) : group_(&group) {
+Workload::Workload(Rank& rank, const Group& group, uint64_t bytes, bool shared)
+    : Workload(rank, group) {
   inputs_.owned = AllocateArena(bytes, shared);
   outputs_.owned = AllocateArena(bytes, shared);
   UseArenas({inputs_.owned.get(), bytes}, {outputs_.owned.get(), bytes});
@@ -193,6 +194,9 @@ void Workload::Post(Posting posting, size_t count) {
       if (HasInputBlocks(kind)) entry.op.input_counts = entry.input_counts.data();
       if (HasOutputBlocks(kind)) entry.op.output_counts = entry.output_counts.data();
     }
+    // However deep the queue, a call is late only if it ends long after the one before it.
+    if (posting != Posting::kBlocking) entry.op.timeout_ms = PLAIT_NO_TIMEOUT;
+    rank_->NoteProgress();
     try {
       if (posting == Posting::kBlocking) entry.result = group_->Run(entry.op);
       if (posting == Posting::kOneByOne) requests_.emplace_back(started_, group_->Post(entry.op));
@@ -211,13 +215,21 @@ void Workload::Post(Posting posting, size_t count) {
 ::testing::AssertionResult Workload::Finish(Posting posting) {
   if (started_ < entries_.size()) Post(posting);
   ::testing::AssertionResult result = ::testing::AssertionSuccess();
+  const uint64_t patience_ms = requests_.empty() ? 0 : rank_->config().timeout.count();
   // Even after a failure, since the arenas must outlive the calls.
   for (auto& [index, request] : requests_) {
     Entry& entry = entries_[index];
     entry.result = {sizeof(plait_result)};
-    if (plait_request_wait(request.get(), &entry.result) == PLAIT_OK || !result) continue;
-    result = ::testing::AssertionFailure() << Name(entry) << ": " << plait_error_message();
+    const plait_status status = plait_request_wait_for(request.get(), patience_ms, &entry.result);
+    rank_->NoteProgress();
+    if (status == PLAIT_OK || !result) continue;
+    result = ::testing::AssertionFailure()
+             << Name(entry) << ": "
+             << (status == PLAIT_PENDING
+                     ? "it did not complete in " + std::to_string(patience_ms) + " ms"
+                     : plait_error_message());
     group_->Abort("the test has failed");
+    plait_request_wait(request.get(), nullptr);
   }
   outputs_.Fetch();
   for (size_t i = 0; i < entries_.size() && result; ++i) {

@@ -40,9 +40,9 @@ std::shared_ptr<std::byte[]> AllocateArena(uint64_t bytes, bool shared = false);
 class Workload {
  public:
   // With arenas of its own, each of `bytes`.
-  Workload(const Group& group, uint64_t bytes, bool shared = false);
+  Workload(Rank& rank, const Group& group, uint64_t bytes, bool shared = false);
   // Without any.
-  explicit Workload(const Group& group) : group_(&group) {}
+  Workload(Rank& rank, const Group& group) : rank_(&rank), group_(&group) {}
 
   // These two are for between rounds.
   void UseArenas(std::span<std::byte> inputs, std::span<std::byte> outputs);
@@ -109,6 +109,7 @@ class Workload {
   std::string Name(const Entry& entry) const;
   ::testing::AssertionResult Verify(const Entry& entry, size_t expected_begin) const;
 
+  Rank* rank_;
   const Group* group_;
   Arena inputs_;
   Arena outputs_;

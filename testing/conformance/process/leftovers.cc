@@ -31,38 +31,37 @@ void CycleGroup(Rank& rank, bool aborts, const std::function<void()>& in_use = [
   plait_request_wait(unmatched.get(), nullptr);
 }
 
+constexpr int kGroupsInAPeriod = 4;
+
 // The world stays open, since the last group to close may take a library's leaks with it.
 void ExpectNoLeak(Rank& rank, bool aborts, const Usage& least) {
-  const int groups = rank.level() == Level::kSmoke ? 2 : 4;
-  constexpr int kPeriods = 4;
+  const auto cycle_groups = [&] {
+    for (int group = 0; group < kGroupsInAPeriod; ++group) CycleGroup(rank, aborts);
+    return least;
+  };
   rank.world();
-  for (int warming = 0; warming < 2; ++warming) CycleGroup(rank, aborts);
-  LeakCheck check;
-  for (int period = 0; period < kPeriods; ++period) {
-    for (int group = 0; group < groups; ++group) CycleGroup(rank, aborts);
-    check.EndPeriod({groups * least.descriptors, groups * least.threads, groups * least.children,
-                     groups * least.mappings, groups * least.heap_bytes,
-                     groups * least.mapped_bytes, groups * least.pinned_bytes});
-  }
-  EXPECT_TRUE(check.NothingLeaked(std::to_string(kPeriods * groups) + " groups that were " +
-                                  (aborts ? "aborted and " : "") + "destroyed"));
-  rank.Meet("measured");
+  cycle_groups();
+  EXPECT_TRUE(NothingLeaks(rank,
+                           aborts ? "aborts and destroys groups" : "creates and destroys groups",
+                           15, cycle_groups));
 }
 
 CONFORMANCE_TEST(GRP_9, StoreIsReusedAndNothingLeaks) {
   ExpectNoLeak(rank, false,
-               {.descriptors = 1,
-                .threads = 1,
-                .children = 1,
-                .mappings = 1,
-                .heap_bytes = 2048,
-                .mapped_bytes = 16384,
-                .pinned_bytes = 4096});
+               {.descriptors = kGroupsInAPeriod,
+                .threads = kGroupsInAPeriod,
+                .children = kGroupsInAPeriod,
+                .mappings = kGroupsInAPeriod,
+                .heap_bytes = kGroupsInAPeriod * 2048,
+                .mapped_bytes = kGroupsInAPeriod * 16384,
+                .pinned_bytes = kGroupsInAPeriod * 4096});
 }
 
 // Memory may leak here: a library that cannot take back a transfer has to abandon its buffers.
 CONFORMANCE_TEST(GRP_9, AbortedGroupsLeakNothing, .fewest_ranks = 2, .most_ranks = 3) {
-  ExpectNoLeak(rank, true, {.descriptors = 1, .threads = 1, .children = 1});
+  ExpectNoLeak(
+      rank, true,
+      {.descriptors = kGroupsInAPeriod, .threads = kGroupsInAPeriod, .children = kGroupsInAPeriod});
 }
 
 std::set<int> InheritableDescriptors() {

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <bitset>
 #include <cctype>
 #include <cstdlib>
 #include <fstream>
@@ -79,12 +80,8 @@ Usage Usage::Now() {
   return usage;
 }
 
-LeakCheck::LeakCheck() {
-  samples_.reserve(16);  // So that it does not count itself.
-  EndPeriod({});
-}
-
-::testing::AssertionResult LeakCheck::NothingLeaked(const std::string& work) const {
+::testing::AssertionResult NothingLeaks(Rank& rank, const std::string& work, int periods,
+                                        const Period& period) {
   constexpr auto kMeasures = std::to_array<std::pair<int64_t Usage::*, const char*>>({
       {&Usage::descriptors, "open descriptors"},
       {&Usage::threads, "threads"},
@@ -94,19 +91,34 @@ LeakCheck::LeakCheck() {
       {&Usage::mapped_bytes, "mapped bytes"},
       {&Usage::pinned_bytes, "locked or pinned bytes"},
   });
-  std::string leaks;
-  for (const auto& [measure, name] : kMeasures) {
-    std::string values = std::to_string(samples_[0].usage.*measure);
-    bool grew = true;
-    for (size_t i = 1; i < samples_.size(); ++i) {
-      const int64_t growth = samples_[i].usage.*measure - samples_[i - 1].usage.*measure;
-      grew = grew && samples_[i].least.*measure != 0 && growth >= samples_[i].least.*measure;
-      values += " to " + std::to_string(samples_[i].usage.*measure);
+  std::bitset<kMeasures.size()> growing;
+  growing.set();
+  Store store = rank.config().store->Prefix("leaks");
+  std::vector<Usage> samples;
+  samples.reserve(periods + 1);  // So that it does not count itself.
+  samples.push_back(Usage::Now());
+  for (int done = 0; done < periods; ++done) {
+    const Usage least = period();
+    samples.push_back(Usage::Now());
+    for (size_t i = 0; i < kMeasures.size(); ++i) {
+      const auto measure = kMeasures[i].first;
+      const int64_t growth = samples[done + 1].*measure - samples[done].*measure;
+      if (least.*measure == 0 || growth < least.*measure) growing.reset(i);
     }
-    if (grew) leaks.append("\n  its ").append(name).append(" grew from ").append(values);
+    const std::string suspects = "growing ranks " + std::to_string(done);
+    store.Add(suspects, growing.any() ? 1 : 0);
+    rank.Meet(suspects);
+    if (store.Add(suspects, 0) == 0) return ::testing::AssertionSuccess();
   }
-  if (leaks.empty()) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure() << "the process leaks over " << work << ":" << leaks;
+  if (growing.none()) return ::testing::AssertionSuccess();
+  auto failure = ::testing::AssertionFailure() << "a process that " << work << " leaks:";
+  for (size_t i = 0; i < kMeasures.size(); ++i) {
+    if (!growing[i]) continue;
+    const auto& [measure, name] = kMeasures[i];
+    failure << "\n  its " << name << " grew from " << samples.front().*measure << " to "
+            << samples.back().*measure << ", in each of " << periods << " periods";
+  }
+  return failure;
 }
 
 }  // namespace plait::conformance

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
-#include <gtest/gtest.h>
+#include "testing/conformance/suite.h"
 
 namespace plait::conformance {
 
@@ -23,26 +24,14 @@ struct Usage {
   int64_t pinned_bytes = 0;
 };
 
+// Does a period's work, and returns the least growth of each kind that a leak would have caused in
+// it. Zero means that the kind may grow.
+using Period = std::function<Usage()>;
+
 // A pool or a cache stops growing, and a thread that is just ending counts once. So only what grows
-// in every one of several periods is a leak.
-class LeakCheck {
- public:
-  // After the work that warms up.
-  LeakCheck();
-
-  // `least` is the growth of each kind that is suspect in the period that has just ended. Zero
-  // means that none is.
-  void EndPeriod(const Usage& least) { samples_.push_back({Usage::Now(), least}); }
-  // `work` is what all the periods did: "12 groups".
-  ::testing::AssertionResult NothingLeaked(const std::string& work) const;
-
- private:
-  struct Sample {
-    Usage usage;
-    Usage least{};
-  };
-
-  std::vector<Sample> samples_;
-};
+// in each of `periods` is a leak, and they end early once nothing has on any rank. Every rank calls
+// this, once, after work that warms up. `work` is what the periods do: "destroys groups".
+::testing::AssertionResult NothingLeaks(Rank& rank, const std::string& work, int periods,
+                                        const Period& period);
 
 }  // namespace plait::conformance
