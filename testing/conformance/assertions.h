@@ -62,13 +62,11 @@ struct Reporter {
 // Empty for a value that would mean nothing to the reader.
 template <typename T>
 std::string Text(const T& value) {
-  if constexpr (std::is_same_v<T, bool>) {
-    return "";
-  } else if constexpr (std::is_integral_v<T>) {
+  if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
     return std::to_string(value);
   } else if constexpr (std::is_floating_point_v<T> || std::is_convertible_v<T, std::string>) {
     return ::testing::PrintToString(value);
-  } else if constexpr (requires { std::chrono::duration<double>(value); }) {
+  } else if constexpr (requires { typename T::period; }) {
     return std::to_string(std::chrono::round<std::chrono::milliseconds>(value).count()) + " ms";
   } else if constexpr (requires { value.has_value(); }) {
     return value ? Text(*value) : "none";

@@ -47,7 +47,7 @@ test_reports_have_libraries_and_variables_and_no_secret() {
     [[ $file == r.json ]] || does_not_say '<tcp>'
   done
   run 0 jq -r '.hosts[0].libraries[] | select(.path | test("libresolv")) | .path, .build_id + .sha256' r.json
-  { readelf -n "${output%$'\n'*}" && sha256sum "${output%$'\n'*}"; } | grep -cw "${output#*$'\n'}" || fail "$output"
+  { readelf -n "${output%$'\n'*}" && sha256sum "${output%$'\n'*}"; } | grep -w "${output#*$'\n'}" || fail "$output"
   run 0 jq -c '.hosts[0].variables.CARD_LANES, (.undeclared[] | [.name, .supplied_by_core, .skips])' r.json
   says '"4"' '["any_source",false,["DTH-7","P2P-8"]]' '["nan_wins",true,[]]'
 }

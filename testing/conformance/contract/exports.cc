@@ -1,6 +1,7 @@
 // What the plugin's file exports and links.
 #include <link.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "testing/conformance/contract/loader.h"

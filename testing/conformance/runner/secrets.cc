@@ -117,12 +117,12 @@ std::string Secrets::Hide(std::string text) const {
     }
   }
   std::string hidden;
-  const char* rest = text.data();
+  std::string_view rest = text;
   for (const std::string_view secret : EvidentSecrets(text)) {
-    hidden.append(rest, secret.data()).append(kHidden);
-    rest = secret.data() + secret.size();
+    hidden.append(rest.begin(), secret.begin()).append(kHidden);
+    rest = {secret.end(), rest.end()};
   }
-  return hidden + text.substr(rest - text.data());
+  return hidden.append(rest);
 }
 
 std::string Secrets::HideValue(std::string_view name, std::string value) const {
