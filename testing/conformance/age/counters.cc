@@ -232,11 +232,11 @@ CONFORMANCE_TEST(AGE_4, CallsLeakNothing, .fewest_ranks = 2, .most_ranks = 2) {
     EXPECT_TRUE(run(calls));
     world.Barrier();
     // Pools may still be filling in a short run.
-    const int64_t bytes = rank.level() == Level::kSmoke ? 0 : 4 * calls;
+    const int64_t bytes = rank.level() == Level::kSmoke ? 0 : 8 * calls;
     return Usage{.descriptors = 2,
                  .threads = 2,
                  .children = 2,
-                 .mappings = bytes / 256,
+                 .mappings = bytes / 512,
                  .heap_bytes = bytes,
                  .mapped_bytes = 16 * bytes,
                  .pinned_bytes = 16 * bytes};

@@ -66,7 +66,9 @@ class Watch {
   }
 
   void NoteHighestDescriptor() {
-    highest_ = std::max(highest_, std::ranges::max(ListDescriptors()));
+    for (const int descriptor : ListDescriptors()) {
+      if (std::ranges::count(at_first_, descriptor) == 0) highest_ = std::max(highest_, descriptor);
+    }
   }
 
   // Takes the numbers that the backend has closed, as an application's next files would, so that a
@@ -102,6 +104,8 @@ class Watch {
   int aspects_;
   bool stopped_ = false;
   int true_output_ = -1;
+  // A shell may have passed on a descriptor with a high number, which must not count as highest.
+  const std::vector<int> at_first_ = ListDescriptors();
   int highest_ = 0;
   std::vector<int> descriptors_;
   Facts main_;
