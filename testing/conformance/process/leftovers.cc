@@ -74,11 +74,12 @@ std::set<int> InheritableDescriptors() {
 
 std::set<int> inheritable_at_first;
 
-CONFORMANCE_TEST(
-    PRC_6, DescriptorsCloseOnExec, .needs = PLAIT_CAPABILITY_CLOSE_ON_EXEC, .most_ranks = 3,
-    .before_loading = [](int /*rank*/, int /*size*/) {
-      inheritable_at_first = InheritableDescriptors();
-    }) {
+void NoteInheritable(int /*rank*/, int /*size*/) {
+  inheritable_at_first = InheritableDescriptors();
+}
+
+CONFORMANCE_TEST(PRC_6, DescriptorsCloseOnExec, .needs = PLAIT_CAPABILITY_CLOSE_ON_EXEC,
+                 .most_ranks = 3, .before_loading = NoteInheritable) {
   Tour(rank, DrawTourCalls(rank, 1), [](TourThread /*thread*/, const std::string& step) {
     for (const int descriptor : InheritableDescriptors()) {
       if (!inheritable_at_first.insert(descriptor).second) continue;
