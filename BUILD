@@ -6,7 +6,7 @@ package_group(
 exports_files(
     [
         ".bazelversion",
-        "docs/conformance.md",
+        "docs/requirements.md",
     ],
     visibility = [":project"],
 )

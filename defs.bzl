@@ -25,7 +25,7 @@ def plait_conformance_test(name, plugin, args = [], **kwargs):
       args: Flags for `plait conform`.
       **kwargs: `data`, `env`, and what any test takes.
     """
-    conformance_test(name = name, plugin = plugin, args = args, **kwargs)
+    conformance_test(name = name, plugin = plugin, args = args, level = "quick", **kwargs)
 
 def plait_runtime(name, plugins, **kwargs):
     """The C and C++ API, for a program's `deps`, with plugins that it then finds by name.

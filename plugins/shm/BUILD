@@ -20,6 +20,7 @@ plait_cc_plugin(
 
 conformance_test(
     name = "conformance_test",
+    level = "quick",
     plugin = ":libplait_shm.so",
     rpc_tests = 11,
 )

@@ -55,22 +55,8 @@ plait_cc_library(
 )
 
 plait_cc_library(
-    name = "drawn_cases",
-    srcs = ["cases/drawn.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        ":suite",
-        "//testing/conformance/process:thread_state",
-    ],
-    alwayslink = True,
-)
-
-plait_cc_library(
     name = "cases",
-    srcs = glob(
-        ["cases/*.cc"],
-        exclude = ["cases/drawn.cc"],
-    ),
+    srcs = glob(["cases/*.cc"]),
     copts = TEST_COPTS,
     deps = [
         ":suite",
@@ -103,9 +89,9 @@ plait_installed_binary(
     visibility = ["//:project"],
     deps = [
         ":cases",
-        ":drawn_cases",
         "//testing/conformance/age",
         "//testing/conformance/contract",
+        "//testing/conformance/drawn",
         "//testing/conformance/process",
         "//third_party:json",
         "//third_party:sodium",
@@ -115,7 +101,7 @@ plait_installed_binary(
 
 genrule(
     name = "requirements",
-    srcs = ["//:docs/conformance.md"],
+    srcs = ["//:docs/requirements.md"],
     outs = ["requirements.tsv"],
     cmd = r"sed -nE 's/`//g; s/\[([^]]*)\]\([^)]*\)/\1/g; s/^\| ([A-Z0-9]+-[0-9]+) \| ([^|]*) \|.*/\1\t\2/p' $< >$@",
     visibility = ["//:project"],

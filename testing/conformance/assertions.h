@@ -62,6 +62,7 @@ struct Reporter {
 // Empty for a value that would mean nothing to the reader.
 template <typename T>
 std::string Text(const T& value) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): the branches differ once they are instantiated.
   if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
     return std::to_string(value);
   } else if constexpr (std::is_floating_point_v<T> || std::is_convertible_v<T, std::string>) {

@@ -1,5 +1,7 @@
 #include "testing/conformance/buffer.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -103,7 +105,7 @@ void Buffer::Write(const void* bytes) const {
 }
 
 void Buffer::Fill(std::byte value) const {
-  if (pages_) pages_->SetWritable(true);
+  Protect(PROT_READ | PROT_WRITE);
   std::memset(host_start_, static_cast<int>(value), span().size());
   Store();
 }
@@ -113,8 +115,8 @@ bool Buffer::IsAll(std::byte value) const {
   return FindOther(host_start_, span().size(), value) == span().size();
 }
 
-bool Buffer::MakeReadOnly() const {
-  if (pages_) pages_->SetWritable(false);
+bool Buffer::Protect(int protection) const {
+  if (pages_) pages_->Protect(protection);
   return pages_ != nullptr;
 }
 

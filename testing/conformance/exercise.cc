@@ -1,5 +1,7 @@
 #include "testing/conformance/exercise.h"
 
+#include <sys/mman.h>
+
 namespace plait::conformance {
 namespace {
 
@@ -93,7 +95,8 @@ void Exercise::Expect() {
 void Exercise::Allocate() {
   const plait_type type = spec_.type;
   const bool odd = rank_ % 2 == 1;
-  const bool shared = spec_.memory == Memory::kShared || (spec_.memory == Memory::kMixed && odd);
+  const bool both = spec_.memory == Memory::kShared || (spec_.memory == Memory::kMixed && odd);
+  const bool shared = both || spec_.memory == Memory::kSharedInput;
   const Guard guard = spec_.guard != Guard::kAlternating ? spec_.guard
                       : odd                              ? Guard::kBefore
                                                          : Guard::kAfter;
@@ -102,12 +105,12 @@ void Exercise::Allocate() {
     const bool omit = guard != Guard::kNone;
     input_.emplace(type, omit && input_contents_.empty() ? 0 : in_.total, input_contents_, shared,
                    spec_.skew, guard);
-    output_.emplace(type, omit && output_contents_.empty() ? 0 : out_.total, Contents(), shared,
-                    3 * spec_.skew % 64, guard);
+    output_.emplace(type, omit && output_contents_.empty() ? 0 : out_.total, Contents(),
+                    both || spec_.memory == Memory::kSharedOutput, 3 * spec_.skew % 64, guard);
     op_.input = input_->data();
     op_.output = output_->data();
     // Other ranks can write shared memory through their own mappings.
-    input_is_safe_ = spec_.read_only && input_->MakeReadOnly() && !shared;
+    input_is_safe_ = spec_.read_only && input_->Protect(PROT_READ) && !shared;
     return;
   }
   const uint64_t input_start = HasOutputBlocks(spec_.kind) ? out_.offsets[rank_] : 0;
@@ -122,7 +125,7 @@ void Exercise::Allocate() {
 }
 
 ::testing::AssertionResult Exercise::Explain(const char* where,
-                                             ::testing::AssertionResult result) const {
+                                             const ::testing::AssertionResult& result) const {
   if (result) return result;
   return ::testing::AssertionFailure()
          << "after " << Describe(spec_) << ", in the " << where << ": " << result.message();
@@ -164,6 +167,11 @@ void Exercise::Post(const Group& group) {
   if (!output_) return input;
   const auto output = Explain("output", output_->Holds(output_contents_));
   return output ? input : output;
+}
+
+void Exercise::Retire() const {
+  input_->Protect(PROT_NONE);
+  if (output_) output_->Protect(PROT_NONE);
 }
 
 ::testing::AssertionResult Exercise::Verify() const {

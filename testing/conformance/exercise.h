@@ -27,6 +27,8 @@ class Exercise {
   void Post(const Group& group);
   // Waits for the call, or runs it if it was not posted, and then verifies it.
   ::testing::AssertionResult Finish(const Group& group);
+  // Makes buffers that have guard pages inaccessible, so that any later use of them faults.
+  void Retire() const;
   // Checks the output, and that the input and the guards are as they were.
   ::testing::AssertionResult Verify() const;
   // First overwrites the input, which no peer may still be reading. Not for a call in place.
@@ -48,7 +50,8 @@ class Exercise {
   uint64_t First(int receiver) const;
   // Of a send: the rank that this one receives from.
   int Source() const { return (rank_ + size_ - (spec_.root + 1) % size_) % size_; }
-  ::testing::AssertionResult Explain(const char* where, ::testing::AssertionResult result) const;
+  ::testing::AssertionResult Explain(const char* where,
+                                     const ::testing::AssertionResult& result) const;
   void Expect();
   void Allocate();
 

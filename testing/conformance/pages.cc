@@ -18,7 +18,7 @@ constexpr uint64_t kLeastArenaBytes = 48 << 20;
 
 uint64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
 
-void Protect(std::byte* start, uint64_t bytes, int protection) {
+void SetProtection(std::byte* start, uint64_t bytes, int protection) {
   if (mprotect(start, bytes, protection) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot protect a test buffer");
   }
@@ -38,7 +38,7 @@ struct GuardedPages::Arena {
       madvise(memory, bytes, MADV_HUGEPAGE);  // Fewer faults, where the system allows it.
     }
     start = static_cast<std::byte*>(memory);
-    Protect(start, PageBytes(), PROT_NONE);
+    SetProtection(start, PageBytes(), PROT_NONE);
   }
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -72,7 +72,7 @@ GuardedPages::GuardedPages(uint64_t bytes, bool shared) : pool_(PoolOf(shared)) 
     arena_ = std::make_unique<Arena>(std::max(bytes + 2 * page, kLeastArenaBytes), shared);
   }
   span_ = {arena_->start + page, bytes};
-  Protect(span_.data() + bytes, page, PROT_NONE);
+  SetProtection(span_.data() + bytes, page, PROT_NONE);
 }
 
 GuardedPages::~GuardedPages() {
@@ -81,8 +81,8 @@ GuardedPages::~GuardedPages() {
   pool_.idle.push_back(std::move(arena_));
 }
 
-void GuardedPages::SetWritable(bool writable) {
-  Protect(span_.data(), span_.size(), writable ? PROT_READ | PROT_WRITE : PROT_READ);
+void GuardedPages::Protect(int protection) {
+  SetProtection(span_.data(), span_.size(), protection);
 }
 
 }  // namespace plait::conformance

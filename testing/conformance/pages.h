@@ -17,7 +17,7 @@ class GuardedPages {
   ~GuardedPages();
 
   std::span<std::byte> span() const { return span_; }
-  void SetWritable(bool writable);
+  void Protect(int protection);
 
  private:
   struct Arena;

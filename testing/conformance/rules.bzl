@@ -2,13 +2,14 @@
 
 load("//tools/rules:script.bzl", "script_test")
 
-def conformance_test(name, plugin, args = [], size = "medium", under_shm = False, rpc_tests = -1, data = [], backend = None, **kwargs):
+def conformance_test(name, plugin, args = [], level = "smoke", size = "medium", under_shm = False, rpc_tests = -1, data = [], backend = None, **kwargs):
     """Runs the suite on a plugin's shared object.
 
     Args:
       name: The test's.
       plugin: The shared object.
       args: For `plait conform`.
+      level: As --level.
       size: The test's.
       under_shm: Whether to test it as shm+NAME.
       rpc_tests: If set, how many of the tests of RPC and contexts must run, and not be skipped.
@@ -17,15 +18,15 @@ def conformance_test(name, plugin, args = [], size = "medium", under_shm = False
       **kwargs: For the test rule.
     """
     suite = Label(":suite_alone")
-    fewer_ranks = select({
-        Label("//tools/rules:under_sanitizer"): ["--ranks=2,3"],
+    shorter = select({
+        Label("//tools/rules:under_sanitizer"): ["--level=smoke", "--ranks=2,3"],
         "//conditions:default": [],
     })
     script_test(
         name = name,
         size = size,
         script = Label(":conformance_test.sh"),
-        args = [str(rpc_tests), "$(rootpath %s)" % suite, backend or "%s$(rootpath %s)" % ("shm+" if under_shm else "", plugin)] + args + fewer_ranks,
+        args = [str(rpc_tests), "$(rootpath %s)" % suite, backend or "%s$(rootpath %s)" % ("shm+" if under_shm else "", plugin), "--level=" + level] + args + shorter,
         data = data + [suite, plugin],
         **kwargs
     )

@@ -58,8 +58,10 @@ std::string Describe(const Spec& spec) {
     text << ", root " << spec.root;
   }
   if (spec.in_place) text << ", in place";
-  if (spec.memory == Memory::kShared) text << ", plait_alloc buffers";
-  if (spec.memory == Memory::kMixed) text << ", plait_alloc buffers on the odd ranks";
+  constexpr std::array kMemories{"", ", plait_alloc buffers",
+                                 ", plait_alloc buffers on the odd ranks", ", a plait_alloc input",
+                                 ", a plait_alloc output"};
+  text << kMemories.at(static_cast<int>(spec.memory));
   if (spec.skew != 0) text << ", unaligned";
   if (spec.scattered) text << ", with offsets";
   if (spec.values != kExact)

@@ -31,6 +31,8 @@ enum class Memory : uint8_t {
   kPlain,
   kShared,  // From plait_alloc.
   kMixed,   // Shared on the odd ranks.
+  kSharedInput,
+  kSharedOutput,
 };
 
 // Where a buffer touches a page that may not be accessed. Device memory has no such pages.

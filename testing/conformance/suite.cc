@@ -31,6 +31,10 @@ std::chrono::duration<double> Rank::soak_time() const {
   return std::chrono::duration<double>(60 * order_.soak_minutes) / campaign().groups.size();
 }
 
+void Rank::ForgetCall() { LogDrawnCall("", 0); }
+void Rank::NoteBrokenRequirement(const char* requirement) {
+  Say(RankKey(kBrokenKey, number()), requirement);
+}
 void Rank::NoteProgress() { LogProgress(); }
 void Rank::NoteCall(const Spec& spec, int ranks) { LogDrawnCall(FormatSpec(spec), ranks); }
 void Rank::NotePluginCall(const char* function) { LogPluginCall(function); }

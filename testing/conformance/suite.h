@@ -2,7 +2,7 @@
 //
 //   CONFORMANCE_TEST(COL_1, Barrier, .fewest_ranks = 2) { rank.world().Barrier(); }
 //
-// COL_1 is a requirement in docs/conformance.md. assertions.h says how a test fails.
+// COL_1 is a requirement in docs/requirements.md. assertions.h says how a test fails.
 #pragma once
 
 #include <chrono>
@@ -52,6 +52,10 @@ class Rank {
   void NoteProgress();
   // So does this. If the rank then fails, crashes or hangs, the coordinator shrinks this call.
   void NoteCall(const Spec& spec, int ranks);
+  // A failure from here on is not that call's.
+  void ForgetCall();
+  // For a failure that is about to be reported, and that is not of the test's own requirement.
+  void NoteBrokenRequirement(const char* requirement);
 
   // Names the plugin's function that this thread is in, or with "" none, for a crash or a hang.
   static void NotePluginCall(const char* function);

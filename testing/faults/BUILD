@@ -23,3 +23,9 @@ plait_shell_test(
     size = "medium",
     data = [":libplait_buggy.so"],
 )
+
+plait_shell_test(
+    name = "drawn_test",
+    size = "medium",
+    data = [":libplait_buggy.so"],
+)

@@ -48,6 +48,7 @@ struct Fault {
 
 std::span<const Fault> ArithmeticFaults();
 std::span<const Fault> CollectiveFaults();
+std::span<const Fault> CornerFaults();
 std::span<const Fault> TransferFaults();
 std::span<const Fault> LifeCycleFaults();
 std::span<const Fault> AgeFaults();

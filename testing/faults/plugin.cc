@@ -44,8 +44,8 @@ const plait_plugin* LoadShm() {
 
 // With no fault, or with one that is known.
 bool Choose(std::string_view name) {
-  for (const auto family : {ArithmeticFaults, CollectiveFaults, TransferFaults, LifeCycleFaults,
-                            AgeFaults, ProcessFaults}) {
+  for (const auto family : {ArithmeticFaults, CollectiveFaults, CornerFaults, TransferFaults,
+                            LifeCycleFaults, AgeFaults, ProcessFaults}) {
     for (const Fault& fault : family()) {
       if (fault.name == name) chosen = fault;
     }

@@ -87,9 +87,9 @@ typedef struct plait_fingerprint {
  * Age and depth. There is no limit on a group's number of collectives, messages, tags or bytes
  * (AGE-1 to AGE-3), and what the plugin holds must not grow with those (AGE-4). Thousands of tasks
  * may wait for a late rank, on either side (AGE-5, AGE-6). A process may have hundreds of groups in
- * turn and dozens at once, and no message passes between them (AGE-7). Once a task is complete, its
- * buffers may be unmapped and their addresses used for other memory, so a cache of registrations
- * cannot go by the address alone (AGE-8).
+ * turn and dozens at once, and no message passes between them (AGE-7, AGE-10). Once a task is
+ * complete, its buffers may be unmapped and their addresses used for other memory, so a cache of
+ * registrations cannot go by the address alone (AGE-8).
  *
  * The plugin has at most one collective of a group at a time, not counting enqueued ones. It never
  * sees a collective that is empty on every rank (barrier aside), variable counts that disagree, or

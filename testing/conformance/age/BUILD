@@ -10,6 +10,7 @@ plait_cc_library(
     visibility = ["//testing/conformance:__pkg__"],
     deps = [
         "//testing/conformance:suite",
+        "//testing/conformance/drawn:caller",
         "//testing/conformance/process",
     ],
     alwayslink = True,

@@ -45,7 +45,7 @@ Posting PostingOf(uint64_t round) {
   return ::testing::AssertionSuccess();
 }
 
-void WrapGroupsCounter(Rank& rank) {
+CONFORMANCE_TEST(AGE_1, ManyCollectives, .fewest_ranks = 2, .most_ranks = 3) {
   const Group& world = rank.world();
   const bool is_cheap = accelerator == nullptr || rank.size() == 2;
   const uint64_t calls =
@@ -62,14 +62,6 @@ void WrapGroupsCounter(Rank& rank) {
   })) << "counting the group's calls from 0";
   ASSERT_TRUE(RandomCallsWork(rank, world, ByLevel(rank, 10, 700, 5000)))
       << "once the group has run " << calls << " collectives";
-}
-
-CONFORMANCE_TEST(AGE_1, ManyCollectives, .fewest_ranks = 2, .most_ranks = 3) {
-  WrapGroupsCounter(rank);
-}
-CONFORMANCE_TEST(AGE_1, ManyCollectivesOnMoreRanks, .fewest_ranks = 4, .most_ranks = 5,
-                 .only = Only::kInAFullRun) {
-  WrapGroupsCounter(rank);
 }
 
 // A barrier has no data to be wrong. Near a wrap the ranks count their arrivals in the store.

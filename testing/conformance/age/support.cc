@@ -1,5 +1,6 @@
 #include "testing/conformance/age/support.h"
 
+#include "testing/conformance/drawn/caller.h"
 #include "testing/conformance/generator/space.h"
 
 namespace plait::conformance {
@@ -29,18 +30,14 @@ void AddCall(Workload& work, const Group& group, plait_kind kind, uint64_t numbe
   static uint64_t stream = 0;
   Campaign campaign = rank.campaign();
   campaign.groups = {group.size()};
-  const Space space(campaign);
+  const Space space(campaign, kind);
   Random random(rank.seed(), Scramble(group.size(), ++stream));
   const uint64_t end = ByLevel(rank, 256 * kKiB, 2 * kMiB, 8 * kMiB);
-  for (uint64_t call = 0; call < calls; ++call) {
-    rank.NoteProgress();
-    Point point = AnyPoint();
-    if (kind) point[kKind] = Space::NumberOf(*kind);
-    space.Complete(point, random);
-    const uint64_t bytes = DrawBytes(1, end, BytesOf(point[kType]), random);
-    if (auto result = Works(group, space.At(point, bytes, random).spec); !result) return result;
-  }
-  return ::testing::AssertionSuccess();
+  std::vector<Draw> draws;
+  while (draws.size() < calls) draws.push_back({rank.group(), space.Any(end, random).spec});
+  Caller caller(rank);
+  const auto result = caller.CallAll(group, draws);
+  return result ? caller.ProcessIsUnchanged() : result;
 }
 
 }  // namespace plait::conformance

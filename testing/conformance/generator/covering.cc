@@ -114,8 +114,8 @@ class CoveringArray {
 
 }  // namespace
 
-std::vector<Draw> DrawCombinations(const Campaign& campaign) {
-  const Space space(campaign);
+std::vector<Draw> DrawCombinations(const Campaign& campaign, std::optional<plait_kind> only) {
+  const Space space(campaign, only);
   Random random(campaign.seed, 0);
   const int most_ranks = std::ranges::max(campaign.groups);
   std::vector<Draw> draws;

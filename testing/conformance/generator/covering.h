@@ -2,6 +2,7 @@
 // dimensions. That is a covering array, built greedily.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "testing/conformance/generator/campaign.h"
@@ -9,6 +10,6 @@
 namespace plait::conformance {
 
 // In random order. The smoke level covers the pairs once, over all its sizes together.
-std::vector<Draw> DrawCombinations(const Campaign& campaign);
+std::vector<Draw> DrawCombinations(const Campaign& campaign, std::optional<plait_kind> only = {});
 
 }  // namespace plait::conformance

@@ -62,7 +62,7 @@ Pairs LegalPairs() {
     Spec spec{.kind = call % 14 == 0 ? PLAIT_SEND : random.OneOf(kCollectives),
               .type = random.OneOf(AllTypes()),
               .root = static_cast<int>(random.Below(ranks)),
-              .memory = static_cast<Memory>(random.Below(3)),
+              .memory = static_cast<Memory>(random.Below(5)),
               .skew = random.OneOf(std::array{0, 8, 1})};
     spec.reduction = random.OneOf(ReductionsFor(spec.type));
     spec.in_place = HasInPlaceForm(spec.kind) && random.Below(2) == 0;

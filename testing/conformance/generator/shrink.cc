@@ -9,12 +9,17 @@
 namespace plait::conformance {
 namespace {
 
+// The count of float32 elements in as many bytes.
+uint64_t AsFloats(const Spec& spec) { return (spec.count * BytesOf(spec.type) + 3) / 4; }
+
 class Shrinker {
  public:
   Shrinker(const Trial& failing, const std::function<bool(const Trial&)>& fails)
       : best_(failing), fails_(fails) {}
 
   Trial Run() {
+    // A trial that hangs is slow, so first try to drop everything at once.
+    Try([](Trial& trial) { trial.spec = {trial.spec.kind, AsFloats(trial.spec)}; });
     for (Trial before{}; before != best_;) {
       before = best_;
       DropFeatures();
@@ -61,10 +66,10 @@ class Shrinker {
     TryDefault(&Spec::salt);
     if (best_.spec.type != PLAIT_BYTE) TryDefault(&Spec::reduction);
     // The cause may lie in the count or in the bytes.
-    for (const bool same_bytes : {false, true}) {
+    for (const bool same_bytes : {true, false}) {
       Try([&](Trial& trial) {
         Spec& spec = trial.spec;
-        if (same_bytes) spec.count = (spec.count * BytesOf(spec.type) + 3) / 4;
+        if (same_bytes) spec.count = AsFloats(spec);
         if (spec.reduction > PLAIT_AVERAGE) spec.reduction = PLAIT_SUM;
         spec.type = PLAIT_FLOAT32;
       });

@@ -9,10 +9,6 @@ namespace {
 constexpr int kNoReduction = PLAIT_BIT_XOR + 1;
 enum Alignment : uint8_t { kPageStart, kPageEnd, kDiffersByRank, kElement, kOdd, kAlignments };
 
-plait_kind KindAt(const Point& point) {
-  return point[kKind] < std::ssize(kCollectives) ? kCollectives[point[kKind]] : PLAIT_SEND;
-}
-
 bool Applies(plait_reduction reduction, plait_type type) {
   static const auto kReductions = [] {
     std::vector<std::vector<plait_reduction>> all;
@@ -20,24 +16,6 @@ bool Applies(plait_reduction reduction, plait_type type) {
     return all;
   }();
   return std::ranges::count(kReductions[type], reduction) != 0;
-}
-
-// Judges only the values that are set.
-bool IsLegal(const Point& point) {
-  const auto set = [&](Dimension dimension) { return point[dimension] != kUnset; };
-  if (set(kType)) {
-    if (point[kScale] == 1 && !IsFloat(point[kType])) return false;
-    if (set(kReduction) && point[kReduction] != kNoReduction &&
-        !Applies(point[kReduction], point[kType])) {
-      return false;
-    }
-  }
-  if (!set(kKind)) return true;
-  const plait_kind kind = KindAt(point);
-  return (!set(kReduction) || (point[kReduction] != kNoReduction) == Reduces(kind)) &&
-         (!set(kRoot) || (point[kRoot] != kNoRoot) == TakesRoot(kind)) &&
-         (point[kScale] != 1 || Reduces(kind)) && (point[kInPlace] != 1 || HasInPlaceForm(kind)) &&
-         (point[kOffsets] != 1 || HasVariableCounts(kind));
 }
 
 // A send's root is one less than its distance, so its last value is a send to self.
@@ -58,19 +36,35 @@ void Align(Spec& spec, int alignment, Random& random) {
 
 }  // namespace
 
-Space::Space(const Campaign& campaign) : campaign_(campaign) {
+Space::Space(const Campaign& campaign, std::optional<plait_kind> only)
+    : campaign_(campaign), kinds_{only.value_or(PLAIT_SEND)} {
+  if (!only) kinds_.insert(kinds_.end(), kCollectives.begin(), kCollectives.end());
   values_.fill(2);
-  values_[kKind] = kCollectives.size() + 1;
+  values_[kKind] = static_cast<int>(kinds_.size());
   values_[kType] = static_cast<int>(AllTypes().size());
   values_[kReduction] = kNoReduction + 1;
   values_[kRoot] = kRoots;
   values_[kGroup] = static_cast<int>(campaign.groups.size());
   values_[kAlignment] = kAlignments;
-  values_[kMemory] = campaign.on_device ? 1 : 3;
+  values_[kMemory] = campaign.on_device ? 1 : static_cast<int>(Memory::kSharedOutput) + 1;
 }
 
-int Space::NumberOf(plait_kind kind) {
-  return static_cast<int>(std::ranges::find(kCollectives, kind) - kCollectives.begin());
+// Judges only the values that are set.
+bool Space::IsLegal(const Point& point) const {
+  const auto set = [&](Dimension dimension) { return point[dimension] != kUnset; };
+  if (set(kType)) {
+    if (point[kScale] == 1 && !IsFloat(point[kType])) return false;
+    if (set(kReduction) && point[kReduction] != kNoReduction &&
+        !Applies(point[kReduction], point[kType])) {
+      return false;
+    }
+  }
+  if (!set(kKind)) return true;
+  const plait_kind kind = kinds_[point[kKind]];
+  return (!set(kReduction) || (point[kReduction] != kNoReduction) == Reduces(kind)) &&
+         (!set(kRoot) || (point[kRoot] != kNoRoot) == TakesRoot(kind)) &&
+         (point[kScale] != 1 || Reduces(kind)) && (point[kInPlace] != 1 || HasInPlaceForm(kind)) &&
+         (point[kOffsets] != 1 || HasVariableCounts(kind));
 }
 
 bool Space::Complete(Point& point, Random& random, const Score& score) const {
@@ -93,7 +87,7 @@ bool Space::Complete(Point& point, Random& random, const Score& score) const {
 
 Draw Space::At(const Point& point, uint64_t bytes, Random& random) const {
   const auto has = [&](uint64_t capability) { return (campaign_.capabilities & capability) != 0; };
-  Spec spec{.kind = KindAt(point),
+  Spec spec{.kind = kinds_[point[kKind]],
             .count = std::max<uint64_t>(bytes / BytesOf(point[kType]), 1),
             .type = point[kType],
             .reduction = point[kReduction] == kNoReduction ? PLAIT_SUM : point[kReduction],
@@ -115,6 +109,12 @@ Draw Space::At(const Point& point, uint64_t bytes, Random& random) const {
     if (!reduces || has(PLAIT_CAPABILITY_SUBNORMALS)) spec.values |= kSubnormal;
   }
   return {point[kGroup], spec};
+}
+
+Draw Space::Any(uint64_t end, Random& random) const {
+  Point point = AnyPoint();
+  Complete(point, random);
+  return At(point, DrawBytes(1, end, BytesOf(point[kType]), random), random);
 }
 
 uint64_t DrawBytes(uint64_t least, uint64_t end, int element_bytes, Random& random) {

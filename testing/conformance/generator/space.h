@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <vector>
 
 #include "testing/conformance/generator/campaign.h"
 
@@ -43,20 +45,25 @@ class Space {
   // Higher is better. `point` has the value under consideration in `dimension`.
   using Score = std::function<int(const Point& point, int dimension)>;
 
-  explicit Space(const Campaign& campaign);
+  // With `only`, it has no other operation.
+  explicit Space(const Campaign& campaign, std::optional<plait_kind> only = {});
 
   int ValuesOf(int dimension) const { return values_[dimension]; }
   int RanksAt(const Point& point) const { return campaign_.groups[point[kGroup]]; }
-  static int NumberOf(plait_kind kind);
 
   // Sets what is unset, to the legal values that score best, or else at random. Returns false if
   // no legal call has the values that were set.
   bool Complete(Point& point, Random& random, const Score& score = nullptr) const;
   // The call at a complete point, with the whole elements that fit `bytes` and at least one.
   Draw At(const Point& point, uint64_t bytes, Random& random) const;
+  // Any call whose block has fewer bytes than `end`.
+  Draw Any(uint64_t end, Random& random) const;
 
  private:
+  bool IsLegal(const Point& point) const;
+
   const Campaign& campaign_;
+  std::vector<plait_kind> kinds_;
   Point values_;
 };
 

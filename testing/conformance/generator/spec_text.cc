@@ -12,7 +12,7 @@
 namespace plait::conformance {
 namespace {
 
-constexpr std::array kMemoryNames{"plain", "shared", "mixed"};
+constexpr std::array kMemoryNames{"plain", "shared", "mixed", "shared_input", "shared_output"};
 constexpr std::array kGuardNames{"none", "before", "after", "alternating"};
 
 constexpr auto kSwitches = std::to_array<std::pair<const char*, bool Spec::*>>({

@@ -27,7 +27,7 @@ class Sweep {
   Sweep(const Campaign& campaign, plait_kind kind)
       : campaign_(campaign),
         grid_(kGrids.at(static_cast<int>(campaign.level))),
-        space_(campaign),
+        space_(campaign, kind),
         random_(campaign.seed, kind),
         kind_(kind) {}
 
@@ -80,7 +80,6 @@ class Sweep {
   // `nudge` is in elements.
   void Add(int group, uint64_t bytes, int nudge) {
     Point point = AnyPoint();
-    point[kKind] = Space::NumberOf(kind_);
     point[kGroup] = group;
     // A type that can hit the size exactly, and for a send a peer other than the rank itself.
     space_.Complete(point, random_, [&](const Point& each, int dimension) {

@@ -16,11 +16,15 @@ plait_cc_library(
             "*.h",
         ],
         exclude = [
+            "facts.h",
             "thread_state.*",
             "usage.h",
         ],
     ),
-    hdrs = ["usage.h"],
+    hdrs = [
+        "facts.h",
+        "usage.h",
+    ],
     copts = TEST_COPTS,
     visibility = ["//testing/conformance:__subpackages__"],
     deps = [

@@ -221,8 +221,10 @@ Report PlanRun(const std::vector<Host>& hosts, bool launched) {
     for (const Placement& placement :
          launched ? JobPlacements(hosts, test.traits)
                   : LocalPlacements(ChosenSizes(test.traits.drawn), test.traits)) {
-      if (!FLAGS_case.empty() && ParseSpec(FLAGS_case).root >= std::ssize(placement.seats))
-        continue;
+      if (!FLAGS_case.empty() && ParseSpec(FLAGS_case).root >= std::ssize(placement.seats)) {
+        throw CannotRun("the root in --case is no rank of a group of " +
+                        std::to_string(placement.seats.size()) + "; give larger --ranks");
+      }
       report.entries.push_back({test.requirement, test.name, placement});
     }
   }

@@ -15,8 +15,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DrawnCall, number, text, ranks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FirstFailure, number, lost_peer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Library, build_id, sha256)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inventory, libraries, variables)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output, hung, call, signal, failure,
-                                   skipped, news)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output, hung, call,
+                                   broken_requirement, signal, failure, skipped, news)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Description, name, version, path, capabilities, native_kinds,
                                    devices, device_count, sha256, abi, wire_version, size_options)
 // NOLINTEND(misc-use-internal-linkage)

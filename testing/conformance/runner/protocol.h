@@ -33,6 +33,7 @@ constexpr const char* kVerdictKey = "verdict";
 constexpr const char* kResultKey = "result";
 constexpr const char* kStoppedKey = "stopped";
 constexpr const char* kResumeKey = "resume";
+constexpr const char* kBrokenKey = "broken";
 constexpr const char* kProgressKey = "progress";
 constexpr const char* kFailureKey = "failure";
 constexpr const char* kSkipKey = "skip";
@@ -105,7 +106,8 @@ struct Result {
   std::string output;
   bool hung;
   DrawnCall call;
-  int signal;  // That killed it.
+  std::string broken_requirement;  // If the rank knows better than the coordinator.
+  int signal;                      // That killed it.
   FirstFailure failure;
   std::string skipped;  // The reason, if the test skipped itself.
   Inventory news;       // What this supervisor has not reported before.

@@ -12,7 +12,7 @@
 namespace plait::conformance {
 namespace {
 
-// The build takes the file from docs/conformance.md.
+// The build takes the file from docs/requirements.md.
 std::vector<Requirement> ReadRequirements() {
   const auto path = std::filesystem::path(tools::OwnPath()).replace_filename("requirements.tsv");
   std::ifstream table(path);

@@ -35,7 +35,7 @@ struct Requirement {
   std::vector<const Entry*> entries{};
 };
 
-// In words, as docs/conformance.md has it.
+// In words, as docs/requirements.md has it.
 std::string RequirementText(const std::string& id);
 
 struct UndeclaredCapability {

@@ -55,13 +55,20 @@ std::string CaseAdvice(const Order& order, const Placement& placement) {
   return RerunAdvice(order, placement, "--case=" + tools::ShellWord(order.only_case), {});
 }
 
+std::string BrokenRequirementIn(const std::vector<Result>& results, const std::string& otherwise) {
+  for (const Result& result : results) {
+    if (!result.broken_requirement.empty()) return result.broken_requirement;
+  }
+  return otherwise;
+}
+
 // The drawn calls that the ranks were in when they failed, earliest first. One of them is the
 // cause, and the other ranks were a little ahead or behind.
 std::vector<Trial> Suspects(std::vector<Result> results) {
   std::ranges::stable_sort(results, {}, [](const Result& result) { return result.call.number; });
   std::vector<Trial> suspects;
   for (const Result& result : results) {
-    if (result.problem.empty() || result.call.number == 0) continue;
+    if (result.problem.empty() || result.call.text.empty()) continue;
     try {
       const Trial trial{ParseSpec(result.call.text), result.call.ranks};
       const bool fits = trial.spec.root < trial.ranks && trial.ranks <= std::ssize(results);
@@ -84,6 +91,7 @@ bool ShrinkFailure(Crew& crew, Order order, const std::vector<Result>& results, 
     order.timeout_seconds = std::min(order.timeout_seconds, kHangSeconds);
   }
   std::string message;
+  std::vector<Result> smallest_results;
   bool finished = true;
   const auto fails = [&](const Trial& trial) {
     finished = finished && std::chrono::steady_clock::now() < end;
@@ -94,8 +102,10 @@ bool ShrinkFailure(Crew& crew, Order order, const std::vector<Result>& results, 
     }
     placement.seats.resize(trial.ranks);
     order.only_case = FormatSpec(trial.spec);
-    const std::string account = Account(crew.Run(order, placement));
+    const std::vector<Result> outcome = crew.Run(order, placement);
+    const std::string account = Account(outcome);
     if (account.empty()) return false;
+    smallest_results = outcome;
     message = Describe(trial.spec) + ", on " + std::to_string(trial.ranks) +
               (trial.ranks == 1 ? " rank.\n" : " ranks.\n") + account +
               CaseAdvice(order, placement);
@@ -106,7 +116,8 @@ bool ShrinkFailure(Crew& crew, Order order, const std::vector<Result>& results, 
   if (culprit == suspects.end()) return false;
   const Trial smallest = Shrink(*culprit, fails);
   // A feature that there was no time to try may be innocent.
-  if (finished) entry.requirement = BrokenRequirement(smallest.spec);
+  entry.requirement = BrokenRequirementIn(
+      smallest_results, finished ? BrokenRequirement(smallest.spec) : entry.requirement);
   entry.message = (finished ? "The smallest call that fails: " : "A call that fails: ") + message;
   return true;
 }
@@ -161,11 +172,12 @@ void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int in
   const std::vector<Result> results = run.crew.Run(order, entry.placement);
   entry.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   entry.message = Account(results);
+  entry.requirement = BrokenRequirementIn(results, entry.requirement);
   if (entry.message.empty()) {
     entry.message = results[0].skipped;
     entry.outcome = entry.message.empty() ? Outcome::kPassed : Outcome::kSkipped;
   } else if (test.traits.only == Only::kForACase) {
-    entry.requirement = BrokenRequirement(ParseSpec(order.only_case));
+    entry.requirement = BrokenRequirementIn(results, BrokenRequirement(ParseSpec(order.only_case)));
     entry.message += CaseAdvice(order, entry.placement);
   } else if (!test.traits.drawn) {
     entry.message += RerunAdvice(order, entry.placement, "--filter=" + test.name, {"level"});

@@ -97,6 +97,9 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
   }
   if (!result.problem.empty() && result.problem != kFailed) result.problem += calls.Describe();
   result.call = calls.LastDrawnCall();
+  if (!result.problem.empty()) {
+    result.broken_requirement = store.Get(RankKey(kBrokenKey, rank)).value_or("");
+  }
   result.skipped = store.Get(RankKey(kSkipKey, rank)).value_or("");
   const Secrets secrets(order.options);
   result.output = secrets.Hide(std::move(result.output)).substr(0, kMostOutput);

@@ -1,0 +1,103 @@
+#include "testing/conformance/drawn/caller.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "testing/conformance/process/thread_state.h"
+
+namespace plait::conformance {
+namespace {
+
+constexpr auto kAspects = std::to_array<std::pair<Aspect, const char*>>(
+    {{kSignals, "GRP-10"}, {kKernelSettings, "PRC-2"}, {kLibrarySettings, "PRC-3"}});
+
+// Equal for equal results. Which NaN a rank gets is its own affair.
+template <typename Word>
+uint64_t HashOfFloats(std::string bytes, plait_type type) {
+  const auto infinity = static_cast<Word>(EncodeFloat(type, INFINITY));
+  for (size_t at = 0; at < bytes.size(); at += sizeof(Word)) {
+    Word word = 0;
+    std::memcpy(&word, &bytes[at], sizeof(Word));
+    if (static_cast<Word>(word << 1) > static_cast<Word>(infinity << 1)) word = infinity + 1;
+    std::memcpy(&bytes[at], &word, sizeof(Word));
+  }
+  return std::hash<std::string>()(bytes);
+}
+
+// Several results of an allreduce may be right, but the ranks must all get one of them. Each
+// compares with the rank before it, through the store.
+::testing::AssertionResult RanksAgree(Rank& rank, const Group& group, const Exercise& exercise,
+                                      uint64_t call) {
+  const Spec& spec = exercise.spec();
+  if (spec.kind != PLAIT_ALLREDUCE || !IsFloat(spec.type) || spec.count == 0) {
+    return ::testing::AssertionSuccess();
+  }
+  const auto hash = BytesOf(spec.type) == 2   ? HashOfFloats<uint16_t>
+                    : BytesOf(spec.type) == 4 ? HashOfFloats<uint32_t>
+                                              : HashOfFloats<uint64_t>;
+  const std::string own = std::to_string(hash(exercise.OutputBytes(), spec.type));
+  const std::string word = "bits of call " + std::to_string(call) + " for ";
+  const int self = group.rank();
+  if (self + 1 < group.size()) rank.Say(word + std::to_string(self + 1), own);
+  if (self == 0 || rank.Take(word + std::to_string(self)) == own) {
+    return ::testing::AssertionSuccess();
+  }
+  return ::testing::AssertionFailure() << "after " << Describe(spec) << ", the result has other "
+                                       << "bits than on " << Named(self - 1);
+}
+
+}  // namespace
+
+Caller::Caller(Rank& rank) : rank_(rank) {
+  for (const auto& [aspect, requirement] : kAspects) facts_.push_back(Observe(aspect, {}));
+}
+
+::testing::AssertionResult Caller::Call(const Group& group, std::span<const Spec> specs,
+                                        uint64_t number) {
+  std::deque<Exercise> exercises;
+  for (const Spec& spec : specs) exercises.emplace_back(group, spec);
+  const ThreadState before;
+  for (size_t i = 0; specs.size() > 1 && i < specs.size(); ++i) {
+    rank_.NoteCall(specs[i], group.size());
+    exercises[i].Post(group);
+  }
+  for (size_t i = 0; i < specs.size(); ++i) {
+    rank_.NoteCall(specs[i], group.size());
+    const auto result = exercises[i].Finish(group);
+    if (!(before == ThreadState())) {
+      rank_.NoteBrokenRequirement("PRC-5");
+      return before.Unchanged(Describe(specs[i]));
+    }
+    if (!result) return result;
+    if (auto same = RanksAgree(rank_, group, exercises[i], Scramble(number, i)); !same) {
+      rank_.NoteBrokenRequirement("NUM-7");
+      return same;
+    }
+    exercises[i].Retire();
+  }
+  retired_.swap(exercises);
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult Caller::CallAll(const Group& group, const std::vector<Draw>& draws) {
+  for (uint64_t number = 0; number < draws.size(); ++number) {
+    if (draws[number].group != rank_.group()) continue;
+    std::vector specs{draws[number].spec};
+    if (specs[0].kind == PLAIT_SEND && specs[0].posted) ++specs.emplace_back(specs[0]).salt;
+    if (auto result = Call(group, specs, number); !result) return result;
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult Caller::ProcessIsUnchanged() {
+  rank_.ForgetCall();
+  for (size_t i = 0; i < kAspects.size(); ++i) {
+    const std::string changes = Changes(facts_[i], Observe(kAspects[i].first, {}));
+    if (changes.empty()) continue;
+    rank_.NoteBrokenRequirement(kAspects[i].second);
+    return ::testing::AssertionFailure() << "the test's calls changed the process:\n" << changes;
+  }
+  return ::testing::AssertionSuccess();
+}
+
+}  // namespace plait::conformance
