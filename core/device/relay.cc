@@ -1,6 +1,7 @@
 #include "core/device/relay.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/algorithms/local.h"
 #include "core/operation/blocks.h"
@@ -61,16 +62,24 @@ class Pieces {
   Bytes host_;
 };
 
+// A place in the line of receives from one source.
 class Turn {
  public:
-  Turn(std::set<int>& taken, int peer) : taken_(taken), peer_(peer) { taken.insert(peer); }
+  Turn(std::list<Work*>& line, Work& work) : line_(line), place_(line.insert(line.end(), &work)) {
+    work.parked = place_ != line.begin();
+  }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
-  ~Turn() { taken_.erase(peer_); }
+  ~Turn() {
+    line_.erase(place_);
+    if (line_.empty()) return;
+    Work& next = *line_.front();
+    if (std::exchange(next.parked, false) && next.wake) next.wake();
+  }
 
  private:
-  std::set<int>& taken_;
-  int peer_;
+  std::list<Work*>& line_;
+  std::list<Work*>::iterator place_;
 };
 
 Routine Send(Work& work, uint32_t number) {
@@ -91,7 +100,7 @@ Routine Send(Work& work, uint32_t number) {
   }
 }
 
-Routine Receive(Work& work, std::set<int>& receiving_from) {
+Routine Receive(Work& work, std::map<int, std::list<Work*>>& lines) {
   const plait_task& task = work.task();
   Announcement announcement{};
   co_await Move(work, {task.peer, kAnnouncementChannel, task.tag}, std::span(&announcement, 1));
@@ -100,8 +109,8 @@ Routine Receive(Work& work, std::set<int>& receiving_from) {
   co_await work.Until([&work] { return work.Ready(); });
   if (announcement.bytes != 0) {
     co_await Move(work, {source, kReadinessChannel, number}, Bytes());
-    co_await work.Until([&receiving_from, source] { return !receiving_from.contains(source); });
-    const Turn turn(receiving_from, source);
+    const Turn turn(lines[source], work);
+    co_await work.Until([&work] { return !work.parked; });
     const uint64_t wanted = std::min<uint64_t>(announcement.bytes, Output(task).size());
     const Pieces pieces(work, wanted);
     co_await Move(work, {source, kDemandChannel, number}, std::span(&wanted, 1));
@@ -139,55 +148,64 @@ void Complete(const plait_task& task, const plait_outcome& outcome) {
 void Relay::Add(Work& work) {
   const plait_task& task = work.task();
   work.Start(task.peer == work.rank() ? static_cast<Carrier&>(*this) : plugin_, [&](Work& started) {
-    return task.kind == PLAIT_SEND ? Send(started, sent_++) : Receive(started, receiving_from_);
+    return task.kind == PLAIT_SEND ? Send(started, sent_++) : Receive(started, receives_by_source_);
   });
-  works_.push_back(&work);
-  work.Step();
+  Take(work);
 }
 
 void Relay::Confirm(Work& work) {
   work.Start(plugin_, ConfirmTransfer);
-  works_.push_back(&work);
-  work.Step();
+  Take(work);
 }
 
-bool Relay::must_poll() const {
-  return std::ranges::any_of(works_, [](const Work* work) { return !work->awaits_carrier(); });
+void Relay::Take(Work& work) {
+  work.wake = [this, entry = runnable_.insert(runnable_.end(), {&work, false})] {
+    if (std::exchange(entry->waiting, false)) runnable_.splice(runnable_.end(), waiting_, entry);
+  };
+  work.Step();
 }
 
 bool Relay::Progress() {
   bool moved = false;
-  for (auto next = works_.begin(); next != works_.end();) {
-    Work& work = **next;
+  for (size_t left = runnable_.size(); left > 0; --left) {
+    const auto entry = runnable_.begin();
+    Work& work = *entry->work;
     moved |= work.Step();
-    if (!work.Over()) {
-      ++next;
+    if (work.Over()) {
+      work.wake = nullptr;
+      runnable_.erase(entry);
+      owner_.OnWorkOver(work);
+      moved = true;
       continue;
     }
-    next = works_.erase(next);
-    owner_.OnWorkOver(work);
-    moved = true;
+    entry->waiting = work.awaits_carrier() || (work.parked && !work.fault());
+    std::list<Entry>& list = entry->waiting ? waiting_ : runnable_;
+    list.splice(list.end(), runnable_, entry);
   }
   return moved;
 }
 
 void Relay::Halt(Work& work, const Fault& fault) {
   work.Halt(fault);
-  std::erase_if(unmatched_, [&](const plait_task* task) {
-    if (!work.Owns(*task)) return false;
-    Complete(*task, {.status = PLAIT_ERROR_ABORTED});
+  work.wake();
+  if (work.task().peer != work.rank()) return;
+  std::erase_if(unmatched_, [&](const auto& each) {
+    if (!work.Owns(*each.second)) return false;
+    Complete(*each.second, {.status = PLAIT_ERROR_ABORTED});
     return true;
   });
 }
 
 void Relay::Post(std::span<const plait_task* const> tasks) {
   const plait_task& task = *tasks.front();
-  const auto found = std::ranges::find_if(unmatched_, [&](const plait_task* other) {
-    return other->kind != task.kind && other->channel == task.channel && other->tag == task.tag;
-  });
-  if (found == unmatched_.end()) return unmatched_.push_back(&task);
-  const plait_task& other = **found;
-  unmatched_.erase(found);
+  const MatchKey wanted(task.kind == PLAIT_SEND ? PLAIT_RECV : PLAIT_SEND, task.channel, task.tag);
+  const auto oldest = unmatched_.lower_bound(wanted);
+  if (oldest == unmatched_.end() || oldest->first != wanted) {
+    unmatched_.emplace(MatchKey(task.kind, task.channel, task.tag), &task);
+    return;
+  }
+  const plait_task& other = *oldest->second;
+  unmatched_.erase(oldest);
   const ConstBytes data = Input(task.kind == PLAIT_SEND ? task : other);
   const Bytes room = Output(task.kind == PLAIT_SEND ? other : task);
   Copy(data.first(std::min(data.size(), room.size())), room);

@@ -7,7 +7,8 @@
 #pragma once
 
 #include <list>
-#include <set>
+#include <map>
+#include <tuple>
 
 #include "core/device/work.h"
 
@@ -21,25 +22,36 @@ class Relay final : Carrier {
   void Add(Work& work);
   // For a transfer that the lane has finished: the sender says so, and the receiver hears it.
   void Confirm(Work& work);
-  bool busy() const { return !works_.empty(); }
+  bool busy() const { return !runnable_.empty() || !waiting_.empty(); }
   // Whether the plugin alone would not wake a sleeper when there is more to do.
-  bool must_poll() const;
+  bool must_poll() const { return !runnable_.empty(); }
   // Returns whether anything happened.
   bool Progress();
   // Its tasks with the plugin are for the caller to end.
   void Halt(Work& work, const Fault& fault);
 
  private:
+  struct Entry {
+    Work* work;
+    bool waiting;
+  };
+  // The kind, channel and tag.
+  using MatchKey = std::tuple<plait_kind, uint32_t, uint32_t>;
+
+  void Take(Work& work);
+
   // Within this rank.
   void Post(std::span<const plait_task* const> tasks) override;
   bool Supports(const plait_task& /*task*/) override { return false; }
 
   WorkOwner& owner_;
   Carrier& plugin_;
-  std::list<Work*> works_;
-  std::list<const plait_task*> unmatched_;
+  // Progress looks only at the runnable works, so a deep queue costs nothing while it waits.
+  std::list<Entry> runnable_;
+  std::list<Entry> waiting_;  // For the plugin, or for their turn.
+  std::multimap<MatchKey, const plait_task*> unmatched_;
   uint32_t sent_ = 0;
-  std::set<int> receiving_from_;
+  std::map<int, std::list<Work*>> receives_by_source_;  // The first has its turn.
 };
 
 }  // namespace plait::core

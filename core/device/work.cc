@@ -116,7 +116,8 @@ void Work::Halt(const Fault& fault) {
 }
 
 void Work::OnEnqueued(Task& task) {
-  if (!std::exchange(static_cast<Slot&>(task).enqueued, true)) --unplaced_;
+  if (std::exchange(static_cast<Slot&>(task).enqueued, true)) return;
+  if (--unplaced_ == 0 && wake) wake();
 }
 
 void Work::OnComplete(Task& task, const plait_outcome& outcome) {

@@ -96,6 +96,10 @@ class Work final : TaskOwner {
   bool joins_previous = false;
   // Until it is on its stream.
   std::optional<Device::Ticket> ticket;
+  // For a driver that does not poll a waiting work. Called when its round is complete or enqueued.
+  std::function<void()> wake;
+  // It waits for another work, which will clear this and wake it.
+  bool parked = false;
 
  private:
   struct Slot : Task {
