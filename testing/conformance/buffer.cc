@@ -105,7 +105,7 @@ void Buffer::Write(const void* bytes) const {
 }
 
 void Buffer::Fill(std::byte value) const {
-  Protect(PROT_READ | PROT_WRITE);
+  if (pages_) pages_->Protect(PROT_READ | PROT_WRITE);
   std::memset(host_start_, static_cast<int>(value), span().size());
   Store();
 }
@@ -115,8 +115,8 @@ bool Buffer::IsAll(std::byte value) const {
   return FindOther(host_start_, span().size(), value) == span().size();
 }
 
-bool Buffer::Protect(int protection) const {
-  if (pages_) pages_->Protect(protection);
+bool Buffer::MakeReadOnly() const {
+  if (pages_) pages_->Protect(PROT_READ);
   return pages_ != nullptr;
 }
 

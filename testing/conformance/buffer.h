@@ -78,8 +78,8 @@ class Buffer {
   void Write(const void* bytes) const;
   void Fill(std::byte value) const;
   bool IsAll(std::byte value) const;
-  // As mprotect, until the next Fill. Returns false, and does nothing, unless it has guard pages.
-  bool Protect(int protection) const;
+  // Until the next Fill. Returns false, and does nothing, unless it has guard pages.
+  bool MakeReadOnly() const;
 
   ::testing::AssertionResult GuardsIntact() const;
   // Names the first wrong element, or the guard that was overwritten.

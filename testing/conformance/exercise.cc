@@ -1,7 +1,5 @@
 #include "testing/conformance/exercise.h"
 
-#include <sys/mman.h>
-
 namespace plait::conformance {
 namespace {
 
@@ -110,7 +108,7 @@ void Exercise::Allocate() {
     op_.input = input_->data();
     op_.output = output_->data();
     // Other ranks can write shared memory through their own mappings.
-    input_is_safe_ = spec_.read_only && input_->Protect(PROT_READ) && !shared;
+    input_is_safe_ = spec_.read_only && input_->MakeReadOnly() && !shared;
     return;
   }
   const uint64_t input_start = HasOutputBlocks(spec_.kind) ? out_.offsets[rank_] : 0;
@@ -167,11 +165,6 @@ void Exercise::Post(const Group& group) {
   if (!output_) return input;
   const auto output = Explain("output", output_->Holds(output_contents_));
   return output ? input : output;
-}
-
-void Exercise::Retire() const {
-  input_->Protect(PROT_NONE);
-  if (output_) output_->Protect(PROT_NONE);
 }
 
 ::testing::AssertionResult Exercise::Verify() const {

@@ -27,8 +27,6 @@ class Exercise {
   void Post(const Group& group);
   // Waits for the call, or runs it if it was not posted, and then verifies it.
   ::testing::AssertionResult Finish(const Group& group);
-  // Makes buffers that have guard pages inaccessible, so that any later use of them faults.
-  void Retire() const;
   // Checks the output, and that the input and the guards are as they were.
   ::testing::AssertionResult Verify() const;
   // First overwrites the input, which no peer may still be reading. Not for a call in place.

@@ -4,17 +4,20 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 #include <system_error>
-#include <vector>
 
 #include "plait/plait.hpp"
 
 namespace plait::conformance {
 namespace {
 
+constexpr uint64_t kSmallArenaBytes = 1 << 20;
 // Pages that are never touched cost nothing, while a new arena must fault its own in.
-constexpr uint64_t kLeastArenaBytes = 48 << 20;
+constexpr uint64_t kLeastLargeArenaBytes = 48 << 20;
+// A small arena rests while this many others are used. Large ones would take too much memory.
+constexpr size_t kRestingArenas = 4;
 
 uint64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
 
@@ -26,7 +29,7 @@ void SetProtection(std::byte* start, uint64_t bytes, int protection) {
 
 }  // namespace
 
-// A mapping whose first page is always inaccessible.
+// A mapping that is inaccessible, except for the span of its current user.
 struct GuardedPages::Arena {
   Arena(uint64_t bytes, bool shared) : bytes(bytes), shared(shared) {
     void* memory = nullptr;
@@ -38,7 +41,7 @@ struct GuardedPages::Arena {
       madvise(memory, bytes, MADV_HUGEPAGE);  // Fewer faults, where the system allows it.
     }
     start = static_cast<std::byte*>(memory);
-    SetProtection(start, PageBytes(), PROT_NONE);
+    SetProtection(start, bytes, PROT_NONE);
   }
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -52,33 +55,33 @@ struct GuardedPages::Arena {
 // Arenas are kept, or faulting fresh pages in would take most of the suite's time.
 struct GuardedPages::Pool {
   std::mutex mutex;
-  std::vector<std::unique_ptr<Arena>> idle;
+  std::deque<std::unique_ptr<Arena>> idle;
 };
 
-GuardedPages::Pool& GuardedPages::PoolOf(bool shared) {
-  static auto* const pools = new Pool[2];
-  return pools[shared ? 1 : 0];
-}
-
-GuardedPages::GuardedPages(uint64_t bytes, bool shared) : pool_(PoolOf(shared)) {
+GuardedPages::GuardedPages(uint64_t bytes, bool shared) {
+  static auto* const pools = new Pool[4];
   const uint64_t page = PageBytes();
   bytes = (bytes + page - 1) / page * page;
-  if (const std::lock_guard lock(pool_.mutex); !pool_.idle.empty()) {
-    arena_ = std::move(pool_.idle.back());
-    pool_.idle.pop_back();
+  const uint64_t needed = bytes + 2 * page;
+  const bool small = needed <= kSmallArenaBytes;
+  pool_ = &pools[(shared ? 2 : 0) + (small ? 1 : 0)];
+  if (const std::lock_guard lock(pool_->mutex); pool_->idle.size() > (small ? kRestingArenas : 0)) {
+    arena_ = std::move(pool_->idle.front());
+    pool_->idle.pop_front();
   }
-  if (!arena_ || arena_->bytes < bytes + 2 * page) {
+  if (!arena_ || arena_->bytes < needed) {
     arena_.reset();
-    arena_ = std::make_unique<Arena>(std::max(bytes + 2 * page, kLeastArenaBytes), shared);
+    arena_ = std::make_unique<Arena>(
+        small ? kSmallArenaBytes : std::max(needed, kLeastLargeArenaBytes), shared);
   }
   span_ = {arena_->start + page, bytes};
-  SetProtection(span_.data() + bytes, page, PROT_NONE);
+  Protect(PROT_READ | PROT_WRITE);
 }
 
 GuardedPages::~GuardedPages() {
-  if (mprotect(span_.data(), span_.size() + PageBytes(), PROT_READ | PROT_WRITE) != 0) return;
-  const std::lock_guard lock(pool_.mutex);
-  pool_.idle.push_back(std::move(arena_));
+  if (mprotect(span_.data(), span_.size(), PROT_NONE) != 0) return;
+  const std::lock_guard lock(pool_->mutex);
+  pool_->idle.push_back(std::move(arena_));
 }
 
 void GuardedPages::Protect(int protection) {

@@ -1,4 +1,5 @@
 // Host memory between two pages that may not be accessed, so that even a read of them faults.
+// Once it is released it is inaccessible too, for a while, so that a late use of it faults.
 #pragma once
 
 #include <cstddef>
@@ -22,9 +23,8 @@ class GuardedPages {
  private:
   struct Arena;
   struct Pool;
-  static Pool& PoolOf(bool shared);
 
-  Pool& pool_;
+  Pool* pool_;
   std::unique_ptr<Arena> arena_;
   std::span<std::byte> span_;
 };

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <deque>
 
 #include "testing/conformance/process/thread_state.h"
 
@@ -73,9 +74,7 @@ Caller::Caller(Rank& rank) : rank_(rank) {
       rank_.NoteBrokenRequirement("NUM-7");
       return same;
     }
-    exercises[i].Retire();
   }
-  retired_.swap(exercises);
   return ::testing::AssertionSuccess();
 }
 

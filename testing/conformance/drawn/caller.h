@@ -1,7 +1,6 @@
 // Makes drawn calls, and checks all that can be checked of each.
 #pragma once
 
-#include <deque>
 #include <span>
 #include <vector>
 
@@ -26,8 +25,6 @@ class Caller {
  private:
   Rank& rank_;
   std::vector<Facts> facts_;
-  // The last calls. Their buffers are inaccessible, so a backend that still uses one crashes.
-  std::deque<Exercise> retired_;
 };
 
 }  // namespace plait::conformance

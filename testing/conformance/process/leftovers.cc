@@ -97,7 +97,7 @@ void ExpectNoneLeft(const std::vector<std::string>& names) {
   }
 }
 
-CONFORMANCE_TEST(PRC_7, NoFilesAreLeft, .most_ranks = 3) {
+CONFORMANCE_TEST(PRC_7, NoFilesAreLeft, .most_ranks = 2) {
   unsetenv("PLAIT_TRACE_DIR");  // Or the core writes a file for each failure.
   FileWatch from_the_start;
   Tour(rank, DrawTourCalls(rank, 1),

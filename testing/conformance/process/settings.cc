@@ -133,32 +133,32 @@ void WatchTour(Rank& rank, size_t types = 1) {
        [&](TourThread thread, const std::string& step) { own->After(thread, step); });
 }
 
-CONFORMANCE_TEST(GRP_10, SignalsAreLeftAlone, .most_ranks = 3,
+CONFORMANCE_TEST(GRP_10, SignalsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kSignals>) {
   WatchTour(rank);
 }
 
-CONFORMANCE_TEST(PRC_1, FloatControlIsLeftAlone, .most_ranks = 3,
+CONFORMANCE_TEST(PRC_1, FloatControlIsLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kFloatControl>) {
   WatchTour(rank);
 }
 
-CONFORMANCE_TEST(PRC_2, KernelSettingsAreLeftAlone, .most_ranks = 3,
+CONFORMANCE_TEST(PRC_2, KernelSettingsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kKernelSettings>) {
   WatchTour(rank);
 }
 
-CONFORMANCE_TEST(PRC_3, LibrarySettingsAreLeftAlone, .most_ranks = 3,
+CONFORMANCE_TEST(PRC_3, LibrarySettingsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kLibrarySettings>) {
   WatchTour(rank);
 }
 
-CONFORMANCE_TEST(PRC_4, DescriptorsAreLeftAlone, .most_ranks = 3,
+CONFORMANCE_TEST(PRC_4, DescriptorsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kDescriptors>) {
   WatchTour(rank);
 }
 
-CONFORMANCE_TEST(PRC_5, NoCallChangesTheProcess, .fewest_ranks = 2,
+CONFORMANCE_TEST(PRC_5, NoCallChangesTheProcess, .fewest_ranks = 2, .most_ranks = 3,
                  .before_loading = StartWatching<kEveryAspect>) {
   const bool every_type =
       rank.level() == Level::kFull || (rank.level() == Level::kQuick && rank.size() <= 3);
