@@ -75,7 +75,7 @@ conformance_test(
     name = "tcp_conformance_test",
     args = [
         "--ranks=2,3",
-        "--filter=DTH-4,GRP-7,EveryPairAndLength,REQ-9",
+        "--filter=AGE-9,DTH-4,GRP-7,PLG-12,EveryPairAndLength,REQ-9",
     ],
     plugin = ":libplait_tcp.so",
 )

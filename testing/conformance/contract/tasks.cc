@@ -199,5 +199,36 @@ CONTRACT_TEST(PLG_12, CloseWaitsForNoPeer, 2, 0) {
   }
 }
 
+// Rank 1 has not yet heard of the close, and writes. A closed TCP socket answers that with a reset,
+// and drops what it had yet to send. The core hides this, since it soon refuses such a send.
+CONTRACT_TEST(PLG_12, CompletedSendsOutliveInputAfterClose, 2, PLAIT_CAPABILITY_TAGGED) {
+  // The sizes that a socket takes whole, yet cannot send at once, may be few.
+  for (uint64_t bytes = 30'000; bytes < kMiB; bytes += bytes / 4) {
+    Driver driver(rank);
+    const std::string word = "a send of " + std::to_string(bytes) + " bytes ";
+    ASSERT_TRUE(driver.Finish(driver.PostExchange(8)));
+    driver.Meet();
+    if (rank.number() == 0) {
+      Task& send = driver.Send(1, bytes);
+      driver.Post({&send});
+      const bool buffered = driver.ProgressUntil([&] { return !send.pending; }, 10ms);
+      if (!buffered) rank.Say(word + "went", "only to a receive");
+      ASSERT_TRUE(driver.Finish({&send}));
+      driver.Close();
+      if (buffered) rank.Say(word + "went", "alone");
+      continue;
+    }
+    const bool idles = driver.plugin().Needs(PLAIT_NEEDS_IDLE_PROGRESS);
+    if (idles)
+      driver.ProgressUntil([&] { return rank.HasHeard(word + "went"); }, driver.patience());
+    if (rank.Hear(word + "went") == "alone") driver.Post({&driver.Send(0, 8, 1)});
+    Task& receive = driver.Receive(0, bytes);
+    driver.Post({&receive});
+    ASSERT_TRUE(
+        driver.Finish({&receive}, "after its sender had closed, and rank 1 had then sent to it"));
+    driver.Close();
+  }
+}
+
 }  // namespace
 }  // namespace plait::conformance
