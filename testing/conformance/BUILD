@@ -50,6 +50,7 @@ plait_cc_library(
     deps = [
         ":exercise",
         "//testing/conformance/generator",
+        "//testing/conformance/process:facts",
         "//tools/process",
     ],
 )

@@ -23,7 +23,12 @@ Exercise::Exercise(int rank, int size, const Spec& spec)
   if (Reduces(kind)) op_.reduction = spec.reduction;
   if (spec.scale) op_.scale = &*spec_.scale;
   if (RootSends(kind) || RootReceives(kind)) op_.peer = spec.root;
-  if (kind == PLAIT_SEND) op_.peer = (rank + spec.root + 1) % size;
+  if (kind == PLAIT_SEND) {
+    op_.peer = (rank + spec.root + 1) % size;
+    op_.tag = spec.tag;
+    if (spec.room == Room::kLarger) out_.total += 1 + spec.count / 2;
+    if (spec.room == Room::kSmaller) out_.total = out_.counts[0] = spec.count / 2;
+  }
   if (HasVariableCounts(kind) && HasInputBlocks(kind)) {
     op_.InputBlocks(in_.counts.data(), spec.scattered ? in_.offsets.data() : nullptr);
   }
@@ -136,9 +141,21 @@ void Exercise::Post(const Group& group) {
     ops[0].output = nullptr;
     ops[1].kind = PLAIT_RECV;
     ops[1].input = nullptr;
-    ops[1].peer = Source();
+    ops[1].count = out_.total;
+    ops[1].peer = spec_.any_source && Source() != rank_ ? PLAIT_ANY_SOURCE : Source();
   }
   requests_ = group.PostBatch(ops);
+}
+
+::testing::AssertionResult Exercise::AwaitReceive() const {
+  plait_result result{sizeof(plait_result)};
+  const plait_status status = plait_request_wait(requests_.back().get(), &result);
+  if (status != PLAIT_ERROR_TRUNCATED) Check(status);
+  const uint64_t sent = spec_.count * BytesOf(spec_.type);
+  if (result.source == Source() && result.bytes == sent) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure()
+         << "it reports " << result.bytes << " bytes from rank " << result.source << ", but rank "
+         << Source() << " sent " << sent;
 }
 
 ::testing::AssertionResult Exercise::Finish(const Group& group) {
@@ -151,13 +168,7 @@ void Exercise::Post(const Group& group) {
     }
     if (spec_.reuse_input && output_) input_->Fill(std::byte{0xff});
     if (spec_.kind == PLAIT_SEND) {
-      const plait_result received = requests_.back().Wait();
-      if (received.source != Source() || received.bytes != output_->span().size()) {
-        return Explain("result", ::testing::AssertionFailure()
-                                     << "the receive reports " << received.bytes
-                                     << " bytes from rank " << received.source << ", but rank "
-                                     << Source() << " sent " << output_->span().size());
-      }
+      if (auto received = Explain("receive", AwaitReceive()); !received) return received;
     }
   } catch (const Error& error) {
     return ::testing::AssertionFailure() << Describe(spec_) << ": " << error.what();

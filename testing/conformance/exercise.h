@@ -50,6 +50,7 @@ class Exercise {
   int Source() const { return (rank_ + size_ - (spec_.root + 1) % size_) % size_; }
   ::testing::AssertionResult Explain(const char* where,
                                      const ::testing::AssertionResult& result) const;
+  ::testing::AssertionResult AwaitReceive() const;
   void Expect();
   void Allocate();
 

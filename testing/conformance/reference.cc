@@ -133,6 +133,8 @@ long double DecodeFloat(plait_type type, Bits bits) {
 std::string Show(plait_type type, Bits bits) {
   std::ostringstream text;
   if (IsFloat(type)) {
+    // Enough digits to tell any two values of the type apart.
+    text.precision(2 + (kFormats.at(type).fraction_bits + 1) * 3 / 10);
     text << DecodeFloat(type, bits);
   } else if (kFormats.at(type).is_signed) {
     text << SignExtend(type, bits);

@@ -57,6 +57,10 @@ std::string Describe(const Spec& spec) {
   } else if (TakesRoot(spec.kind)) {
     text << ", root " << spec.root;
   }
+  if (spec.tag != 0) text << ", tag " << spec.tag;
+  if (spec.any_source) text << ", received from any source";
+  if (spec.room == Room::kLarger) text << ", into a larger buffer";
+  if (spec.room == Room::kSmaller) text << ", into half the room";
   if (spec.in_place) text << ", in place";
   constexpr std::array kMemories{"", ", plait_alloc buffers",
                                  ", plait_alloc buffers on the odd ranks", ", a plait_alloc input",

@@ -57,6 +57,9 @@ inline constexpr std::array kValueNames{"exact", "rounding", "special", "nan", "
 
 std::string ValueNames(int values, const char* separator);
 
+// Of a receive's buffer, beside the message.
+enum class Room : uint8_t { kExact, kLarger, kSmaller };
+
 struct Spec {
   bool operator==(const Spec&) const = default;
 
@@ -77,6 +80,10 @@ struct Spec {
   bool read_only = false;    // The input's pages are, if it has a guard and is not in place.
   bool reuse_input = false;  // The input is overwritten as soon as the call is complete.
   bool posted = false;       // It is posted and waited for, and not run.
+  // Only for a send.
+  uint32_t tag = 0;
+  bool any_source = false;  // Unless the rank sends to itself.
+  Room room = Room::kExact;
 };
 
 // In words.

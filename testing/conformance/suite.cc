@@ -10,6 +10,15 @@
 #include "testing/conformance/runner/protocol.h"
 
 namespace plait::conformance {
+namespace {
+
+constexpr auto kWatchedAspects =
+    std::to_array<std::pair<Aspect, const char*>>({{kSignals, "GRP-10"},
+                                                   {kFloatControl, "PRC-1"},
+                                                   {kKernelSettings, "PRC-2"},
+                                                   {kLibrarySettings, "PRC-3"}});
+
+}  // namespace
 
 Rank::Rank(Store store, GroupConfig config, const Order& order)
     : store_(std::move(store)), config_(std::move(config)), order_(order) {
@@ -39,11 +48,28 @@ void Rank::NoteProgress() { LogProgress(); }
 void Rank::NoteCall(const Spec& spec, int ranks) { LogDrawnCall(FormatSpec(spec), ranks); }
 void Rank::NotePluginCall(const char* function) { LogPluginCall(function); }
 
+void Rank::WatchProcess() {
+  if (!watched_.empty()) return;
+  for (const auto& [aspect, requirement] : kWatchedAspects) watched_.push_back(Observe(aspect, {}));
+}
+
+::testing::AssertionResult Rank::ProcessIsUnchanged() {
+  for (size_t i = 0; i < watched_.size(); ++i) {
+    const std::string changes = Changes(watched_[i], Observe(kWatchedAspects[i].first, {}));
+    if (changes.empty()) continue;
+    ForgetCall();
+    NoteBrokenRequirement(kWatchedAspects[i].second);
+    return ::testing::AssertionFailure() << "this test's calls changed the process:\n" << changes;
+  }
+  return ::testing::AssertionSuccess();
+}
+
 const Group& Rank::world() {
   if (world_) return *world_;
   const auto start = std::chrono::steady_clock::now();
   world_ = Group::Create(config_);
   creation_time_ = std::chrono::steady_clock::now() - start;
+  WatchProcess();
   return *world_;
 }
 
@@ -79,6 +105,9 @@ void Rank::Meet(const std::string& name) {
 void Rank::Skip(const std::string& reason) { Say(RankKey(kSkipKey, number()), reason); }
 
 void Rank::ReportFinished() {
+  if (!::testing::Test::HasFailure()) {
+    EXPECT_TRUE(ProcessIsUnchanged());
+  }
   Say(RankKey(kInventoryKey, number()), Encode(TakeInventory()));
   if (!::testing::Test::HasFailure()) Say(RankKey(kVerdictKey, number()), kFinished);
 }

@@ -15,6 +15,7 @@
 #include "plait/plait.hpp"
 #include "testing/conformance/assertions.h"
 #include "testing/conformance/generator/campaign.h"
+#include "testing/conformance/process/facts.h"
 
 namespace plait::conformance {
 
@@ -60,7 +61,12 @@ class Rank {
   // Names the plugin's function that this thread is in, or with "" none, for a crash or a hang.
   static void NotePluginCall(const char* function);
 
-  // Created on first use.
+  // From the first call of this, any test fails if the process changes. Changes that come earlier,
+  // with loading or opening, would fail every test, and are left to the PRC tests.
+  void WatchProcess();
+  ::testing::AssertionResult ProcessIsUnchanged();
+
+  // Created on first use, which also begins that watch.
   const Group& world();
   // A timeout that is soon over, yet ample for creating a group on this backend and machine.
   std::chrono::milliseconds ShortTimeout();
@@ -94,6 +100,7 @@ class Rank {
   GroupConfig config_;
   const Order& order_;
   std::optional<Group> world_;
+  std::vector<Facts> watched_;
   std::chrono::steady_clock::duration creation_time_{};
 };
 

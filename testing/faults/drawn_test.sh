@@ -74,7 +74,7 @@ test_a_soak_ends_and_may_outlast_the_timeout() {
 
 test_bad_flags_are_named() {
   local flag
-  for flag in --thresholds=big --thresholds=0 --minutes=3 --case=allreduce,count=x --case=broadcast,root=9; do
+  for flag in --thresholds=big --thresholds=0 --minutes=3 --case= --case=allreduce,count=x --case=broadcast,root=9; do
     run 2 "$plait" conform shm "$flag"
     says "${flag%%=*}"
   done

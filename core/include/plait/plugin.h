@@ -7,12 +7,13 @@
  * It exports only plait_plugin_entry, and links nothing of Plait (PLG-1). It is never unloaded, and
  * must not exit, abort or throw; any test fails if it does.
  *
- * The core validates arguments, owns deadlines and notices dead ranks. It serializes its calls on
- * one group, abort aside, so a plugin needs locks only for what its groups share. Calls come from
- * any thread, and groups may be opened and used at once, in a different order on each rank (GRP-6,
- * REQ-7, REQ-8). Only `open` and, briefly, `close` may block (PLG-9, REQ-1). The application may
- * fork, and its child never calls the plugin (DTH-5). A stranger who connects to a host plugin's
- * listener and stays silent must hold nothing up (TRU-1).
+ * The core validates arguments, owns deadlines and notices dead ranks, so a plugin has no timeout
+ * of its own: a task waits for as long as its peer is late (SIL-6). The core serializes its calls
+ * on one group, abort aside, so a plugin needs locks only for what its groups share. Calls come
+ * from any thread, and groups may be opened and used at once, in a different order on each rank
+ * (GRP-6, REQ-7, REQ-8). Only `open` and, briefly, `close` may block (PLG-9, REQ-1). The
+ * application may fork, and its child never calls the plugin (DTH-5). A stranger who connects to a
+ * host plugin's listener and stays silent must hold nothing up (TRU-1).
  *
  * Each call must leave the process and the calling thread as it found them, from loading to `close`
  * (PRC-5). That binds the plugin's libraries too, and covers:
@@ -96,9 +97,9 @@ typedef struct plait_fingerprint {
  * a transfer to itself. Offsets are never null where there are counts.
  *
  * An on_device plugin gets only its provider's memory, on the group's device, which is selected
- * during every call but abort (DEV-5). It starts a task after all that is on
- * the task's stream (DEV-2). What it reduces is aligned to an element. The ranks' calls may still
- * prove to differ; it is then aborted. Any other plugin gets only host memory. */
+ * during every call but abort (DEV-5). It starts a task after all that is on the task's stream
+ * (DEV-2). What it reduces is aligned to an element. The ranks' calls may still prove to differ; it
+ * is then aborted. Any other plugin gets only host memory. */
 typedef struct plait_task {
   uint32_t struct_size;
   plait_kind kind;
@@ -245,10 +246,10 @@ typedef struct plait_plugin {
    * abort them and spare the user's transfers. */
   plait_status (*open)(const plait_setup* setup, plait_transport** transport);
   /* No task is pending. It waits for no other rank (PLG-12, GRP-7), yet sends that have completed
-   * must still arrive, even if this rank has unread input (DTH-4, AGE-9). It frees what the group
-   * took, though after an abort it may abandon memory (GRP-9), and leaves no file behind (PRC-7).
-   * If abi_minor is 2 or more, it is also called when the process exits with the group open, after
-   * static destructors. */
+   * must still arrive, even if this rank has unread input or more comes later (DTH-4, AGE-9). It
+   * frees what the group took, though after an abort it may abandon memory (GRP-9), and leaves no
+   * file behind (PRC-7). If abi_minor is 2 or more, it is also called when the process exits with
+   * the group open, after static destructors. */
   void (*close)(plait_transport* transport);
   /* Takes one collective, or sends and receives that must progress together. A task that cannot
    * start is completed with a failure. A send need not complete before its receive is posted

@@ -235,5 +235,36 @@ CONFORMANCE_TEST(AGE_4, CallsLeakNothing, .fewest_ranks = 2, .most_ranks = 2) {
   }));
 }
 
+// A program that polls with short timeouts has a receive cancelled each time.
+CONFORMANCE_TEST(AGE_4, CancelledReceivesLeakNothing, .needs = kTagged, .fewest_ranks = 2,
+                 .most_ranks = 2, .where = Where::kHost) {
+  constexpr int64_t kReceives = 500;
+  const Group& world = rank.world();
+  const Message in = Message::From(rank.number(), rank.At(1), kRendezvousBytes);
+  const auto time_out = [&](size_t receives) {
+    for (const Request& request : world.PostBatch(std::vector(receives, in.op(1).Timeout(1ms)))) {
+      plait_request_wait(request.get(), nullptr);
+    }
+  };
+  time_out(1);
+  rank.Meet("both have timed out");
+  const Message out = Message::To(rank.number(), rank.At(1), 8);
+  const Message echo = Message::From(rank.number(), rank.At(1), 8);
+  bool survived = true;
+  for (const Request& request : world.PostBatch(std::array{out.op(), echo.op()})) {
+    survived &= plait_request_wait(request.get(), nullptr) == PLAIT_OK;
+  }
+  rank.Say(Named(rank.number()), survived ? "yes" : "no");
+  if (!survived || rank.Hear(Named(rank.At(1))) == "no") {
+    return rank.Skip("the backend cannot cancel a receive");
+  }
+  time_out(kReceives);
+  EXPECT_TRUE(NothingLeaks(rank, "cancels receives", 7, [&] {
+    time_out(kReceives);
+    world.Barrier();
+    return Usage{.descriptors = 2, .heap_bytes = 16 * kReceives, .mapped_bytes = kKiB * kReceives};
+  }));
+}
+
 }  // namespace
 }  // namespace plait::conformance

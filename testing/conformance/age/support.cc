@@ -35,9 +35,7 @@ void AddCall(Workload& work, const Group& group, plait_kind kind, uint64_t numbe
   const uint64_t end = ByLevel(rank, 256 * kKiB, 2 * kMiB, 8 * kMiB);
   std::vector<Draw> draws;
   while (draws.size() < calls) draws.push_back({rank.group(), space.Any(end, random).spec});
-  Caller caller(rank);
-  const auto result = caller.CallAll(group, draws);
-  return result ? caller.ProcessIsUnchanged() : result;
+  return DrawsWork(rank, group, draws);
 }
 
 }  // namespace plait::conformance

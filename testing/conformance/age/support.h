@@ -24,7 +24,7 @@ void AddRingMessages(Workload& work, const Group& group, Call call);
 void AddCall(Workload& work, const Group& group, plait_kind kind, uint64_t number, uint64_t bytes);
 
 // Calls from the whole space, with full checks, for a backend that has reached some age or depth.
-// Every rank makes these in the same order. Their messages have tag 0.
+// Every rank makes these in the same order. Their messages have tag 0, or 2^31 and above.
 ::testing::AssertionResult RandomCallsWork(Rank& rank, const Group& group, uint64_t calls,
                                            std::optional<plait_kind> kind = std::nullopt);
 

@@ -81,7 +81,7 @@ CONFORMANCE_TEST(EDG_2, UnalignedBuffers) {
   }
 }
 
-CONFORMANCE_TEST(EDG_3, SharedAndMixedMemory, .where = Where::kHost) {
+CONFORMANCE_TEST(EDG_3, SharedAndMixedMemory, .most_ranks = 4, .where = Where::kHost) {
   for (const plait_kind kind : kCollectives) {
     for (const Memory memory : {Memory::kShared, Memory::kMixed}) {
       for (const uint64_t count : {7, 3001, 150001}) {

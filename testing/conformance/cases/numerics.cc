@@ -111,7 +111,7 @@ CONFORMANCE_TEST(NUM_4, IntegersWrapAndAverageTowardZero, .fewest_ranks = 2) {
       << "where the sum is the largest value";
 }
 
-CONFORMANCE_TEST(NUM_4, ExtremeIntegers, .most_ranks = 3) {
+CONFORMANCE_TEST(NUM_2, ExtremeIntegers, .most_ranks = 3) {
   ReduceEveryPair(rank, false, kSpecial);
 }
 
@@ -134,7 +134,9 @@ CONFORMANCE_TEST(NUM_6, ScaleMultipliesTheResult) {
     }
     ASSERT_TRUE(Works(rank.world(),
                       {.count = 20011, .type = type, .reduction = PLAIT_AVERAGE, .scale = 3}));
-    ASSERT_TRUE(Works(rank.world(), {.type = type, .scale = 0}));
+    for (const double scale : {0.0, 0.1}) {
+      ASSERT_TRUE(Works(rank.world(), {.type = type, .scale = scale}));
+    }
   }
 }
 

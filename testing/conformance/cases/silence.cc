@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "testing/conformance/cases/support.h"
 
 namespace plait::conformance {
@@ -161,6 +163,22 @@ CONFORMANCE_TEST(SIL_5, MemberThatNeverCreatesIsNamed, .fewest_ranks = 2, .most_
                           {"rank 1 did not respond"}));
   }
   EXPECT_TRUE(IsUsable(world));
+}
+
+// Libraries often come with a timeout of 30 or 60 s. The pause is the thing tested.
+CONFORMANCE_TEST(SIL_6, BackendHasNoTimeoutOfItsOwn, .fewest_ranks = 2, .most_ranks = 2,
+                 .only = Only::kInAFullRun) {
+  const Group& world = rank.world();
+  const Exercise exercise(world, {.count = kMiB});
+  const Message out = Message::To(rank.number(), rank.At(1), 8 * kMiB);
+  const Message in = Message::From(rank.number(), rank.At(-1), 8 * kMiB);
+  ASSERT_TRUE(IsUsable(world));
+  if (rank.number() == 1) std::this_thread::sleep_for(65s);
+  std::array ops{exercise.op(), out.op(), in.op()};
+  for (Op& op : ops) op.Timeout(10min);
+  WaitAll(world.PostBatch(ops));
+  EXPECT_TRUE(exercise.Verify());
+  EXPECT_TRUE(in.Verify());
 }
 
 }  // namespace

@@ -123,6 +123,7 @@ std::string Task::Describe() const {
 Driver::Driver(Rank& rank)
     : rank_(rank), plugin_(LoadPlugin(rank)), state_(std::make_unique<State>(rank)) {
   if (const std::optional<Error>& error = state_->opening.error) throw Error(*error);
+  rank.WatchProcess();
 }
 
 Driver::~Driver() {

@@ -9,7 +9,6 @@ plait_cc_library(
     copts = TEST_COPTS,
     deps = [
         "//testing/conformance:suite",
-        "//testing/conformance/process",
     ],
 )
 
@@ -17,6 +16,9 @@ plait_cc_library(
     name = "drawn",
     srcs = ["cases.cc"],
     copts = TEST_COPTS,
-    deps = [":caller"],
+    deps = [
+        ":caller",
+        "//testing/conformance/process",
+    ],
     alwayslink = True,
 )

@@ -9,9 +9,6 @@
 namespace plait::conformance {
 namespace {
 
-constexpr auto kAspects = std::to_array<std::pair<Aspect, const char*>>(
-    {{kSignals, "GRP-10"}, {kKernelSettings, "PRC-2"}, {kLibrarySettings, "PRC-3"}});
-
 // Equal for equal results. Which NaN a rank gets is its own affair.
 template <typename Word>
 uint64_t HashOfFloats(std::string bytes, plait_type type) {
@@ -49,52 +46,38 @@ uint64_t HashOfFloats(std::string bytes, plait_type type) {
 
 }  // namespace
 
-Caller::Caller(Rank& rank) : rank_(rank) {
-  for (const auto& [aspect, requirement] : kAspects) facts_.push_back(Observe(aspect, {}));
-}
-
-::testing::AssertionResult Caller::Call(const Group& group, std::span<const Spec> specs,
-                                        uint64_t number) {
+::testing::AssertionResult CallsWork(Rank& rank, const Group& group, std::span<const Spec> specs,
+                                     uint64_t number) {
   std::deque<Exercise> exercises;
   for (const Spec& spec : specs) exercises.emplace_back(group, spec);
   const ThreadState before;
   for (size_t i = 0; specs.size() > 1 && i < specs.size(); ++i) {
-    rank_.NoteCall(specs[i], group.size());
+    rank.NoteCall(specs[i], group.size());
     exercises[i].Post(group);
   }
   for (size_t i = 0; i < specs.size(); ++i) {
-    rank_.NoteCall(specs[i], group.size());
+    rank.NoteCall(specs[i], group.size());
     const auto result = exercises[i].Finish(group);
     if (!(before == ThreadState())) {
-      rank_.NoteBrokenRequirement("PRC-5");
+      rank.NoteBrokenRequirement("PRC-5");
       return before.Unchanged(Describe(specs[i]));
     }
     if (!result) return result;
-    if (auto same = RanksAgree(rank_, group, exercises[i], Scramble(number, i)); !same) {
-      rank_.NoteBrokenRequirement("NUM-7");
+    if (auto same = RanksAgree(rank, group, exercises[i], Scramble(number, i)); !same) {
+      rank.NoteBrokenRequirement("NUM-7");
       return same;
     }
   }
   return ::testing::AssertionSuccess();
 }
 
-::testing::AssertionResult Caller::CallAll(const Group& group, const std::vector<Draw>& draws) {
+::testing::AssertionResult DrawsWork(Rank& rank, const Group& group,
+                                     const std::vector<Draw>& draws) {
   for (uint64_t number = 0; number < draws.size(); ++number) {
-    if (draws[number].group != rank_.group()) continue;
+    if (draws[number].group != rank.group()) continue;
     std::vector specs{draws[number].spec};
     if (specs[0].kind == PLAIT_SEND && specs[0].posted) ++specs.emplace_back(specs[0]).salt;
-    if (auto result = Call(group, specs, number); !result) return result;
-  }
-  return ::testing::AssertionSuccess();
-}
-
-::testing::AssertionResult Caller::ProcessIsUnchanged() {
-  rank_.ForgetCall();
-  for (size_t i = 0; i < kAspects.size(); ++i) {
-    const std::string changes = Changes(facts_[i], Observe(kAspects[i].first, {}));
-    if (changes.empty()) continue;
-    rank_.NoteBrokenRequirement(kAspects[i].second);
-    return ::testing::AssertionFailure() << "the test's calls changed the process:\n" << changes;
+    if (auto result = CallsWork(rank, group, specs, number); !result) return result;
   }
   return ::testing::AssertionSuccess();
 }

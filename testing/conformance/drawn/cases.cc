@@ -10,9 +10,7 @@ namespace {
 
 void OnTheWorld(Rank& rank, const std::vector<Draw>& draws) {
   const Group& world = rank.world();
-  Caller caller(rank);
-  ASSERT_TRUE(caller.CallAll(world, draws));
-  EXPECT_TRUE(caller.ProcessIsUnchanged());
+  ASSERT_TRUE(DrawsWork(rank, world, draws));
   // A backend that still uses the last call's buffers does so now.
   world.Barrier();
 }
@@ -23,10 +21,9 @@ void CallCombinations(Rank& rank, std::optional<plait_kind> only) {
   constexpr size_t kKeptDescriptors = 8;
   const auto subgroup = [&] { return rank.world().Subgroup(Range(0, rank.size())); };
   ASSERT_TRUE(IsUsable(subgroup()));
-  Caller caller(rank);
   const size_t descriptors = ListDescriptors().size();
-  ASSERT_TRUE(caller.CallAll(subgroup(), DrawCombinations(rank.campaign(), only)));
-  ASSERT_TRUE(caller.ProcessIsUnchanged());
+  ASSERT_TRUE(DrawsWork(rank, subgroup(), DrawCombinations(rank.campaign(), only)));
+  rank.ForgetCall();
   rank.Meet("all have destroyed the group");
   const size_t left = ListDescriptors().size();
   if (left <= descriptors + kKeptDescriptors) return;
@@ -84,7 +81,6 @@ std::vector<Spec> DrawCalls(Campaign campaign, int ranks, Random& random) {
 // The world lasts throughout, so that its counters grow old. Subgroups come and go.
 CONFORMANCE_TEST(COL_13, Soak, .drawn = true, .only = Only::kInASoak) {
   const Group& world = rank.world();
-  Caller caller(rank);
   const auto end = std::chrono::steady_clock::now() + rank.soak_time();
   const Values<int32_t> more({1});
   for (uint64_t round = 0; more.Read()[0] != 0; ++round) {
@@ -98,11 +94,11 @@ CONFORMANCE_TEST(COL_13, Soak, .drawn = true, .only = Only::kInASoak) {
       if (!in_world) subgroup = world.Subgroup(members);
       const Group& group = subgroup ? *subgroup : world;
       for (uint64_t turn = 0; turn < 32; ++turn) {
-        ASSERT_TRUE(caller.Call(group, DrawCalls(rank.campaign(), group.size(), random),
-                                round * 32 + turn));
+        ASSERT_TRUE(CallsWork(rank, group, DrawCalls(rank.campaign(), group.size(), random),
+                              round * 32 + turn));
       }
     }
-    ASSERT_TRUE(caller.ProcessIsUnchanged());
+    ASSERT_TRUE(rank.ProcessIsUnchanged());
     const Values<int32_t> in_time({std::chrono::steady_clock::now() < end ? 1 : 0});
     world.Run(Placed(Allreduce(in_time.data(), more.data(), 1, PLAIT_MIN)));
   }

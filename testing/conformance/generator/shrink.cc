@@ -51,14 +51,16 @@ class Shrinker {
   }
 
   void DropFeatures() {
-    for (const auto field :
-         {&Spec::posted, &Spec::reuse_input, &Spec::read_only, &Spec::scattered, &Spec::in_place}) {
+    for (const auto field : {&Spec::posted, &Spec::reuse_input, &Spec::read_only, &Spec::scattered,
+                             &Spec::in_place, &Spec::any_source}) {
       TryDefault(field);
     }
     TryDefault(&Spec::guard);
     for (const Guard side : {Guard::kAfter, Guard::kBefore}) {
       if (best_.spec.guard == Guard::kAlternating) Try([&](Trial& t) { t.spec.guard = side; });
     }
+    TryDefault(&Spec::room);
+    TryDefault(&Spec::tag);
     TryDefault(&Spec::skew);
     TryDefault(&Spec::memory);
     TryDefault(&Spec::scale);
@@ -135,13 +137,17 @@ std::string BrokenRequirement(const Spec& spec) {
       {spec.read_only, "EDG-6"},
       {spec.reuse_input, "REQ-3"},
       {spec.guard != Guard::kNone, "EDG-5"},
+      {spec.any_source, "P2P-8"},
+      {spec.room == Room::kSmaller, "P2P-7"},
+      {spec.room == Room::kLarger, "P2P-6"},
+      {spec.tag != 0, "P2P-3"},
       {unusual_values && !reduces, "NUM-1"},
       {spec.values == kSubnormal, "NUM-11"},
       {spec.values == kNans && compares, "NUM-5"},
       {spec.values == kRounding, "NUM-7"},
       {unusual_values && spec.type == PLAIT_BOOL, "NUM-3"},
       {unusual_values && IsFloat(spec.type), "NUM-12"},
-      {unusual_values, "NUM-4"},
+      {unusual_values, compares || spec.reduction > PLAIT_AVERAGE ? "NUM-2" : "NUM-4"},
       {spec.skew != 0, "EDG-2"},
       {spec.memory != Memory::kPlain, "EDG-3"},
       {spec.scale.has_value(), "NUM-6"},

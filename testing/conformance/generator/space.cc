@@ -7,6 +7,7 @@ namespace plait::conformance {
 namespace {
 
 constexpr int kNoReduction = PLAIT_BIT_XOR + 1;
+enum Matching : uint8_t { kTagZero, kAnyTag, kAnySource };
 enum Alignment : uint8_t { kPageStart, kPageEnd, kDiffersByRank, kElement, kOdd, kAlignments };
 
 bool Applies(plait_reduction reduction, plait_type type) {
@@ -45,6 +46,11 @@ Space::Space(const Campaign& campaign, std::optional<plait_kind> only)
   values_[kReduction] = kNoReduction + 1;
   values_[kRoot] = kRoots;
   values_[kGroup] = static_cast<int>(campaign.groups.size());
+  const bool tagged = Has(PLAIT_CAPABILITY_TAGGED);
+  values_[kMatching] = 1 + (Has(PLAIT_CAPABILITY_ANY_SOURCE) ? kAnySource
+                            : tagged                         ? kAnyTag
+                                                             : kTagZero);
+  values_[kRoom] = tagged ? static_cast<int>(Room::kSmaller) + 1 : 1;
   values_[kAlignment] = kAlignments;
   values_[kMemory] = campaign.on_device ? 1 : static_cast<int>(Memory::kSharedOutput) + 1;
 }
@@ -61,6 +67,7 @@ bool Space::IsLegal(const Point& point) const {
   }
   if (!set(kKind)) return true;
   const plait_kind kind = kinds_[point[kKind]];
+  if (kind != PLAIT_SEND && (point[kMatching] > 0 || point[kRoom] > 0)) return false;
   return (!set(kReduction) || (point[kReduction] != kNoReduction) == Reduces(kind)) &&
          (!set(kRoot) || (point[kRoot] != kNoRoot) == TakesRoot(kind)) &&
          (point[kScale] != 1 || Reduces(kind)) && (point[kInPlace] != 1 || HasInPlaceForm(kind)) &&
@@ -86,7 +93,6 @@ bool Space::Complete(Point& point, Random& random, const Score& score) const {
 }
 
 Draw Space::At(const Point& point, uint64_t bytes, Random& random) const {
-  const auto has = [&](uint64_t capability) { return (campaign_.capabilities & capability) != 0; };
   Spec spec{.kind = kinds_[point[kKind]],
             .count = std::max<uint64_t>(bytes / BytesOf(point[kType]), 1),
             .type = point[kType],
@@ -99,14 +105,18 @@ Draw Space::At(const Point& point, uint64_t bytes, Random& random) const {
             .salt = random.Below(1'000'000),
             .read_only = point[kInPlace] == 0,
             .reuse_input = point[kInPlace] == 0,
-            .posted = point[kPosted] == 1};
+            .posted = point[kPosted] == 1,
+            .any_source = point[kMatching] == kAnySource,
+            .room = static_cast<Room>(point[kRoom])};
+  // Messages with one tag have one sender, so a receive from any source cannot take a later call's.
+  if (point[kMatching] != kTagZero) spec.tag = 1U << 31 | random.Below(1 << 19) << 12 | spec.root;
   if (point[kScale] == 1) spec.scale = random.OneOf(std::array{0.5, -0.375, 3.0, 0.1});
   Align(spec, point[kAlignment], random);
   if (IsFloat(spec.type)) {
     const bool reduces = Reduces(spec.kind);
     if (reduces) spec.values |= kRounding;
-    if (!reduces || has(PLAIT_CAPABILITY_NAN_WINS)) spec.values |= kNans;
-    if (!reduces || has(PLAIT_CAPABILITY_SUBNORMALS)) spec.values |= kSubnormal;
+    if (!reduces || Has(PLAIT_CAPABILITY_NAN_WINS)) spec.values |= kNans;
+    if (!reduces || Has(PLAIT_CAPABILITY_SUBNORMALS)) spec.values |= kSubnormal;
   }
   return {point[kGroup], spec};
 }

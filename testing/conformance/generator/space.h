@@ -21,6 +21,8 @@ enum Dimension : uint8_t {
   kRoot,
   kInPlace,
   kOffsets,
+  kMatching,
+  kRoom,
   kGroup,
   kAlignment,
   kMemory,
@@ -60,6 +62,7 @@ class Space {
   Draw Any(uint64_t end, Random& random) const;
 
  private:
+  bool Has(uint64_t capability) const { return (campaign_.capabilities & capability) != 0; }
   bool IsLegal(const Point& point) const;
 
   const Campaign& campaign_;

@@ -13,6 +13,7 @@ namespace plait::conformance {
 namespace {
 
 constexpr std::array kMemoryNames{"plain", "shared", "mixed", "shared_input", "shared_output"};
+constexpr std::array kRoomNames{"exact", "larger", "smaller"};
 constexpr std::array kGuardNames{"none", "before", "after", "alternating"};
 
 constexpr auto kSwitches = std::to_array<std::pair<const char*, bool Spec::*>>({
@@ -21,6 +22,7 @@ constexpr auto kSwitches = std::to_array<std::pair<const char*, bool Spec::*>>({
     {"read_only", &Spec::read_only},
     {"reuse_input", &Spec::reuse_input},
     {"posted", &Spec::posted},
+    {"any_source", &Spec::any_source},
 });
 
 template <typename Number>
@@ -47,7 +49,13 @@ void SetField(Spec& spec, const std::string& key, const std::string& value) {
   if (known != kSwitches.end() && value.empty()) {
     spec.*known->second = true;
   } else if (key == "count") {
-    spec.count = ParseNumber<uint64_t>(key, value);
+    if (plait_size_parse(value.c_str(), &spec.count) != PLAIT_OK) {
+      throw tools::CannotRun("--case has count=" + value + "; give a number, such as 17 or 64K");
+    }
+  } else if (key == "tag") {
+    spec.tag = ParseNumber<uint32_t>(key, value);
+  } else if (key == "room") {
+    spec.room = static_cast<Room>(choice(kRoomNames, value));
   } else if (key == "type") {
     spec.type = ParseName(PLAIT_TYPES, value);
   } else if (key == "reduction") {
@@ -72,14 +80,16 @@ void SetField(Spec& spec, const std::string& key, const std::string& value) {
     }
   } else {
     throw tools::CannotRun("--case has \"" + key + (value.empty() ? "" : "=") + value +
-                           "\", which is no part of a case");
+                           "\"; after the operation give count=, type=, reduction=, root=, scale=, "
+                           "memory=, guard=, skew=, values=, salt=, tag=, room=, in_place, "
+                           "offsets, read_only, reuse_input, posted or any_source");
   }
 }
 
 // Null if the call is legal.
 const char* WhyIllegal(const Spec& spec) {
   if (spec.kind == PLAIT_BARRIER || spec.kind == PLAIT_RECV) {
-    return "its operation must be send, or a collective that has data";
+    return "a barrier has no data to check, and the case send has its receive";
   }
   if (Reduces(spec.kind) && std::ranges::count(ReductionsFor(spec.type), spec.reduction) == 0) {
     return "that reduction does not apply to that type";
@@ -88,6 +98,9 @@ const char* WhyIllegal(const Spec& spec) {
     return "a scale is a finite number, for a floating-point reduction";
   }
   if (spec.in_place && !HasInPlaceForm(spec.kind)) return "that operation has no in-place form";
+  if (spec.kind != PLAIT_SEND && (spec.tag != 0 || spec.any_source || spec.room != Room::kExact)) {
+    return "only a send has a tag, a room or any_source";
+  }
   if (spec.count >> 40 != 0) return "the count must be below 2^40";
   return spec.skew < 64 ? nullptr : "the skew must be below 64";
 }
@@ -103,6 +116,8 @@ std::string FormatSpec(const Spec& spec) {
     text << ",reduction=" << plait_name_format(PLAIT_REDUCTIONS, spec.reduction);
   }
   if (spec.root != 0) text << ",root=" << spec.root;
+  if (spec.tag != 0) text << ",tag=" << spec.tag;
+  if (spec.room != usual.room) text << ",room=" << kRoomNames.at(static_cast<int>(spec.room));
   if (spec.scale) text << ",scale=" << *spec.scale;
   if (spec.memory != usual.memory) {
     text << ",memory=" << kMemoryNames.at(static_cast<int>(spec.memory));

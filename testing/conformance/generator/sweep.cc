@@ -57,7 +57,7 @@ class Sweep {
     std::iota(groups.begin(), groups.end(), 0);
     if (bytes <= grid_.every_group_bytes) return groups;
     random_.Shuffle(groups);
-    const uint64_t most_ranks = grid_.largest_bytes / bytes;
+    const uint64_t most_ranks = grid_.largest_bytes / 2 / bytes;
     return {std::ranges::min(groups, {}, [&](int group) {
       const uint64_t ranks = campaign_.groups[group];
       return ranks == 1 ? UINT64_MAX : std::max(ranks, most_ranks);

@@ -1,9 +1,15 @@
 load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library")
 
 plait_cc_library(
-    name = "thread_state",
-    srcs = ["thread_state.cc"],
-    hdrs = ["thread_state.h"],
+    name = "facts",
+    srcs = [
+        "facts.cc",
+        "thread_state.cc",
+    ],
+    hdrs = [
+        "facts.h",
+        "thread_state.h",
+    ],
     visibility = ["//testing/conformance:__subpackages__"],
     deps = ["//third_party:gtest"],
 )
@@ -16,19 +22,16 @@ plait_cc_library(
             "*.h",
         ],
         exclude = [
-            "facts.h",
+            "facts.*",
             "thread_state.*",
             "usage.h",
         ],
     ),
-    hdrs = [
-        "facts.h",
-        "usage.h",
-    ],
+    hdrs = ["usage.h"],
     copts = TEST_COPTS,
     visibility = ["//testing/conformance:__subpackages__"],
     deps = [
-        ":thread_state",
+        ":facts",
         "//testing/conformance:suite",
     ],
     alwayslink = True,

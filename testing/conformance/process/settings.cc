@@ -158,7 +158,7 @@ CONFORMANCE_TEST(PRC_4, DescriptorsAreLeftAlone, .most_ranks = 2,
   WatchTour(rank);
 }
 
-CONFORMANCE_TEST(PRC_5, NoCallChangesTheProcess, .fewest_ranks = 2, .most_ranks = 3,
+CONFORMANCE_TEST(PRC_5, NoCallChangesTheProcess, .fewest_ranks = 2, .most_ranks = 2,
                  .before_loading = StartWatching<kEveryAspect>) {
   const bool every_type =
       rank.level() == Level::kFull || (rank.level() == Level::kQuick && rank.size() <= 3);

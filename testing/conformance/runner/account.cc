@@ -155,7 +155,8 @@ std::vector<Finding> Findings(std::span<const Entry> entries) {
     const Entry& first = *alike.front();
     findings.push_back(
         {&first,
-         first.requirement + " " + first.test + " with " + tools::Listing(groups) + " ranks",
+         first.requirement + " " + first.test + " with " + tools::Listing(groups) +
+             (tools::Listing(groups) == "1" ? " rank" : " ranks"),
          (alike.size() == 1 ? "" : "All failed alike. With " + first.Group() + " ranks:\n") +
              first.message});
   }

@@ -160,7 +160,8 @@ std::vector<uint64_t> GivenThresholds() {
   for (const std::string& text : tools::ParseList("thresholds", FLAGS_thresholds)) {
     uint64_t& bytes = thresholds.emplace_back();
     if (plait_size_parse(text.c_str(), &bytes) != PLAIT_OK || bytes == 0 || bytes > kLargest) {
-      throw CannotRun("--thresholds has \"" + text + "\"; give sizes from 1 to 4G, as in 12K,3M");
+      throw CannotRun("--thresholds has \"" + text +
+                      "\"; give whole sizes from 1 to 4G, as in 12K,1536K,3M");
     }
   }
   return thresholds;
@@ -177,7 +178,10 @@ std::vector<uint64_t> AllThresholds(const Description& backend) {
 }
 
 void CheckFlags(bool launched) {
-  if (!FLAGS_case.empty()) ParseSpec(FLAGS_case);
+  if (IsGiven("case")) ParseSpec(FLAGS_case);
+  if (ChosenLevel() == Level::kSoak && (IsGiven("case") || IsGiven("filter"))) {
+    throw CannotRun("a soak is one test of random calls; leave out --case and --filter");
+  }
   if (FLAGS_timeout < 1) throw CannotRun("--timeout must be at least 1 second");
   if (launched && IsGiven("ranks")) {
     throw CannotRun("under a launcher the job's processes decide the groups; leave --ranks out");

@@ -38,7 +38,8 @@ std::string RerunAdvice(const Order& order, const Placement& placement, const st
                         std::vector<const char*> flags) {
   const Secrets secrets(order.options);
   std::string advice = placement.name.empty() ? "To run it again: " : "To run it again, launch: ";
-  advice += "plait conform " + tools::ShellWord(secrets.Hide(order.backend)) + " " + choice;
+  advice += "plait conform " + tools::ShellWord(secrets.Hide(order.backend)) +
+            (choice.empty() ? "" : " ") + choice;
   if (placement.name.empty() && std::ranges::count(flags, std::string_view("ranks")) == 0) {
     advice += " --ranks=" + std::to_string(placement.seats.size());
   }
@@ -186,7 +187,8 @@ void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int in
       entry.message +=
           "That call passes alone, so the cause lies in earlier calls, or in timing.\n";
     }
-    entry.message += RerunAdvice(order, entry.placement, "--filter=" + test.name,
+    const bool soak = test.traits.only == Only::kInASoak;
+    entry.message += RerunAdvice(order, entry.placement, soak ? "" : "--filter=" + test.name,
                                  {"ranks", "level", "minutes", "thresholds"});
   }
 }
