@@ -39,7 +39,10 @@ namespace assertions {
 // NOLINTNEXTLINE(misc-unconventional-assign-operator)
 void Reporter::operator=(const Failure& failure) const {
   const bool both = !failure.words.empty() && !failure.detail.empty();
-  const std::string text = failure.words + (both ? ": " : "") + failure.detail;
+  // Words that are a sentence give the circumstances, and any others introduce the detail.
+  const std::string text = !both                          ? failure.words + failure.detail
+                           : failure.words.ends_with('.') ? failure.detail + "\n" + failure.words
+                                                          : failure.words + ": " + failure.detail;
   using Part = ::testing::TestPartResult;
   GTEST_MESSAGE_AT_(nullptr, -1, text.c_str(),
                     fatal ? Part::kFatalFailure : Part::kNonFatalFailure);

@@ -100,8 +100,9 @@ class Tourist {
     rank_.Meet("rank 0 may leave");
     if (rank_.number() != 0) {
       rank_.Hear("rank 0 has left");
-      for (const Op& op : {out.op(), out.op(), in.op()}) {
-        plait_group_run(group->get(), &op, nullptr);
+      // Only the process matters here, so nothing waits for the core to name the rank.
+      for (Op op : {out.op(), out.op(), in.op()}) {
+        plait_group_run(group->get(), &op.Timeout(20ms), nullptr);
       }
       Done("transfers with a rank that had left");
     }
