@@ -165,6 +165,7 @@ void Exercise::Post(const Group& group) {
     requests_.empty() ? group.Run(op_) : requests_.front().Wait();
     if (!input_is_safe_) {
       input = Explain(output_ ? "input" : "buffer", input_->Holds(input_contents_));
+      input_was_written_ = output_ && !input;
     }
     if (spec_.reuse_input && output_) input_->Fill(std::byte{0xff});
     if (spec_.kind == PLAIT_SEND) {

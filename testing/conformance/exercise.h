@@ -27,6 +27,8 @@ class Exercise {
   void Post(const Group& group);
   // Waits for the call, or runs it if it was not posted, and then verifies it.
   ::testing::AssertionResult Finish(const Group& group);
+  // Whether Finish found that.
+  bool input_was_written() const { return input_was_written_; }
   // Checks the output, and that the input and the guards are as they were.
   ::testing::AssertionResult Verify() const;
   // First overwrites the input, which no peer may still be reading. Not for a call in place.
@@ -65,6 +67,7 @@ class Exercise {
   std::optional<Buffer> output_;  // Nothing if it is in place.
   uint64_t output_start_ = 0;
   bool input_is_safe_ = false;  // Nothing can have written it.
+  bool input_was_written_ = false;
   Op op_;
   std::vector<Request> requests_;
 };

@@ -78,6 +78,12 @@ test_what_cannot_be_tested_is_never_a_pass() {
   done
 }
 
+test_a_filter_can_leave_tests_out() {
+  run 0 "$plait" conform shm --filter='-SubgroupOf*,GRP-2' --ranks=2
+  says SubgroupInReverse '2 passed'
+  does_not_say SubgroupOfAll
+}
+
 test_googletest_variables_cannot_empty_a_test() {
   GTEST_FILTER=-'*' FAULT=corrupt run 1 "$plait" conform "$faulty" --filter=World --ranks=2
   says 'element 41'

@@ -81,7 +81,7 @@ void TouchTheRootsBuffer(Job& job) {
   if (job.kind == PLAIT_GATHER && job.peer != job.group->rank) std::raise(SIGSEGV);
 }
 
-void LoseATask(Job& job) { job.dropped = job.kind == PLAIT_SCATTER && job.count == 17; }
+void LoseATask(Job& job) { job.dropped = job.kind == PLAIT_SCATTER && job.count > 16; }
 
 constexpr auto kCollectiveFaults = std::to_array<Fault>({
     {.name = "count_of_32_bits", .before = KeepCountInAnInt},

@@ -22,6 +22,11 @@ test_a_fault_of_one_type_reduction_and_size() {
   says 'of 65536 uint8, max'
 }
 
+test_a_fault_that_needs_no_age_is_not_put_down_to_age() {
+  conform 1 read_past_the_end --filter=ManyCollectives
+  says '--- EDG-5 ManyCollectives' 'The smallest call that fails'
+}
+
 test_flushed_subnormals() {
   expect_shrunk flushed_subnormals NUM-11 'allreduce of '
   says 'float32, sum, with subnormal values'
@@ -45,6 +50,7 @@ test_a_read_past_the_end() {
 
 test_an_input_that_is_written_and_restored() {
   expect_shrunk borrowed_input EDG-6 'allreduce of 1 float32' --level=smoke
+  says 'probably wrote to the input'
 }
 
 test_a_buffer_that_is_used_after_its_call() {

@@ -17,11 +17,11 @@ unsigned_as_signed       | NUM-2.Every*             | 2 | | uint32, max | of 67 
 bool_as_number           | NUM-3.BoolIsLogical      | 2 | | allreduce of 1 bool, sum, the result is 6 but should be 1
 average_rounds_down      | NUM-4.Integers*          | 2 | | where the sum is -3 | average, the result is -2 but should be -1
 dropped_nan              | NUM-5.NanWins*           | 2 | | float32, max | but should be nan
-truncated_bfloat16       | NUM-9.Sixteen*           | 2 | | in a sum of bfloat16 | gives 1 (0x3f80) but should round to 1.00781
+truncated_bfloat16       | NUM-9.Sixteen*           | 2 | | in a sum of bfloat16 | gives 1 (0x3f80) but should round to 1.008
 float16_sum_overflows    | NUM-10.Float16*          | 2 | | found inf, expected 40000
 count_of_32_bits         | EDG-4.MoreThan*          | 2 | --level=full | allreduce of 2147495993 uint8 | element 12345 of
 write_past_the_end       | COL-5.Allgather          | 2 | | allgather of 1 float32 | written past its end
-clobbered_input          | COL-4.Reduce             | 2 | | EDG-6 failed | reduce of 1 float32 | probably wrote to the input
+clobbered_input          | COL-4.Reduce             | 2 | | EDG-6 failed | reduce of 1 float32 | in the input: element
 ignored_root             | COL-2.Broadcast          | 2 | | COL-10 failed | broadcast of 1 float32, root 1 | element 0 of 1
 ignored_offsets          | COL-12.BlocksAtOffsets   | 2 | | allgatherv of 5 float32 | element 0
 wrong_in_place           | COL-11.InPlace           | 2 | | allreduce of 5 float32, sum, in place | element 0 of 5

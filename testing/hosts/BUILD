@@ -102,6 +102,8 @@ hosts_test(
     args = [
         "1,1,2,2",
         "shm+ucx",
+        # Each plugin's own test has these, and tools/release_check has them across hosts too.
+        "--filter=-AGE-*,-PLG-*,-PRC-*,-COL-[2-9],-NUM-*",
     ],
     script = "conformance_test.sh",
 )

@@ -62,6 +62,7 @@ uint64_t HashOfFloats(std::string bytes, plait_type type) {
       rank.NoteBrokenRequirement("PRC-5");
       return before.Unchanged(Describe(specs[i]));
     }
+    if (exercises[i].input_was_written()) rank.NoteBrokenRequirement("EDG-6");
     if (!result) return result;
     if (auto same = RanksAgree(rank, group, exercises[i], Scramble(number, i)); !same) {
       rank.NoteBrokenRequirement("NUM-7");
@@ -79,6 +80,7 @@ uint64_t HashOfFloats(std::string bytes, plait_type type) {
     if (specs[0].kind == PLAIT_SEND && specs[0].posted) ++specs.emplace_back(specs[0]).salt;
     if (auto result = CallsWork(rank, group, specs, number); !result) return result;
   }
+  rank.ForgetCall();
   return ::testing::AssertionSuccess();
 }
 

@@ -23,7 +23,6 @@ void CallCombinations(Rank& rank, std::optional<plait_kind> only) {
   ASSERT_TRUE(IsUsable(subgroup()));
   const size_t descriptors = ListDescriptors().size();
   ASSERT_TRUE(DrawsWork(rank, subgroup(), DrawCombinations(rank.campaign(), only)));
-  rank.ForgetCall();
   rank.Meet("all have destroyed the group");
   const size_t left = ListDescriptors().size();
   if (left <= descriptors + kKeptDescriptors) return;

@@ -31,7 +31,8 @@ DEFINE_string(thresholds, "", "More sizes at which the backend changes its metho
 DEFINE_string(case, "", "Run only this call, as a failure gives it: allreduce,count=17,in_place.");
 DEFINE_bool(fail_fast, false, "Stop at the first failure.");
 DEFINE_bool(shrink, true, "Find the smallest call that fails. --shrink=false turns that off.");
-DEFINE_string(filter, "", "Only these requirements or tests, as in 'COL-*,Barrier'.");
+DEFINE_string(filter, "",
+              "Only these requirements or tests, as in 'COL-*,Barrier'. '-AGE-*' leaves some out.");
 DEFINE_string(options, "", "The groups' options: key=value,key=value.");
 DEFINE_string(provider, "",
               "Test on this backend's devices. By default, on the backend's own if it has any.");
@@ -55,16 +56,25 @@ constexpr double kMostMinutes = 366 * 24 * 60;
 
 bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
+// A glob after a minus leaves tests out. With no other kind of glob, all the rest are chosen.
 std::set<std::string> SelectedTests() {
-  std::set<std::string> selected;
   const std::string filter = tools::Fold(FLAGS_filter).empty() ? "*" : FLAGS_filter;
-  for (const std::string& glob : tools::ParseList("filter", filter)) {
+  std::vector<std::string> globs = tools::ParseList("filter", filter);
+  const auto includes = [](const std::string& glob) { return !glob.starts_with('-'); };
+  if (std::ranges::none_of(globs, includes)) globs.emplace_back("*");
+  std::ranges::stable_partition(globs, includes);
+  std::set<std::string> selected;
+  for (const std::string& glob : globs) {
     bool matched = false;
     for (const Case& test : Cases()) {
       for (const std::string& name :
            {test.requirement, test.name, test.requirement + "." + test.name}) {
-        if (fnmatch(glob.c_str(), name.c_str(), FNM_CASEFOLD) != 0) continue;
-        selected.insert(test.name);
+        if (fnmatch(&glob[includes(glob) ? 0 : 1], name.c_str(), FNM_CASEFOLD) != 0) continue;
+        if (includes(glob)) {
+          selected.insert(test.name);
+        } else {
+          selected.erase(test.name);
+        }
         matched = true;
       }
     }

@@ -56,6 +56,13 @@ std::string CaseAdvice(const Order& order, const Placement& placement) {
   return RerunAdvice(order, placement, "--case=" + tools::ShellWord(order.only_case), {});
 }
 
+// What a drawn test gives to one group depends on the run's other groups.
+std::string TestAdvice(const Order& order, const Placement& placement, const Case& test) {
+  const std::string filter = test.traits.only == Only::kInASoak ? "" : "--filter=" + test.name;
+  if (!test.traits.drawn) return RerunAdvice(order, placement, filter, {"level"});
+  return RerunAdvice(order, placement, filter, {"ranks", "level", "minutes", "thresholds"});
+}
+
 std::string BrokenRequirementIn(const std::vector<Result>& results, const std::string& otherwise) {
   for (const Result& result : results) {
     if (!result.broken_requirement.empty()) return result.broken_requirement;
@@ -180,16 +187,12 @@ void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int in
   } else if (test.traits.only == Only::kForACase) {
     entry.requirement = BrokenRequirementIn(results, BrokenRequirement(ParseSpec(order.only_case)));
     entry.message += CaseAdvice(order, entry.placement);
-  } else if (!test.traits.drawn) {
-    entry.message += RerunAdvice(order, entry.placement, "--filter=" + test.name, {"level"});
   } else if (!run.shrinks || !ShrinkFailure(run.crew, order, results, entry)) {
     if (run.shrinks && !Suspects(results).empty()) {
       entry.message +=
           "That call passes alone, so the cause lies in earlier calls, or in timing.\n";
     }
-    const bool soak = test.traits.only == Only::kInASoak;
-    entry.message += RerunAdvice(order, entry.placement, soak ? "" : "--filter=" + test.name,
-                                 {"ranks", "level", "minutes", "thresholds"});
+    entry.message += TestAdvice(order, entry.placement, test);
   }
 }
 
