@@ -10,8 +10,8 @@ plait_cc_plugin(
 
 conformance_test(
     name = "conformance_test",
-    # tools/release_check has four and seven ranks too.
-    args = ["--ranks=1,2,3"],
+    # tools/release_check has the other levels and group sizes.
+    args = ["--ranks=2,3"],
     plugin = ":libplait_example.so",
     rpc_tests = 11,
 )

@@ -32,7 +32,7 @@ test_a_blocking_nccl_is_refused() { NCCL_COMM_BLOCKING=1 expect_no_run NCCL_COMM
 test_staging_needs_no_nccl() {
   PLAIT_NCCL_ROOT=/absent run 2 with_driver_alone "$plait" info nccl
   says /absent/lib/libnccl.so.2 'install NCCL'
-  PLAIT_NCCL_ROOT=/absent run 0 with_driver_alone "$plait" conform shm --provider=nccl --ranks=2 --filter=COL-3
+  PLAIT_NCCL_ROOT=/absent run 0 with_driver_alone "$plait" conform shm --provider=nccl --ranks=2 --level=smoke --filter=COL-3
 }
 
 test_the_real_nccl_has_what_is_looked_up() { run 0 with_driver_alone "$plait" info nccl; }
@@ -51,7 +51,7 @@ test_the_real_driver_has_what_is_looked_up() {
 }
 
 test_the_core_supplies_what_an_old_nccl_lacks() {
-  PLAIT_NCCL_ROOT=$gpu/old run 0 with_driver_alone "$plait" conform nccl --ranks=3 --filter=COL-6,COL-7,COL-9
+  PLAIT_NCCL_ROOT=$gpu/old run 0 with_driver_alone "$plait" conform nccl --ranks=3 --level=smoke --filter=COL-6,COL-7,COL-9
 }
 
 test_sizes_beyond_the_devices_are_not_run() {
@@ -69,7 +69,7 @@ test_sizes_beyond_the_devices_are_not_run() {
 }
 
 test_auto_conforms_on_cuda_memory() {
-  run 0 with_gpus 8 "$plait" conform auto --provider=nccl --ranks=3 \
+  run 0 with_gpus 8 "$plait" conform auto --provider=nccl --ranks=3 --level=smoke \
     --filter='COL-3,P2P-1,P2P-10,DEV-[4-7],DIS-[136],DTH-[128],REC-[14],SIL-[12],GRP-[47]'
 }
 

@@ -24,8 +24,8 @@ optional_plugin(
 
 unless_missing(
     name = "conformance_test",
-    # tools/release_check has four and seven ranks too.
-    args = ["--ranks=1,2,3"],
+    # tools/release_check has the other levels and group sizes.
+    args = ["--ranks=2,3"],
     missing = MISSING,
     plugin = ":libplait_ucx.so",
     rpc_tests = 11,

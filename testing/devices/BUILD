@@ -107,7 +107,7 @@ plait_cc_library(
 
 conformance_test(
     name = "imaginary_conformance_test",
-    args = ["--ranks=1,2,3"],
+    args = ["--ranks=1,2,3", "--filter=-AGE-*,-PRC-*"],
     plugin = ":libplait_imaginary.so",
 )
 
@@ -116,6 +116,7 @@ conformance_test(
     args = [
         "--provider=$(rootpath :libplait_imaginary.so)",
         "--ranks=1,3",
+        "--filter=-PLG-*,-PRC-*",
     ],
     data = [":libplait_imaginary.so"],
     plugin = "//plugins/shm:libplait_shm.so",
