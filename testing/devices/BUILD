@@ -107,7 +107,10 @@ plait_cc_library(
 
 conformance_test(
     name = "imaginary_conformance_test",
-    args = ["--ranks=1,2,3", "--filter=-AGE-*,-PRC-*"],
+    args = [
+        "--ranks=1,2,3",
+        "--filter=-AGE-*,-PRC-*",
+    ],
     plugin = ":libplait_imaginary.so",
 )
 

@@ -82,21 +82,30 @@ conformance_test(
 
 conformance_test(
     name = "unbuffered_conformance_test",
-    args = ["--ranks=2,3", "--filter=-PRC-*"],
+    args = [
+        "--ranks=2,3",
+        "--filter=-PRC-*",
+    ],
     plugin = ":libplait_unbuffered.so",
     rpc_tests = 10,
 )
 
 conformance_test(
     name = "ordered_conformance_test",
-    args = ["--ranks=2,5", "--filter=-PRC-*"],
+    args = [
+        "--ranks=2,5",
+        "--filter=-PRC-*",
+    ],
     plugin = ":libplait_ordered.so",
 )
 
 # Two levels over a backend that has no tags and cannot isolate peers.
 conformance_test(
     name = "shm_ordered_conformance_test",
-    args = ["--ranks=3", "--filter=-PRC-*"],
+    args = [
+        "--ranks=3",
+        "--filter=-PRC-*",
+    ],
     plugin = ":libplait_ordered.so",
     under_shm = True,
 )
