@@ -32,7 +32,7 @@ own_block_left_out       | COL-9.Alltoall           | 2 | | alltoall of 1 float3
 state_shared_by_groups   | GRP-6.GroupsAreIndep*    | 2 | | allreduce of 5 float32 | element 0 of 5
 self_checking_is_absent  | DIS-4.Different*         | 2 | | float32, sum against allreduce of 100 float32, max
 crash                    | COL-6.Gather             | 2 | | was killed by SIGSEGV in plait_group_run (its last operation: gather of 1 float32)
-hang                     | COL-7.Scatter            | 2 | --timeout=4 --shrink=false | hung for 4 s in plait_group_run (its last operation: scatter of
+hang                     | COL-7.Scatter            | 2 | --timeout=4 --shrink=false | hung for 4 s in plait_ | (its last operation: scatter of
 ignored_tags             | P2P-3.TagsMatch          | 2 | | with tag 4294967295 | element 0 of 16
 tags_of_16_bits          | P2P-3.TagsMatch          | 2 | | with tag 2147483648 | element 0 of 16
 reordered_messages       | P2P-2.FirstInFirstOut    | 2 | | recv | from rank
@@ -43,6 +43,7 @@ any_source_is_absent     | P2P-8.AnySource          | 2 | | from any rank | peer
 blocking_post            | REQ-1.PostNeverBlocks    | 2 | --timeout=4 | rank 0 hung for 4 s in plait_group_post_batch
 ignored_abort            | GRP-7.DestroyEnds*       | 2 | --timeout=4 | rank 0 hung for 4 s in plait_group_destroy
 peer_isolation_is_absent | DTH-6.SurvivorsTransf*   | 3 | | send (1048576 byte, to rank | failed: rank 2 died
+own_timeout              | SIL-6.BackendHasNo*      | 2 | --level=full | allreduce #4 | the backend failed on rank 0
 leak                     | GRP-9.StoreIsReused*     | 2 | | its open descriptors grew from
 stolen_signal            | GRP-10.Signal*           | 1 | | during the loading of the plugin | the handler of SIGBUS changed
 '

@@ -1,6 +1,7 @@
-// Bugs in loading, opening and aborting.
+// Bugs in loading, opening, waiting and aborting.
 #include <fcntl.h>
 
+#include <chrono>
 #include <csignal>
 
 #include "testing/faults/fault.h"
@@ -26,9 +27,23 @@ void LeakADescriptor(plait_plugin& plugin) {
   };
 }
 
+// The library gives up on a late peer, whatever the caller's deadline.
+void TimeOutByItself(plait_plugin& plugin) {
+  plugin.arm = nullptr;
+  plugin.progress = [](plait_transport* self) {
+    using Clock = std::chrono::steady_clock;
+    static Clock::time_point last_moved = Clock::now();
+    const auto moved = shm->progress(self->inner);
+    if (moved != 0 || self->tasks == 0) last_moved = Clock::now();
+    if (Clock::now() - last_moved > std::chrono::seconds(2)) shm->abort(self->inner);
+    return moved;
+  };
+}
+
 constexpr auto kLifeCycleFaults = std::to_array<Fault>({
     {.name = "ignored_abort", .table = IgnoreAborts},
     {.name = "peer_isolation_is_absent", .table = AbortForOnePeer},
+    {.name = "own_timeout", .table = TimeOutByItself},
     {.name = "leak", .table = LeakADescriptor},
     {.name = "stolen_signal",
      .table = [](plait_plugin& /*plugin*/) { std::signal(SIGBUS, [](int /*signal*/) {}); }},
