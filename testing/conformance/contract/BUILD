@@ -19,5 +19,6 @@ plait_shell_test(
     data = [
         "//:manual",
         "//testing/plugins:libplait_careless.so",
+        "//testing/plugins:tcp.c",
     ],
 )

@@ -2,6 +2,7 @@
 # plugin.h and the suite say the same, and each breach of the plugin's table is caught.
 source testing/harness/shell.sh
 careless=$PWD/testing/plugins/libplait_careless.so
+tcp=$PWD/testing/plugins/tcp.c
 guide=$PWD/docs/plugins.md
 header=$tree/include/plait/plugin.h
 requirements=$tree/libexec/plait/requirements.tsv
@@ -62,6 +63,14 @@ test_each_breach_is_caught() {
 test_without_a_breach_the_same_tests_pass() {
   run 0 "$plait" conform "$careless" --filter='PLG-*' --ranks=1,2,3
   says 'the plugin has no supports function'
+}
+
+test_a_tcp_backend_that_only_drains_before_closing_is_caught() {
+  sed '/\.unsent =/d; /\.unacknowledged =/d' "$tcp" >lossy.c
+  echo 'int __wrap_setsockopt(void) { return 0; }' >>lossy.c # The kit's options would hide most losses.
+  run 0 gcc -shared -fPIC -I"$tree/include" lossy.c "$tree/share/plait/kit/kit.c" -Wl,--wrap=setsockopt -o libplait_tcp.so
+  run 1 "$plait" conform ./libplait_tcp.so --filter=PLG-12 --ranks=2 --level=smoke
+  says '--- PLG-12 '
 }
 
 test_exporting_more_and_linking_plait_are_caught() {

@@ -199,34 +199,54 @@ CONTRACT_TEST(PLG_12, CloseWaitsForNoPeer, 2, 0) {
   }
 }
 
-// Rank 1 has not yet heard of the close, and writes. A closed TCP socket answers that with a reset,
-// and drops what it had yet to send. The core hides this, since it soon refuses such a send.
-CONTRACT_TEST(PLG_12, CompletedSendsOutliveInputAfterClose, 2, PLAIT_CAPABILITY_TAGGED) {
-  // The sizes that a socket takes whole, yet cannot send at once, may be few.
-  for (uint64_t bytes = 30'000; bytes < kMiB; bytes += bytes / 4) {
-    Driver driver(rank);
-    const std::string word = "a send of " + std::to_string(bytes) + " bytes ";
-    ASSERT_TRUE(driver.Finish(driver.PostExchange(8)));
-    driver.Meet();
-    if (rank.number() == 0) {
-      Task& send = driver.Send(1, bytes);
-      driver.Post({&send});
-      const bool buffered = driver.ProgressUntil([&] { return !send.pending; }, 10ms);
-      if (!buffered) rank.Say(word + "went", "only to a receive");
-      ASSERT_TRUE(driver.Finish({&send}));
-      driver.Close();
-      if (buffered) rank.Say(word + "went", "alone");
-      continue;
-    }
-    const bool idles = driver.plugin().Needs(PLAIT_NEEDS_IDLE_PROGRESS);
-    if (idles)
-      driver.ProgressUntil([&] { return rank.HasHeard(word + "went"); }, driver.patience());
-    if (rank.Hear(word + "went") == "alone") driver.Post({&driver.Send(0, 8, 1)});
-    Task& receive = driver.Receive(0, bytes);
-    driver.Post({&receive});
-    ASSERT_TRUE(
-        driver.Finish({&receive}, "after its sender had closed, and rank 1 had then sent to it"));
+// Rank 0 sends and closes. Rank 1 has not yet heard of that, and writes. `buffered` tells both
+// whether the send completed before its receive was posted.
+void SendAndClose(Rank& rank, int trial, uint64_t bytes, bool& buffered) {
+  Driver driver(rank);
+  const std::string word = "the send of trial " + std::to_string(trial) + " went";
+  ASSERT_TRUE(driver.Finish(driver.PostExchange(8)));
+  driver.Meet();
+  driver.MeetSilently();  // Or rank 1 might still be reading when the message comes.
+  if (rank.number() == 0) {
+    Task& send = driver.Send(1, bytes);
+    driver.Post({&send});
+    buffered = driver.ProgressUntil([&] { return !send.pending; }, 10ms);
+    if (!buffered) rank.Say(word, "only to a receive");
+    ASSERT_TRUE(driver.Finish({&send}));
     driver.Close();
+    if (buffered) rank.Say(word, "alone");
+    return;
+  }
+  if (driver.plugin().Needs(PLAIT_NEEDS_IDLE_PROGRESS)) {
+    driver.ProgressUntil([&] { return rank.HasHeard(word); }, driver.patience());
+  }
+  buffered = rank.Hear(word) == "alone";
+  if (buffered) driver.Post({&driver.Send(0, 8, 1)});
+  Task& receive = driver.Receive(0, bytes);
+  driver.Post({&receive});
+  ASSERT_TRUE(
+      driver.Finish({&receive}, "after its sender had closed, and rank 1 had then sent to it"));
+  driver.Close();
+}
+
+// A closed TCP socket answers input with a reset, and drops what it had yet to send. The core hides
+// this, since it soon refuses such a send. Few sizes may be taken whole and yet not be sent at
+// once, but the largest that is buffered is one of them. So the test bisects for that. It searches
+// several times, since a connection's window is a matter of chance.
+CONTRACT_TEST(PLG_12, CompletedSendsOutliveInputAfterClose, 2, PLAIT_CAPABILITY_TAGGED) {
+  int trial = 0;
+  bool buffered = false;
+  for (int search = 0; search < (rank.level() == Level::kSmoke ? 1 : 5); ++search) {
+    uint64_t largest = 0;
+    for (uint64_t bytes = 16'000 + search * 3000; bytes < 5 * kMiB; bytes *= 2) {
+      ASSERT_NO_FATAL_FAILURE(SendAndClose(rank, trial++, bytes, buffered));
+      if (buffered) largest = bytes;
+    }
+    for (uint64_t step = largest / 2; step >= kKiB && step >= largest / 64; step /= 2) {
+      ASSERT_NO_FATAL_FAILURE(SendAndClose(rank, trial++, largest + step, buffered));
+      if (buffered) largest += step;
+    }
+    rank.NoteProgress();
   }
 }
 
