@@ -27,7 +27,7 @@ class Exercise {
   void Post(const Group& group);
   // Waits for the call, or runs it if it was not posted, and then verifies it.
   ::testing::AssertionResult Finish(const Group& group);
-  // Whether Finish found that.
+  // Whether Finish found that the backend had written to the input.
   bool input_was_written() const { return input_was_written_; }
   // Checks the output, and that the input and the guards are as they were.
   ::testing::AssertionResult Verify() const;

@@ -120,11 +120,8 @@ CONFORMANCE_TEST(PLG_3, SupportsAnswersAlikeOnEveryRank, .fewest_ranks = 2, .mos
   EXPECT_TRUE(answers[0] == 'y' || !plugin.Has(PLAIT_CAPABILITY_SELF_CHECKING))
       << "the plugin declares self_checking, but supports refuses the barrier";
   // The suite and `plait info` learn what is native from the general answers.
-  for (size_t i = 0; i < specs.size(); ++i) {
-    const auto same_kind = [&](size_t j) { return specs[j].kind == specs[i].kind; };
-    if (i != 0 && same_kind(i - 1)) continue;
-    size_t end = i;
-    while (end < specs.size() && same_kind(end)) ++end;
+  for (size_t i = 0, end = 0; i < specs.size(); i = end) {
+    while (end < specs.size() && specs[end].kind == specs[i].kind) ++end;
     EXPECT_TRUE(answers.find('y', i) >= end || in_general.find('y', i) < end)
         << "supports takes " << plait_name_format(PLAIT_KINDS, specs[i].kind)
         << " in a group, but never when it is asked with a null transport";

@@ -160,8 +160,7 @@ CONFORMANCE_TEST(PRC_4, DescriptorsAreLeftAlone, .most_ranks = 2,
 
 CONFORMANCE_TEST(PRC_5, NoCallChangesTheProcess, .fewest_ranks = 2, .most_ranks = 2,
                  .before_loading = StartWatching<kEveryAspect>) {
-  const bool every_type =
-      rank.level() == Level::kFull || (rank.level() == Level::kQuick && rank.size() <= 3);
+  const bool every_type = rank.level() == Level::kFull || rank.level() == Level::kQuick;
   WatchTour(rank, every_type ? AllTypes().size() : 1);
 }
 
