@@ -2,7 +2,7 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 load("//testing/conformance:rules.bzl", "conformance_test")
-load("//tools/rules:plugin.bzl", "core_with_plugins", "plugin_attributes")
+load("//tools/build:plugin.bzl", "core_with_plugins", "plugin_attributes")
 
 def plait_plugin(name, **kwargs):
     """Builds libplait_NAME.so. The target NAME stands for that file.

@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_cc_binary", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_binary", "plait_cc_library")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -15,6 +15,7 @@ plait_cc_library(
     name = "plugin_header",
     hdrs = [
         "include/plait/error.hpp",
+        "include/plait/mutex.hpp",
         "include/plait/plait.h",
         "include/plait/plugin.h",
     ],

@@ -1,6 +1,6 @@
 load("@plait_torch//:found.bzl", "MISSING")
 load("//testing/harness:rules.bzl", "plait_shell_test", "unless_missing")
-load("//tools/rules:cc.bzl", "plait_cc_binary")
+load("//tools/build:cc.bzl", "plait_cc_binary")
 
 package(default_visibility = ["//:project"])
 

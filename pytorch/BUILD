@@ -1,7 +1,7 @@
 load("@plait_torch//:found.bzl", "MISSING")
 load("//tools:installed.bzl", "INSTALLED")
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_installed_binary")
-load("//tools/rules:tree.bzl", "installed_tree")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_installed_binary")
+load("//tools/build:tree.bzl", "installed_tree")
 
 TAGS = ["manual"] if MISSING else []
 

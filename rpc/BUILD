@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/rules:cc.bzl", "plait_archive", "plait_cc_binary", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_archive", "plait_cc_binary", "plait_cc_library")
 
 package(default_visibility = ["//:project"])
 

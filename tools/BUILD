@@ -1,6 +1,6 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools/rules:script.bzl", "script_binary")
-load("//tools/rules:tree.bzl", "installed_tree")
+load("//tools/build:script.bzl", "script_binary")
+load("//tools/build:tree.bzl", "installed_tree")
 load(":installed.bzl", "INSTALLED")
 
 exports_files(

@@ -10,6 +10,7 @@ SUITE = {
 
 INSTALLED = SUITE | {
     "//core:include/plait/error.hpp": "include/plait/",
+    "//core:include/plait/mutex.hpp": "include/plait/",
     "//core:include/plait/plait.h": "include/plait/",
     "//core:include/plait/plait.hpp": "include/plait/",
     "//core:include/plait/plugin.h": "include/plait/",

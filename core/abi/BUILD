@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 

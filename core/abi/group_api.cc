@@ -47,8 +47,8 @@ plait_status plait_group_split(plait_group* parent, int32_t color, int32_t key,
                                const plait_group_config* config, plait_group** group) {
   return Guard([&] {
     Group& whole = GroupOf(parent);
-    const plait_group_config fields =
-        whole.engine()->Vet(Engine::kOneCollective, [&] { return ReadArguments(config, group); });
+    const plait_group_config fields = whole.engine()->Validate(
+        Engine::kOneCollective, [&] { return ReadArguments(config, group); });
     *group = HandleFor(whole.Split(color, key, fields));
   });
 }

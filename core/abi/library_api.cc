@@ -2,7 +2,7 @@
 #include "core/abi/guard.h"
 #include "core/abi/sized.h"
 #include "core/memory/heap.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "core/os/clock.h"
 #include "core/registry/registry.h"
 

@@ -44,7 +44,7 @@ plait_status plait_group_post_batch(plait_group* group, const plait_op* const* o
     std::vector<std::unique_ptr<plait_request>> handles;
     std::vector<Request*> pointers;
     // A count beyond any batch is no guide to how much of `ops` can be read.
-    engine->Vet({ops, count <= Engine::kMaxPending ? count : 0}, [&] {
+    engine->Validate({ops, count <= Engine::kMaxPending ? count : 0}, [&] {
       engine->CheckRoom(count);
       NotNull(requests, "the request's out-parameter");
       Background::Require();

@@ -95,7 +95,7 @@ Routine DisseminateByHost(Context& context, Extremes& seen) {
   // The same on every rank, so that shm's own check leaves the verdict to this one.
   static constexpr plait_fingerprint kBlank{};
   constexpr plait_task kBytes{.element_bytes = 1, .fingerprint = &kBlank};
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const bool leads = hosts.local_rank() == 0;
   const std::span<Witness> local = context.ScratchOf<Witness>(hosts.local_size());
   co_await context.PostLocal(LocalStep(kBytes, PLAIT_GATHER, &seen.least,

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/algorithms/two_level.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 Routine RunOnOneHost(Context& context, const plait_task& task) { co_await context.PostLocal(task); }
 
 Routine RunInTwoLevels(Context& context, const plait_task& task) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   if (hosts.count() == 1) return RunOnOneHost(context, task);
   if (hosts.largest() == 1 || PartialsMayOverflow(task)) return RunFlat(context, task);
   switch (task.kind) {

@@ -27,11 +27,11 @@ std::string DescribeOutcome(const plait_task& task, const plait_outcome& outcome
 
 Fault Fault::From(const plait_task& task, const plait_outcome& outcome, int rank) {
   return {outcome.status, outcome.peer,
-          WordIfPossible([&] { return DescribeOutcome(task, outcome, rank); })};
+          TryFormat([&] { return DescribeOutcome(task, outcome, rank); })};
 }
 
 Fault Fault::OfLength(const plait_task& task, const plait_outcome& outcome, int rank) {
-  return {PLAIT_ERROR_MISMATCH, outcome.peer, WordIfPossible([&] {
+  return {PLAIT_ERROR_MISMATCH, outcome.peer, TryFormat([&] {
             return Cat("ranks disagree: rank ", rank, " expected ", task.count, " bytes but rank ",
                        outcome.peer, " sent ", outcome.bytes, "; use check=on to see their calls");
           })};
@@ -51,7 +51,7 @@ Context::Among::~Among() {
 }
 
 Context::Context(Carrier& carrier, int rank, int size, const Tuning& tuning,
-                 std::optional<Hosts> hosts)
+                 std::optional<Topology> hosts)
     : carrier_(carrier),
       group_rank_(rank),
       group_size_(size),
@@ -164,7 +164,7 @@ bool Context::Step() {
       routine_.await_resume();
     } catch (...) {
       const Error error = CurrentError();
-      if (!fault_) fault_ = {error.status(), -1, WordIfPossible([&] { return error.what(); })};
+      if (!fault_) fault_ = {error.status(), -1, TryFormat([&] { return error.what(); })};
       // It may have thrown halfway through building a round.
       for (const plait_task* view : std::exchange(next_round_, {})) {
         OnComplete(Task::Of(view), {});

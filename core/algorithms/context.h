@@ -17,9 +17,9 @@
 #include <vector>
 
 #include "core/algorithms/frame_pool.h"
-#include "core/algorithms/hosts.h"
 #include "core/algorithms/routine.h"
 #include "core/operation/task.h"
+#include "core/topology/topology.h"
 
 namespace plait::core {
 
@@ -46,7 +46,7 @@ struct Tuning {
 
 // A failure must be reported even with no memory for its text, which `word` makes.
 template <typename Word>
-std::string WordIfPossible(Word word) {
+std::string TryFormat(Word word) {
   try {
     return word();
   } catch (const std::bad_alloc&) {
@@ -62,7 +62,7 @@ struct Fault {
   static Fault OfLength(const plait_task& task, const plait_outcome& outcome, int rank);
   // Like those two, it cannot fail.
   Fault Copy() const {
-    return {status, peer, WordIfPossible([&] { return message; })};
+    return {status, peer, TryFormat([&] { return message; })};
   }
 
   plait_status status;
@@ -112,7 +112,7 @@ class Context final : TaskOwner {
   };
 
   Context(Carrier& carrier, int rank, int size, const Tuning& tuning,
-          std::optional<Hosts> hosts = std::nullopt);
+          std::optional<Topology> hosts = std::nullopt);
 
   // For algorithms.
 
@@ -120,7 +120,7 @@ class Context final : TaskOwner {
   int size() const { return size_; }
   int group_size() const { return group_size_; }
   // Null unless the backend has two levels.
-  const Hosts* hosts() const { return hosts_ ? &*hosts_ : nullptr; }
+  const Topology* hosts() const { return hosts_ ? &*hosts_ : nullptr; }
   // The rank at a distance, of either sign, around the ring.
   int RankAt(int distance) const { return ((rank_ + distance) % size_ + size_) % size_; }
   const Tuning& tuning() const { return tuning_; }
@@ -191,7 +191,7 @@ class Context final : TaskOwner {
   int size_;
   std::span<const int> among_;
   Tuning tuning_;
-  std::optional<Hosts> hosts_;
+  std::optional<Topology> hosts_;
   FramePool pool_;
   std::deque<Slot> slots_;
   std::vector<Slot*> free_;

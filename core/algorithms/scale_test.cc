@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "core/algorithms/simulation.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 namespace {

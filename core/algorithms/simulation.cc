@@ -44,7 +44,7 @@ class Wires {
 // Stands in for shm, with the flat algorithms on wires of the host's own.
 class LocalLevel final : Carrier {
  public:
-  LocalLevel(Wires& wires, const Hosts& hosts, const Tuning& tuning)
+  LocalLevel(Wires& wires, const Topology& hosts, const Tuning& tuning)
       : wires_(wires), context_(*this, hosts.local_rank(), hosts.local_size(), tuning) {}
 
   void Start(const plait_task* task) {
@@ -86,8 +86,8 @@ class SimulatedRank final : Carrier {
       : world_(world),
         rank_(rank),
         context_(*this, rank, size, tuning,
-                 world.hosts.empty() ? std::nullopt : std::optional(Hosts(world.hosts, rank))) {
-    if (const Hosts* hosts = context_.hosts()) {
+                 world.hosts.empty() ? std::nullopt : std::optional(Topology(world.hosts, rank))) {
+    if (const Topology* hosts = context_.hosts()) {
       local_.emplace(world.local_wires[hosts->own()], *hosts, tuning);
     }
     Validate(op, {rank, size, 0}, task_, layout_);

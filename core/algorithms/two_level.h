@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/algorithms/algorithms.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 
@@ -35,7 +35,7 @@ inline plait_task LocalStep(const plait_task& served, plait_kind kind, const voi
 
 inline Context::Round LocalBroadcast(Context& context, const plait_task& served, Bytes data,
                                      int root = 0) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   if (hosts.local_size() == 1 || data.empty()) return {};
   return context.PostLocal(LocalStep(served, PLAIT_BROADCAST,
                                      hosts.local_rank() == root ? data.data() : nullptr,
@@ -44,7 +44,7 @@ inline Context::Round LocalBroadcast(Context& context, const plait_task& served,
 
 // The ranks with one local rank. On a host that is too small, a lower one stands in.
 inline std::span<int> Rail(Context& context, int local_rank) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const std::span<int> ranks = context.ScratchOf<int>(hosts.count());
   for (int host = 0; host < hosts.count(); ++host) {
     ranks[host] = hosts.members(host)[local_rank % hosts.size(host)];

@@ -27,7 +27,7 @@ std::pair<uint64_t, uint64_t> Extent(const Blocks<Byte>& blocks, int rank, Slice
 
 // Likewise for a host's j-th rank, which it may not have.
 template <typename Byte>
-std::pair<uint64_t, uint64_t> Extent(const Blocks<Byte>& blocks, const Hosts& hosts, int host,
+std::pair<uint64_t, uint64_t> Extent(const Blocks<Byte>& blocks, const Topology& hosts, int host,
                                      int rail, Slice slice = {}) {
   if (rail >= hosts.size(host)) return {0, 0};
   return Extent(blocks, hosts.members(host)[rail], slice);
@@ -35,7 +35,7 @@ std::pair<uint64_t, uint64_t> Extent(const Blocks<Byte>& blocks, const Hosts& ho
 
 // Through each host's first rank, with every host padded to the size of the largest.
 Routine SmallAllgather(Context& context, const plait_task& task) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const bool leads = hosts.local_rank() == 0;
   const uint64_t block = Input(task).size();
   const Bytes all = context.Scratch(block * hosts.largest() * hosts.count());
@@ -67,7 +67,7 @@ Routine SmallReduceScatter(Context& context, const plait_task& task) {
 // A buffer's blocks for this host's ranks, by local rank, and for the others, by rank.
 template <typename Byte>
 std::pair<Layout, Layout> SplitByHost(Context& context, const Blocks<Byte>& blocks) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const Layout near(context, hosts.local_size());
   const Layout far(context, context.size());
   for (int rank = 0; rank < context.size(); ++rank) {
@@ -82,7 +82,7 @@ std::pair<Layout, Layout> SplitByHost(Context& context, const Blocks<Byte>& bloc
 
 Routine TwoLevelAllgather(Context& context, const plait_task& task) {
   if (SmallBlocks(context, task)) co_return co_await SmallAllgather(context, task);
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const auto blocks = OutputBlocks(task);
   const Layout far(context, hosts.count());
   for (int rail = hosts.local_rank(); rail < hosts.largest(); rail += hosts.local_size()) {
@@ -113,7 +113,7 @@ Routine TwoLevelAllgather(Context& context, const plait_task& task) {
 // The mirror image, a slice of every block at a time.
 Routine TwoLevelReduceScatter(Context& context, const plait_task& task) {
   if (SmallBlocks(context, task)) co_return co_await SmallReduceScatter(context, task);
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const auto blocks = InputBlocks(task);
   const uint64_t longest = blocks.Longest(context.size()) / task.element_bytes;
   const uint64_t most_partials = PieceCount(hosts.largest(), hosts.smallest()) * hosts.count();
@@ -161,7 +161,7 @@ Routine TwoLevelReduceScatter(Context& context, const plait_task& task) {
 
 // Blocks that stay on their host go through shm, while the rest go straight to their ranks.
 Routine TwoLevelDelivery(Context& context, const plait_task& task) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const KindTraits& kind = kKinds[task.kind];
   if (SmallBlocks(context, task) || (kind.rooted() && hosts.HostOf(task.peer) != hosts.own())) {
     co_return co_await RunFlat(context, task);

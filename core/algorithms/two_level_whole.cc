@@ -48,7 +48,7 @@ Routine SmallAllreduce(Context& context, const plait_task& task) {
 Routine TwoLevelAllreduce(Context& context, const plait_task& task) {
   const uint64_t bytes = Input(task).size();
   if (bytes <= context.tuning().small_bytes) co_return co_await SmallAllreduce(context, task);
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const int rails = hosts.smallest();
   const uint64_t chunk_bytes =
       context.tuning().piece_bytes * kPiecesPerBlock * hosts.count() * rails;
@@ -88,7 +88,7 @@ Routine TwoLevelAllreduce(Context& context, const plait_task& task) {
 }
 
 Routine TwoLevelBroadcast(Context& context, const plait_task& task) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const std::span<const int> delegates = Delegates(context, task.peer);
   const int local_root = hosts.LocalRankOf(delegates[hosts.own()]);
   const uint64_t chunk_bytes = context.tuning().piece_bytes * kPiecesPerChunk;
@@ -107,7 +107,7 @@ Routine TwoLevelBroadcast(Context& context, const plait_task& task) {
 }
 
 Routine TwoLevelReduce(Context& context, const plait_task& task) {
-  const Hosts& hosts = *context.hosts();
+  const Topology& hosts = *context.hosts();
   const std::span<const int> delegates = Delegates(context, task.peer);
   const int local_root = hosts.LocalRankOf(delegates[hosts.own()]);
   const bool delegate = hosts.local_rank() == local_root;

@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library")
 
 package(default_visibility = ["//core:__subpackages__"])
 

@@ -6,7 +6,7 @@
 
 #include "core/abi/guard.h"
 #include "core/abi/sized.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "core/os/per_process.h"
 
 namespace plait::core {

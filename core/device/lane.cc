@@ -4,7 +4,7 @@
 
 #include "core/abi/guard.h"
 #include "core/device/on_device.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kMostStepsAtOnce = 8;
 }  // namespace
 
 void Lane::Add(Work& work, bool tagged) {
-  const bool independent = tagged && kKinds[work.task().kind].transfer();
+  const bool independent = tagged && kKinds[work.task().kind].point_to_point();
   if (!tagged && !work.joins_previous && !first_fault_) work.ticket.emplace(work.device());
   (first_fault_ ? landing_ : independent ? independent_ : queue_).push_back(&work);
   if (first_fault_) work.Halt(*first_fault_);

@@ -5,7 +5,7 @@
 #include "core/algorithms/algorithms.h"
 #include "core/algorithms/local.h"
 #include "core/operation/blocks.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 namespace {
@@ -77,11 +77,11 @@ Routine Broadcast(Work& work, const plait_task& task) {
 Routine Deliver(Work& work, const plait_task& task) {
   const KindTraits& kind = kKinds[task.kind];
   const auto given = [&](int rank) -> ConstBytes {
-    if (task.input == nullptr || (kind.peer == Peer::kRootGets && rank != task.peer)) return {};
+    if (task.input == nullptr || (kind.root == Root::kReceives && rank != task.peer)) return {};
     return kind.input == Shape::kOne ? Input(task) : InputBlocks(task)[rank];
   };
   const auto gotten = [&](int rank) -> Bytes {
-    if (task.output == nullptr || (kind.peer == Peer::kRootGives && rank != task.peer)) return {};
+    if (task.output == nullptr || (kind.root == Root::kSends && rank != task.peer)) return {};
     return kind.output == Shape::kOne ? Output(task) : OutputBlocks(task)[rank];
   };
   const ConstBytes from = given(work.rank());
@@ -156,7 +156,7 @@ Routine RunNative(Work& work, const plait_task& task) {
 }
 
 Routine Run(Work& work, const plait_task& task) {
-  if (kKinds[task.kind].transfer() || work.Supports(task)) return RunNative(work, task);
+  if (kKinds[task.kind].point_to_point() || work.Supports(task)) return RunNative(work, task);
   if (kKinds[task.kind].reduces) return Reduce(work, task);
   if (task.kind == PLAIT_BARRIER) return Barrier(work);
   return task.kind == PLAIT_BROADCAST ? Broadcast(work, task) : Deliver(work, task);
@@ -197,7 +197,7 @@ Routine DoNothing(Work& /*work*/) { co_return; }
 Routine RunOnDevice(Work& work) {
   const plait_task& task = work.task();
   const KindTraits& kind = kKinds[task.kind];
-  if (!kind.transfer() && task.kind != PLAIT_BARRIER && IsEmpty(task, work.size())) {
+  if (!kind.point_to_point() && task.kind != PLAIT_BARRIER && IsEmpty(task, work.size())) {
     return DoNothing(work);
   }
   const bool realign =

@@ -3,7 +3,7 @@
 #include "core/algorithms/algorithms.h"
 #include "core/algorithms/local.h"
 #include "core/operation/blocks.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 namespace {

@@ -6,7 +6,7 @@
 
 namespace plait::core {
 
-Work::Work(Device& device, const plait_task& task, const Membership& group, uint64_t stage_bytes,
+Work::Work(Device& device, const plait_task& task, const GroupInfo& group, uint64_t stage_bytes,
            bool staged)
     : device_(device),
       task_(task),
@@ -64,7 +64,7 @@ void Work::NoteException() {
   const Error error = CurrentError();
   if (!fault_)
     fault_ = {error.status(), -1,
-              WordIfPossible([&] { return Cat("on rank ", rank_, ", ", error.what()); })};
+              TryFormat([&] { return Cat("on rank ", rank_, ", ", error.what()); })};
 }
 
 bool Work::Passed(bool& awaited) {

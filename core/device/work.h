@@ -27,7 +27,7 @@ class Work final : TaskOwner {
 
   // A `staged` one works on the core's stream, once the task's has reached the point where it is
   // now. Any other works on the task's stream.
-  Work(Device& device, const plait_task& task, const Membership& group, uint64_t stage_bytes,
+  Work(Device& device, const plait_task& task, const GroupInfo& group, uint64_t stage_bytes,
        bool staged);
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;

@@ -9,7 +9,7 @@ namespace plait::core {
 uint32_t Engine::KindsAlone() const {
   uint32_t kinds = 0;
   for (plait_kind kind = PLAIT_BARRIER; Has(kKinds, kind); ++kind) {
-    if (IsTransfer(kind) ? backend_.Has(PLAIT_CAPABILITY_TAGGED) : NeedsNoRoutine(kind)) {
+    if (IsPointToPoint(kind) ? backend_.Has(PLAIT_CAPABILITY_TAGGED) : NeedsNoRoutine(kind)) {
       kinds |= 1U << kind;
     }
   }
@@ -27,12 +27,12 @@ bool Engine::PrepareAlone(const plait_op* op, const plait_result* result) {
     return false;
   }
   try {
-    Validate(*op, membership_, alone_.view, alone_.layout);
+    core::Validate(*op, group_, alone_.view, alone_.layout);
   } catch (const std::exception&) {
     return false;  // RunInTurn will refuse it.
   }
   const plait_task& task = alone_.view;
-  return alone_.collective() ? !IsEmpty(task) && Supports(task) : task.peer != membership_.rank;
+  return alone_.collective() ? !IsEmpty(task) && Supports(task) : task.peer != group_.rank;
 }
 
 plait_status Engine::Run(const plait_op* op, plait_result* result) {

@@ -43,12 +43,12 @@ const Backend* Engine::DeviceBackendFor(const plait_memory_provider* provider) {
 
 void Engine::PrepareOnDevice(const plait_op& op, Request& request) {
   if (op.provider == nullptr && (op.kind == PLAIT_BARRIER || request.form == Form::kSplit)) {
-    return Validate(op, membership_, request.view, request.layout);
+    return core::Validate(op, group_, request.view, request.layout);
   }
   const Backend* const carrier = DeviceBackendFor(op.provider);
-  Membership group = membership_;
+  GroupInfo group = group_;
   if (carrier != nullptr) group.capabilities = carrier->plugin().capabilities;
-  Validate(op, group, request.view, request.layout);
+  core::Validate(op, group, request.view, request.layout);
   Device& device = Device::Of(op.provider, op.device);
   const bool to_self = !request.collective() && op.peer == group.rank;
   if (carrier == nullptr && !request.collective() && !to_self &&
@@ -73,7 +73,8 @@ void Engine::PrepareOnDevice(const plait_op& op, Request& request) {
   if (staged || !lane_backend_name_.empty()) return;
   OpenLane(carrier->name());
   // A collective brings every rank here by itself.
-  if (!request.collective()) roster_->Announce(Notice::Kind::kSummons, PLAIT_OK, carrier->name());
+  if (!request.collective())
+    membership_->Announce(Event::Kind::kOpenDeviceRequest, PLAIT_OK, carrier->name());
 }
 
 void Engine::OpenLane(const std::string& backend) {
@@ -82,8 +83,8 @@ void Engine::OpenLane(const std::string& backend) {
 }
 
 void Engine::AnswerSummons() {
-  const std::string backend = roster_->Read([](const Board& board) {
-    return std::ranges::find(board.notices(), Notice::Kind::kSummons, &Notice::kind)->reason;
+  const std::string backend = membership_->Read([](const EventLog& log) {
+    return std::ranges::find(log.events(), Event::Kind::kOpenDeviceRequest, &Event::kind)->reason;
   });
   if (!settings_.open_device || !lane_backend_name_.empty()) return;
   if (Guard([&] { OpenLane(backend); }) != PLAIT_OK) Warn(Cat(ErrorPrefix(), LastError()));

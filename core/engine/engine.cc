@@ -35,39 +35,39 @@ constexpr auto kIdleAfter = 5ms;
 
 std::shared_ptr<Engine> Engine::Make(const Backend& backend, const Transports& transports,
                                      const DeviceTransport& on_device,
-                                     std::shared_ptr<Roster> roster, EngineSettings settings) {
-  auto engine = std::make_shared<Engine>(backend, transports, on_device, std::move(roster),
+                                     std::shared_ptr<Membership> membership,
+                                     EngineSettings settings) {
+  auto engine = std::make_shared<Engine>(backend, transports, on_device, std::move(membership),
                                          std::move(settings));
   Background::Welcome(*engine, transports.needs_idle_progress());
-  engine->roster_->Listen([raw = engine.get()](Notice::Kind kind) { raw->OnNews(kind); });
+  engine->membership_->Listen([raw = engine.get()](Event::Kind kind) { raw->OnNews(kind); });
   return engine;
 }
 
 Engine::Engine(const Backend& backend, const Transports& transports,
-               const DeviceTransport& on_device, std::shared_ptr<Roster> roster,
+               const DeviceTransport& on_device, std::shared_ptr<Membership> membership,
                EngineSettings settings)
     : backend_(backend),
       settings_(std::move(settings)),
-      membership_{roster->rank(), roster->size(), backend.plugin().capabilities},
+      group_{membership->rank(), membership->size(), backend.plugin().capabilities},
       trace_directory_(Environment("PLAIT_TRACE_DIR")),
       transports_(transports),
-      roster_(std::move(roster)),
-      peers_ended_(membership_.size),
-      losses_told_(membership_.size),
+      membership_(std::move(membership)),
+      peers_ended_(group_.size),
+      losses_told_(group_.size),
       device_only_(backend.Has(PLAIT_CAPABILITY_ON_DEVICE)),
       device_backend_(device_only_ ? &backend : nullptr),
       lane_backend_name_(device_only_ ? backend.name() : ""),
       lane_(*this, on_device),
       relay_(*this, *this),
-      context_(*this, membership_.rank, membership_.size, settings_.tuning, settings_.hosts) {
-  transports_.Connect(membership_.rank, settings_.hosts ? &*settings_.hosts : nullptr);
+      context_(*this, group_.rank, group_.size, settings_.tuning, settings_.hosts) {
+  transports_.Connect(group_.rank, settings_.hosts ? &*settings_.hosts : nullptr);
   transfers_.reserve(1);
   alone_.For(*this);
 }
 
 std::string Engine::ErrorPrefix() const {
-  return Cat("group ", Quote(settings_.name), ", rank ", membership_.rank, " of ", membership_.size,
-             ": ");
+  return Cat("group ", Quote(settings_.name), ", rank ", group_.rank, " of ", group_.size, ": ");
 }
 
 void Engine::RefuseForRoom(uint64_t count) {
@@ -99,7 +99,7 @@ Time Engine::Admit(Lock& lock, std::span<Request* const> requests, bool polls) {
   for (Request* request : requests) {
     Accept(*request, follows_transfer);
     follows_transfer =
-        !request->collective() && (follows_transfer || request->view.peer != membership_.rank);
+        !request->collective() && (follows_transfer || request->view.peer != group_.rank);
   }
   if (troubled_ || news_.load(std::memory_order_relaxed)) [[unlikely]] {
     now_ = Clock::now();
@@ -134,7 +134,7 @@ void Engine::Prepare(const plait_op* given, Request& request) {
   if (op.provider != nullptr || device_only_) [[unlikely]] {
     PrepareOnDevice(op, request);
   } else {
-    Validate(op, membership_, request.view, request.layout);
+    core::Validate(op, group_, request.view, request.layout);
   }
   CopyTimeoutAndCallback(op, request);
 }
@@ -148,7 +148,7 @@ void Engine::CopyTimeoutAndCallback(const plait_op& op, Request& request) const 
 // A call too garbled to tell is taken for a collective.
 void Engine::UseUpNumbers(std::span<const plait_op* const> ops) {
   sequence_ += std::ranges::count_if(ops, [](const plait_op* op) {
-    return op == nullptr || !Has(kKinds, op->kind) || !kKinds[op->kind].transfer();
+    return op == nullptr || !Has(kKinds, op->kind) || !kKinds[op->kind].point_to_point();
   });
 }
 
@@ -174,11 +174,11 @@ void Engine::Accept(Request& request, bool follows_transfer) {
 void Engine::Number(Request& request) {
   const bool collective = request.collective();
   if (collective) {
-    roster_->Called(static_cast<int64_t>(++sequence_));
+    membership_->Called(static_cast<int64_t>(++sequence_));
     request.view.fingerprint = &request.fingerprint;
   }
   request.fingerprint = Fingerprint(request.view, collective ? sequence_ : 0, request.form);
-  if (request.view.kind == PLAIT_SEND) roster_->CountSends(1);
+  if (request.view.kind == PLAIT_SEND) membership_->CountSends(1);
 }
 
 void Engine::CountPending(const Request& request, int change) {
@@ -211,7 +211,7 @@ void Engine::Route(Request& request) {
   if (request.doom) return;
   if (request.work) [[unlikely]] {
     RouteOnDevice(request);
-  } else if (!request.collective() && request.view.peer == membership_.rank) {
+  } else if (!request.collective() && request.view.peer == group_.rank) {
     MatchWithSelf(request);
   } else if (!request.collective() && backend_.Has(PLAIT_CAPABILITY_TAGGED)) {
     request.stage = Stage::kWithPlugin;
@@ -243,7 +243,7 @@ void Engine::MatchWithSelf(Request& request) {
   if (!data.empty() && !room.empty()) {
     std::memmove(room.data(), data.data(), std::min(data.size(), room.size()));
   }
-  const plait_outcome outcome{.peer = membership_.rank, .bytes = data.size()};
+  const plait_outcome outcome{.peer = group_.rank, .bytes = data.size()};
   OnComplete(other, outcome);
   OnComplete(request, outcome);
 }
@@ -318,7 +318,7 @@ void Engine::OnComplete(Task& task, const plait_outcome& outcome) {
   auto& request = static_cast<Request&>(task);
   request.stage = Stage::kReturned;
   if (outcome.status != PLAIT_OK) [[unlikely]] {
-    NoteFault(request, outcome, membership_.rank);
+    NoteFault(request, outcome, group_.rank);
   } else if (request.view.kind == PLAIT_RECV) {
     request.result.source = outcome.peer;
     request.result.bytes = outcome.bytes;
@@ -355,7 +355,7 @@ bool Engine::Collect() {
 }
 
 void Engine::FinishTruncated(Request& request) {
-  Finish(request, PLAIT_ERROR_TRUNCATED, WordIfPossible([&] {
+  Finish(request, PLAIT_ERROR_TRUNCATED, TryFormat([&] {
            return Cat("rank ", request.result.source, " sent ", request.result.bytes,
                       " bytes, but there was room for ", request.room(), "; post a larger receive");
          }));
@@ -367,10 +367,10 @@ Record Engine::RecordOf(const Request& request, plait_status status) const {
 }
 
 void Engine::Conclude(Request& request, plait_status status) {
-  if (request.view.kind == PLAIT_SEND) roster_->CountSends(-1);
+  if (request.view.kind == PLAIT_SEND) membership_->CountSends(-1);
   if (request.collective() && status == PLAIT_OK) {
     const auto sequence = static_cast<int64_t>(request.call().sequence);
-    roster_->Finished(sequence);
+    membership_->Finished(sequence);
     transports_.PublishFinished(sequence);
   }
   recorder_.Add(RecordOf(request, status));
@@ -396,8 +396,8 @@ void Engine::Finish(Request& request, plait_status status, std::string_view mess
 
 void Engine::Explain(Request& request, std::string_view message) {
   if (request.lost_peer >= 0) losses_told_[request.lost_peer] = true;
-  request.message = WordIfPossible(
-      [&] { return Cat(ErrorPrefix(), Describe(request.call()), " failed: ", message); });
+  request.message =
+      TryFormat([&] { return Cat(ErrorPrefix(), Describe(request.call()), " failed: ", message); });
 }
 
 void Engine::Complete(Request& request) {

@@ -19,7 +19,7 @@
 #include "core/engine/request.h"
 #include "core/engine/sleepers.h"
 #include "core/engine/transports.h"
-#include "core/health/roster.h"
+#include "core/membership/membership.h"
 #include "core/operation/validate.h"
 #include "core/os/light_mutex.h"
 #include "core/os/recent_time.h"
@@ -33,7 +33,7 @@ struct EngineSettings {
   Tuning tuning;
   uint64_t timeout_ms;
   std::chrono::microseconds spin;
-  std::optional<Hosts> hosts{};
+  std::optional<Topology> hosts{};
   bool strict_check;
   uint64_t stage_bytes;
   DeviceChoice device;
@@ -48,9 +48,10 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   // Owns the transports from here on.
   static std::shared_ptr<Engine> Make(const Backend& backend, const Transports& transports,
                                       const DeviceTransport& on_device,
-                                      std::shared_ptr<Roster> roster, EngineSettings settings);
+                                      std::shared_ptr<Membership> membership,
+                                      EngineSettings settings);
   Engine(const Backend& backend, const Transports& transports, const DeviceTransport& on_device,
-         std::shared_ptr<Roster> roster, EngineSettings settings);
+         std::shared_ptr<Membership> membership, EngineSettings settings);
 
   void CheckRoom(uint64_t count) const {
     if (count > kMaxPending - pending_count_.load(std::memory_order_relaxed)) RefuseForRoom(count);
@@ -63,7 +64,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   static constexpr std::array<const plait_op*, 1> kOneCollective{};
   // Runs a check on a call to `ops`. If that throws, their collectives use up their numbers.
   template <typename Check>
-  auto Vet(std::span<const plait_op* const> ops, Check check) {
+  auto Validate(std::span<const plait_op* const> ops, Check check) {
     try {
       return check();
     } catch (...) {
@@ -79,7 +80,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   void Abort(const std::string& reason);
   // As Abort, but passes on the cause of any failure that is already known.
   void Abandon();
-  // Ends what is pending, and releases the plugin and the roster.
+  // Ends what is pending, and releases the plugin and the membership.
   void Close();
   // Delivers the sends that have completed. Nothing else ends.
   void CloseAtExit();
@@ -188,7 +189,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
 
   // failure.cc. Likewise.
   void AbortFor(const Cause& cause);  // Except this, which takes it.
-  void OnNews(Notice::Kind kind);
+  void OnNews(Event::Kind kind);
   [[gnu::noinline]] const Cause* StandingFailure(const Request& request) const;
   [[gnu::noinline]] void OnFault(Request& request);
   [[gnu::noinline]] void Review(Request* first, bool moving);
@@ -197,18 +198,18 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   void TimeOut(Request& request);
   // For a handler of the exception that kept the request from starting.
   [[gnu::cold, gnu::noinline]] void FailToStart(Request& request);
-  std::optional<Cause> CollectiveCause(const Board& board, const Request& request) const;
+  std::optional<Cause> CollectiveCause(const EventLog& log, const Request& request) const;
   struct Verdict {
     Cause cause;
     int lost_peer = -1;
   };
-  std::optional<Verdict> Judge(const Board& board, Request& request, bool moving);
-  std::vector<Verdict> Losses(const Board& board) const;
-  std::optional<Verdict> JudgeAnySource(const Board& board) const;
+  std::optional<Verdict> Judge(const EventLog& log, Request& request, bool moving);
+  std::vector<Verdict> Losses(const EventLog& log) const;
+  std::optional<Verdict> JudgeAnySource(const EventLog& log) const;
   void Condemn(Request& request, const Cause& cause);
   [[gnu::noinline]] void Doom(Request& request, const Cause& cause);
   [[gnu::noinline]] void ForgetDoomed(Request& request);
-  void Announce(Notice::Kind kind, const Cause& cause, int index = 0);
+  void Announce(Event::Kind kind, const Cause& cause, int index = 0);
   bool Cancel(const plait_task& task);
   bool CallOff(Request& transfer);
   void FailCollectives(const Cause& cause);
@@ -220,12 +221,12 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
 
   const Backend& backend_;
   const EngineSettings settings_;
-  const Membership membership_;
+  const GroupInfo group_;
   const std::optional<std::string> trace_directory_;
 
   LightMutex mutex_;
   Transports transports_;
-  std::shared_ptr<Roster> roster_;
+  std::shared_ptr<Membership> membership_;
   Time now_;
   RecentTime recent_time_;
   uint64_t sequence_ = 0;
@@ -247,7 +248,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, TaskOwner, Wor
   std::thread::id callback_thread_;
   Sleepers sleepers_;
 
-  std::atomic<bool> news_ = false;  // The roster has a notice that no review has seen.
+  std::atomic<bool> news_ = false;  // The membership has an event that no review has seen.
   bool troubled_ = false;           // It has any at all.
   Time review_at_ = kNever;
   Request* first_doomed_ = nullptr;

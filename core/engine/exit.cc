@@ -14,7 +14,8 @@ namespace {
 constexpr auto kLockPatience = 200ms;
 
 // After the application's exit handlers, which may use its groups, and before the goodbyes of
-// health/roster.cc. All ranks go in the order of creation, since a close may need the peer's.
+// membership/membership.cc. All ranks go in the order of creation, since a close may need the
+// peer's.
 [[gnu::destructor]] void CloseAllAtExit() {
   Guard([] {
     for (const auto& engine : Background::LiveEngines()) engine->CloseAtExit();

@@ -11,7 +11,7 @@
 namespace plait::core {
 namespace {
 
-using Kind = Notice::Kind;
+using Kind = Event::Kind;
 using Stage = Request::Stage;
 
 // How long the control mesh has to explain why a plugin lost a peer.
@@ -31,7 +31,8 @@ int PeerOf(const Request& request) {
 
 // These two cannot fail.
 Cause CopyOf(const Cause& cause) {
-  return {cause.status, WordIfPossible([&] { return cause.message; }), cause.worded, cause.certain};
+  return {cause.status, TryFormat([&] { return cause.message; }), cause.report_after,
+          cause.fail_after};
 }
 
 Fault FaultOf(const Cause& cause) { return {cause.status, -1, CopyOf(cause).message}; }
@@ -39,10 +40,10 @@ Fault FaultOf(const Cause& cause) { return {cause.status, -1, CopyOf(cause).mess
 }  // namespace
 
 void Engine::OnNews(Kind kind) {
-  (kind == Kind::kSummons ? summoned_ : news_) = true;
+  (kind == Kind::kOpenDeviceRequest ? summoned_ : news_) = true;
   sleepers_.Wake();
   // So that a rank which is stuck elsewhere, the likely culprit, leaves a dump too.
-  if (trace_directory_ || kind == Kind::kSummons) Background::Attend(*this, true);
+  if (trace_directory_ || kind == Kind::kOpenDeviceRequest) Background::Attend(*this, true);
 }
 
 const Cause* Engine::StandingFailure(const Request& request) const {
@@ -80,7 +81,7 @@ void Engine::OnFault(Request& request) {
     Condemn(request, cause);
     // The peer would otherwise wait for a transfer that will never happen.
     if (const int peer = PeerOf(request);
-        !request.fails_with_collectives() && peer >= 0 && peer != membership_.rank) {
+        !request.fails_with_collectives() && peer >= 0 && peer != group_.rank) {
       FailPeer(peer, cause);
     }
   }
@@ -88,9 +89,8 @@ void Engine::OnFault(Request& request) {
 
 void Engine::FailToStart(Request& request) {
   const Error error = CurrentError();
-  Condemn(request, {error.status(), WordIfPossible([&] {
-                      return Cat("on rank ", membership_.rank, ", ", error.what());
-                    })});
+  Condemn(request, {error.status(),
+                    TryFormat([&] { return Cat("on rank ", group_.rank, ", ", error.what()); })});
 }
 
 // Looks at `first` and the requests after it. `moving` says that data may still be arriving.
@@ -109,15 +109,15 @@ void Engine::FailWhatIsLost(Request* first, bool moving, bool news) {
   std::vector<std::pair<Request*, Verdict>> verdicts;
   std::vector<Verdict> losses;
   std::optional<Cause> trouble;
-  roster_->Read([&](const Board& board) {
-    if (news && trace_directory_) trouble = board.GroupCause();
+  membership_->Read([&](const EventLog& log) {
+    if (news && trace_directory_) trouble = log.GroupCause();
     bool any_source = false;
     for (Request* request = first; request != nullptr; request = request->next) {
       if (request->doom) continue;
       any_source |= request->view.peer == PLAIT_ANY_SOURCE;
-      if (auto verdict = Judge(board, *request, moving)) verdicts.emplace_back(request, *verdict);
+      if (auto verdict = Judge(log, *request, moving)) verdicts.emplace_back(request, *verdict);
     }
-    if (any_source) losses = Losses(board);
+    if (any_source) losses = Losses(log);
   });
   if (trouble && !collective_failure_) DumpIfAsked(trouble->message);
   for (const auto& [request, verdict] : verdicts) {
@@ -131,10 +131,10 @@ void Engine::FailWhatIsLost(Request* first, bool moving, bool news) {
   }
   // Or a receive from any source could match what a lost rank began to send, and never end.
   for (const Verdict& loss : losses) {
-    if (now_ >= loss.cause.certain) {
+    if (now_ >= loss.cause.fail_after) {
       FailPeer(loss.lost_peer, loss.cause);
     } else {
-      review_at_ = std::min(review_at_, loss.cause.certain);
+      review_at_ = std::min(review_at_, loss.cause.fail_after);
     }
   }
 }
@@ -158,11 +158,11 @@ void Engine::ExpireDeadlines() {
 }
 
 void Engine::TimeOut(Request& request) {
-  const std::string message = Cat("rank ", membership_.rank, " timed out after ",
-                                  request.timeout_ms, " ms in ", Describe(request.call()));
+  const std::string message = Cat("rank ", group_.rank, " timed out after ", request.timeout_ms,
+                                  " ms in ", Describe(request.call()));
   if (request.collective()) {
     // It ends like any other rank's, once the roll call has found who is missing.
-    roster_->Announce(Kind::kOverdue, PLAIT_ERROR_TIMEOUT, message);
+    membership_->Announce(Kind::kTimedOut, PLAIT_ERROR_TIMEOUT, message);
   } else {
     Condemn(request,
             {PLAIT_ERROR_TIMEOUT, Cat(message, "; check that the other side posts a matching ",
@@ -172,45 +172,44 @@ void Engine::TimeOut(Request& request) {
 
 // A rank that died after finishing the collective has left its whole part in shm, so the others
 // can finish it too, however late they come.
-std::optional<Cause> Engine::CollectiveCause(const Board& board, const Request& request) const {
+std::optional<Cause> Engine::CollectiveCause(const EventLog& log, const Request& request) const {
   const auto sequence = static_cast<int64_t>(request.call().sequence);
-  std::optional<Cause> cause = board.CollectiveCause(sequence);
-  const auto harmless = [&](const Notice& notice) {
-    return notice.kind == Kind::kDead && transports_.LastFinished(notice.rank) >= sequence;
+  std::optional<Cause> cause = log.CollectiveCause(sequence);
+  const auto harmless = [&](const Event& event) {
+    return event.kind == Kind::kDead && transports_.LastFinished(event.rank) >= sequence;
   };
-  if (!cause || request.form == Form::kOnDevice ||
-      std::ranges::none_of(board.notices(), harmless)) {
+  if (!cause || request.form == Form::kOnDevice || std::ranges::none_of(log.events(), harmless)) {
     return cause;
   }
-  Board rest(membership_.size);
-  for (const Notice& notice : board.notices()) {
-    if (!harmless(notice)) rest.Add(notice);
+  EventLog rest(group_.size);
+  for (const Event& event : log.events()) {
+    if (!harmless(event)) rest.Add(event);
   }
   return rest.CollectiveCause(sequence) ? cause : std::nullopt;
 }
 
 // Nothing if the request may go on for now.
-std::optional<Engine::Verdict> Engine::Judge(const Board& board, Request& request, bool moving) {
+std::optional<Engine::Verdict> Engine::Judge(const EventLog& log, Request& request, bool moving) {
   std::optional<Verdict> verdict;
   const auto consider = [&](const std::optional<Cause>& cause) {
     if (!verdict && cause) verdict = {*cause};
   };
   if (request.collective()) {
-    consider(CollectiveCause(board, request));
+    consider(CollectiveCause(log, request));
   } else if (request.view.peer == PLAIT_ANY_SOURCE) {
-    verdict = JudgeAnySource(board);
-  } else if (request.view.peer != membership_.rank) {
-    consider(board.TransferCause(membership_.rank, request.view.peer));
+    verdict = JudgeAnySource(log);
+  } else if (request.view.peer != group_.rank) {
+    consider(log.PointToPointCause(group_.rank, request.view.peer));
   }
   const bool isolating =
       backend_.Has(PLAIT_CAPABILITY_PEER_ISOLATION) && request.form != Form::kOnDevice;
-  if (request.fault) consider(board.TransferCause(membership_.rank, request.fault->peer));
+  if (request.fault) consider(log.PointToPointCause(group_.rank, request.fault->peer));
   // A peer that gives up on a later collective cuts the connections of this one too.
-  if (request.collective() ? request.fault.has_value() : !isolating) consider(board.GroupCause());
+  if (request.collective() ? request.fault.has_value() : !isolating) consider(log.GroupCause());
   if (request.form == Form::kOnDevice && !lane_.open()) {
     // Opening it takes every member. One that has left may just have done its part.
-    std::optional<Cause> left = board.CollectiveCause(INT64_MAX);
-    if (left) left->worded = left->certain += kExplanationPatience;
+    std::optional<Cause> left = log.CollectiveCause(INT64_MAX);
+    if (left) left->report_after = left->fail_after += kExplanationPatience;
     consider(left);
   }
   if (request.fault) {
@@ -223,10 +222,10 @@ std::optional<Engine::Verdict> Engine::Judge(const Board& board, Request& reques
   const Cause& cause = verdict->cause;
   const bool collects = receives && !hopeless;
   // What the peer had sent may be waiting for this receive, however late that was posted.
-  const Time due = hopeless ? cause.worded
-                   : collects
-                       ? std::max(cause.certain, request.posted + (cause.certain - cause.worded))
-                       : cause.certain;
+  const Time due = hopeless   ? cause.report_after
+                   : collects ? std::max(cause.fail_after,
+                                         request.posted + (cause.fail_after - cause.report_after))
+                              : cause.fail_after;
   if (now_ >= due) {
     // From now, since this rank may itself have been held up.
     request.drain_until = std::min(request.drain_until, now_ + kDrainPatience);
@@ -237,31 +236,31 @@ std::optional<Engine::Verdict> Engine::Judge(const Board& board, Request& reques
 }
 
 // The peers that can send no more, and did not end in good order.
-std::vector<Engine::Verdict> Engine::Losses(const Board& board) const {
+std::vector<Engine::Verdict> Engine::Losses(const EventLog& log) const {
   std::vector<Verdict> losses;
-  for (const Notice& notice : board.notices()) {
+  for (const Event& event : log.events()) {
     const bool severed =
-        notice.kind == Kind::kSevered && (notice.index == -1 || notice.index == membership_.rank);
-    const bool died = board.IsLoss(notice);
-    if (notice.rank == membership_.rank || !(severed || died)) continue;
-    if (auto cause = board.TransferCause(membership_.rank, notice.rank)) {
-      losses.push_back({*std::move(cause), notice.rank});
+        event.kind == Kind::kDisconnected && (event.index == -1 || event.index == group_.rank);
+    const bool died = log.IsLoss(event);
+    if (event.rank == group_.rank || !(severed || died)) continue;
+    if (auto cause = log.PointToPointCause(group_.rank, event.rank)) {
+      losses.push_back({*std::move(cause), event.rank});
     }
   }
   return losses;
 }
 
 // A receive from any source hears of each loss once, and fails for good when nobody is left.
-std::optional<Engine::Verdict> Engine::JudgeAnySource(const Board& board) const {
-  for (const Verdict& loss : Losses(board)) {
+std::optional<Engine::Verdict> Engine::JudgeAnySource(const EventLog& log) const {
+  for (const Verdict& loss : Losses(log)) {
     if (!losses_told_[loss.lost_peer]) return loss;
   }
   std::optional<Cause> latest;
-  for (int peer = 0; peer < membership_.size; ++peer) {
-    if (peer == membership_.rank) continue;
-    const std::optional<Cause> cause = board.TransferCause(membership_.rank, peer);
+  for (int peer = 0; peer < group_.size; ++peer) {
+    if (peer == group_.rank) continue;
+    const std::optional<Cause> cause = log.PointToPointCause(group_.rank, peer);
     if (!cause) return std::nullopt;
-    if (!latest || cause->certain > latest->certain) latest = cause;
+    if (!latest || cause->fail_after > latest->fail_after) latest = cause;
   }
   if (!latest) return std::nullopt;
   latest->message += "; no other rank is left to send";
@@ -290,7 +289,7 @@ void Engine::ForgetDoomed(Request& request) {
 
 // If there is no memory for this, the others learn of the failure at their deadlines.
 void Engine::Announce(Kind kind, const Cause& cause, int index) {
-  Guard([&] { roster_->Announce(kind, cause.status, CopyOf(cause).message, index); });
+  Guard([&] { membership_->Announce(kind, cause.status, CopyOf(cause).message, index); });
 }
 
 // Whether the plugin gave the task back.
@@ -304,7 +303,7 @@ bool Engine::Cancel(const plait_task& task) {
 // Whether it is now out of the plugin's hands, with no harm to any other.
 bool Engine::CallOff(Request& transfer) {
   if (transfer.stage == Stage::kWithPlugin) return Cancel(transfer.view);
-  return !transfer.work_is_out || transfer.view.peer == membership_.rank || Withdraw(transfer);
+  return !transfer.work_is_out || transfer.view.peer == group_.rank || Withdraw(transfer);
 }
 
 void Engine::Condemn(Request& request, const Cause& cause) {
@@ -337,7 +336,7 @@ void Engine::FailCollectives(const Cause& cause) {
   }
   if (aborted) return;
   context_.ForEachHeld([&](const plait_task& task) {
-    if (!Cancel(task)) FailPeer(kKinds[task.kind].transfer() ? task.peer : -1, cause);
+    if (!Cancel(task)) FailPeer(kKinds[task.kind].point_to_point() ? task.peer : -1, cause);
   });
 }
 
@@ -345,7 +344,7 @@ void Engine::FailCollectives(const Cause& cause) {
 void Engine::FailPeer(int peer, const Cause& cause) {
   if (peer < 0 || !backend_.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) return FailEverything(cause);
   if (peers_ended_[peer] || peer_failures_.contains(peer)) return;
-  if (roster_->Read([&](const Board& board) { return board.Gone(peer); }) &&
+  if (membership_->Read([&](const EventLog& log) { return log.Gone(peer); }) &&
       transports_.EndPeer(peer)) {
     peers_ended_[peer] = true;
     return DumpIfAsked(cause.message);
@@ -353,7 +352,7 @@ void Engine::FailPeer(int peer, const Cause& cause) {
   if (Guard([&] { peer_failures_.emplace(peer, cause); }) != PLAIT_OK) return FailEverything(cause);
   troubled_ = true;
   DumpIfAsked(cause.message);
-  Announce(Kind::kSevered, cause, peer);
+  Announce(Kind::kDisconnected, cause, peer);
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     if (!request->fails_with_collectives() && request->view.peer == peer) Doom(*request, cause);
   }
@@ -369,7 +368,7 @@ void Engine::FailEverything(const Cause& cause) {
   }
   troubled_ = true;
   Announce(Kind::kFailed, cause);
-  Announce(Kind::kSevered, cause, -1);
+  Announce(Kind::kDisconnected, cause, -1);
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     Doom(*request, cause);
   }
@@ -397,14 +396,14 @@ bool Engine::Reap() {
 }
 
 void Engine::Abort(const std::string& reason) {
-  AbortFor({PLAIT_ERROR_ABORTED, Cat("rank ", membership_.rank, " aborted the group",
-                                     reason.empty() ? "" : ": ", reason)});
+  AbortFor({PLAIT_ERROR_ABORTED,
+            Cat("rank ", group_.rank, " aborted the group", reason.empty() ? "" : ": ", reason)});
 }
 
 void Engine::Abandon() {
-  AbortFor(roster_->Read([](const Board& board) { return board.GroupCause(); })
+  AbortFor(membership_->Read([](const EventLog& log) { return log.GroupCause(); })
                .value_or(Cause{PLAIT_ERROR_ABORTED,
-                               Cat("rank ", membership_.rank, " is shrinking the group")}));
+                               Cat("rank ", group_.rank, " is shrinking the group")}));
 }
 
 void Engine::AbortFor(const Cause& cause) {
@@ -423,9 +422,9 @@ void Engine::AbortFor(const Cause& cause) {
 
 void Engine::Close() {
   const Cause cause{PLAIT_ERROR_ABORTED,
-                    Cat("rank ", membership_.rank, " destroyed the group with operations pending")};
+                    Cat("rank ", group_.rank, " destroyed the group with operations pending")};
   Lock lock(mutex_);
-  if (exited()) return roster_->Listen(nullptr);
+  if (exited()) return membership_->Listen(nullptr);
   for (Request* request = first_pending_; request != nullptr; request = request->next) {
     Condemn(*request, cause);
   }
@@ -443,16 +442,16 @@ void Engine::Close() {
 
   // A stream may be busy with the caller's own work for much longer. Its requests still end.
   const bool lingers = lane_.busy() && callback_thread_ != std::this_thread::get_id();
-  const std::shared_ptr<Roster> roster = lingers ? roster_ : std::move(roster_);
+  const std::shared_ptr<Membership> membership = lingers ? membership_ : std::move(membership_);
   const bool stuck = pending_count_ != 0;
-  roster->Listen(nullptr);
+  membership->Listen(nullptr);
   summoned_ = false;
   closed_ = !lingers;
   UnlockAndNotify(lock, true);
   Background::DropClosed();
   // Closing delivers the last sends. After the goodbye, their receivers would wait only briefly.
   if (!stuck) transports_.Close();
-  roster->Leave("left the group");
+  membership->Leave("left the group");
   lane_.StopOpening();
   if (!stuck) return lane_.Close();
   // The plugin may still use the tasks, so they and this engine are never freed.
@@ -480,8 +479,8 @@ void Engine::DumpLocked(const std::string& directory, const std::string& failure
     pending.push_back(RecordOf(*request, PLAIT_PENDING));
   }
   recorder_.Dump(directory,
-                 {settings_.name, roster_->id(), backend_.name(), membership_.rank,
-                  membership_.size, sequence_, failure},
+                 {settings_.name, membership_->id(), backend_.name(), group_.rank, group_.size,
+                  sequence_, failure},
                  pending);
 }
 

@@ -10,7 +10,7 @@
 
 #include "core/algorithms/context.h"
 #include "core/device/work.h"
-#include "core/health/board.h"
+#include "core/membership/event_log.h"
 #include "core/operation/fingerprint.h"
 
 namespace plait::core {
@@ -37,7 +37,7 @@ struct Request : Task, std::enable_shared_from_this<Request> {
 
   bool reached(plait_state goal) const { return state.load(std::memory_order_acquire) >= goal; }
   bool complete() const { return reached(PLAIT_COMPLETE); }
-  bool collective() const { return !IsTransfer(view.kind); }
+  bool collective() const { return !IsPointToPoint(view.kind); }
   // A device plugin has one stream of operations, so its transfers fail with the collectives.
   bool fails_with_collectives() const { return collective() || form == Form::kOnDevice; }
   uint64_t room() const { return view.count * view.element_bytes; }

@@ -21,7 +21,7 @@ void Transports::Adopt(Lane lane, const plait_plugin& plugin, plait_transport* t
   if (shm != nullptr && shm->open == plugin.open) extensions_[lane] = shm;
 }
 
-void Transports::Connect(int rank, const Hosts* hosts) {
+void Transports::Connect(int rank, const Topology* hosts) {
   hosts_ = hosts;
   if (hosts != nullptr) {
     if (ShmOf(kLocal) == nullptr) {

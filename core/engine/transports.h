@@ -12,10 +12,10 @@
 #include <span>
 #include <vector>
 
-#include "core/algorithms/hosts.h"
 #include "core/engine/any_source.h"
 #include "core/engine/shm_extension.h"
 #include "core/operation/task.h"
+#include "core/topology/topology.h"
 
 namespace plait::core {
 
@@ -35,7 +35,7 @@ class Transports {
 
   void Adopt(Lane lane, const plait_plugin& plugin, plait_transport* transport);
   // Once all are adopted. `hosts` is null unless the backend has two levels, and must outlive this.
-  void Connect(int rank, const Hosts* hosts);
+  void Connect(int rank, const Topology* hosts);
   void Close();
   // Whether closing may have sends left to deliver. What shm has sent needs nobody's help. A plugin
   // from before ABI 1.2 may need its static objects in order to close, and they are gone by then.
@@ -125,7 +125,7 @@ class Transports {
   bool several_ = false;
   bool users_local_ = false;  // The user's transfers within this host go through shm.
   int polls_until_idle_lanes_ = 0;
-  const Hosts* hosts_ = nullptr;
+  const Topology* hosts_ = nullptr;
   std::atomic<int64_t>* last_finished_ = nullptr;
   std::shared_ptr<AnySource> any_source_;  // Only where messages come by both levels.
   std::vector<const plait_task*> remote_;  // About to be posted together.

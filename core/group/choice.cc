@@ -16,16 +16,19 @@ constexpr const char* kSecondChoice = "shm+gloo";
 
 class Chooser {
  public:
-  Chooser(const Blueprint& blueprint, Roster& roster, const Deadline& deadline,
+  Chooser(const GroupConfig& blueprint, Membership& membership, const Deadline& deadline,
           Transports& transports)
-      : blueprint_(blueprint), roster_(roster), deadline_(deadline), transports_(transports) {}
+      : blueprint_(blueprint),
+        membership_(membership),
+        deadline_(deadline),
+        transports_(transports) {}
 
   HostPart Choose() {
     const Backend& asked = *blueprint_.backend;
-    CheckAgreement(asked, blueprint_.options, roster_, deadline_);
+    CheckAgreement(asked, blueprint_.options, membership_, deadline_);
     const bool on_device = asked.Has(PLAIT_CAPABILITY_ON_DEVICE);
     if (asked.near() == nullptr && !on_device) return Open({&asked, blueprint_.options});
-    const int hosts = hosts_.emplace(DiscoverHosts(roster_, deadline_)).count();
+    const int hosts = hosts_.emplace(DiscoverHosts(membership_, deadline_)).count();
     if (!asked.automatic() && !on_device) return Open({&asked, blueprint_.options, hosts_});
     if (hosts > 1) return on_device ? OpenChosen(ShmOverMesh()) : ChooseAcrossHosts();
     hosts_.reset();
@@ -61,7 +64,7 @@ class Chooser {
     HostPart part = OpenChosen(LoadBackend(kSecondChoice));
     Log(Cat("takes ", kSecondChoice, ", which has connected its hosts"));
     // UCX is installed, so the user expects its speed.
-    if (warn && roster_.rank() == 0) {
+    if (warn && membership_.rank() == 0) {
       Warn(Cat("auto takes ", kSecondChoice, ", since ", first_problem,
                ". Set PLAIT_BACKEND=", kSecondChoice, " to skip the attempt."));
     }
@@ -75,7 +78,7 @@ class Chooser {
     } catch (const Error& error) {
       problem = error.what();
     }
-    const std::vector<std::string> problems = roster_.Allgather(problem, deadline_);
+    const std::vector<std::string> problems = membership_.Allgather(problem, deadline_);
     const auto first = std::ranges::find_if_not(problems, &std::string::empty);
     return first == problems.end() ? "" : Cat("on rank ", first - problems.begin(), ", ", *first);
   }
@@ -83,31 +86,32 @@ class Chooser {
   HostPart OpenChosen(const Backend& backend) {
     HostPart part{&backend, backend.DefaultOptions(), hosts_};
     part.options.Inherit(blueprint_.options);
-    if (hosts_) CheckAgreement(backend, part.options, roster_, deadline_);
+    if (hosts_) CheckAgreement(backend, part.options, membership_, deadline_);
     return Open(std::move(part));
   }
 
   HostPart Open(HostPart part) {
-    OpenTransports(*part.backend, part.options, part.hosts, roster_, deadline_, transports_);
+    OpenTransports(*part.backend, part.options, part.hosts, membership_, deadline_, transports_);
     return part;
   }
 
   void Log(const std::string& choice) const {
-    Debug(Cat("rank ", roster_.rank(), " of group ", Quote(blueprint_.name), ": auto ", choice));
+    Debug(
+        Cat("rank ", membership_.rank(), " of group ", Quote(blueprint_.name), ": auto ", choice));
   }
 
-  const Blueprint& blueprint_;
-  Roster& roster_;
+  const GroupConfig& blueprint_;
+  Membership& membership_;
   const Deadline& deadline_;
   Transports& transports_;
-  std::optional<Hosts> hosts_;
+  std::optional<Topology> hosts_;
 };
 
 }  // namespace
 
-HostPart OpenHostPart(const Blueprint& blueprint, Roster& roster, const Deadline& deadline,
-                      Transports& transports) {
-  return Chooser(blueprint, roster, deadline, transports).Choose();
+HostPart OpenHostPart(const GroupConfig& blueprint, Membership& membership,
+                      const Deadline& deadline, Transports& transports) {
+  return Chooser(blueprint, membership, deadline, transports).Choose();
 }
 
 }  // namespace plait::core

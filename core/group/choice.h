@@ -3,19 +3,19 @@
 
 #include <optional>
 
-#include "core/group/blueprint.h"
+#include "core/group/group_config.h"
 
 namespace plait::core {
 
 struct HostPart {
   const Backend* backend;
   Options options;
-  std::optional<Hosts> hosts{};  // Only if the backend has two levels.
+  std::optional<Topology> hosts{};  // Only if the backend has two levels.
 };
 
 // Every member calls this, and all choose alike. "auto" takes the first backend that connects.
 // `transports` gets each one as it opens, for the caller to close even after a failure.
-HostPart OpenHostPart(const Blueprint& blueprint, Roster& roster, const Deadline& deadline,
-                      Transports& transports);
+HostPart OpenHostPart(const GroupConfig& blueprint, Membership& membership,
+                      const Deadline& deadline, Transports& transports);
 
 }  // namespace plait::core

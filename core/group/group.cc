@@ -8,19 +8,19 @@
 #include "core/abi/guard.h"
 #include "core/engine/wait.h"
 #include "core/group/world.h"
-#include "core/health/survivors.h"
+#include "core/membership/survivors.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
 namespace {
 
-std::shared_ptr<Roster> RosterOf(const Roster& parent, std::span<const int32_t> ranks,
-                                 uint64_t id) {
+std::shared_ptr<Membership> MembershipOf(const Membership& parent, std::span<const int32_t> ranks,
+                                         uint64_t id) {
   std::vector<int> members;
   for (const int rank : ranks) members.push_back(parent.members()[rank]);
   const auto rank = std::ranges::find(ranks, parent.rank()) - ranks.begin();
   // The mesh keeps id 0 for itself.
-  return std::make_shared<Roster>(parent.mesh(), id | 1, std::move(members), rank);
+  return std::make_shared<Membership>(parent.mesh(), id | 1, std::move(members), rank);
 }
 
 uint64_t ChildId(uint64_t seed, std::span<const int32_t> ranks, uint64_t made_before) {
@@ -46,7 +46,7 @@ auto WithPrefix(const std::string& prefix, Function function) {
 
 std::unique_ptr<Group> Group::Create(const plait_group_config& config,
                                      std::shared_ptr<Store> store) {
-  Blueprint blueprint = Blueprint::ForWorld(config);
+  GroupConfig blueprint = GroupConfig::ForWorld(config);
   const Launch launch = LaunchOf(config);
   if (store && !Trim(OrEmpty(config.rendezvous)).empty()) {
     Fail(PLAIT_ERROR_INVALID, "both a store and the rendezvous ", Quote(config.rendezvous),
@@ -57,17 +57,18 @@ std::unique_ptr<Group> Group::Create(const plait_group_config& config,
   return WithPrefix(prefix, [&] {
     const ClockKeeper clock_keeper;
     const Deadline deadline = Deadline::In(blueprint.timeout_ms);
-    std::shared_ptr<Roster> roster =
+    std::shared_ptr<Membership> membership =
         JoinWorld(config, launch, std::move(store), deadline, blueprint);
-    return std::make_unique<Group>(std::move(blueprint), std::move(roster), deadline);
+    return std::make_unique<Group>(std::move(blueprint), std::move(membership), deadline);
   });
 }
 
-Group::Group(Blueprint blueprint, std::shared_ptr<Roster> roster, const Deadline& deadline)
+Group::Group(GroupConfig blueprint, std::shared_ptr<Membership> membership,
+             const Deadline& deadline)
     : blueprint_(std::move(blueprint)),
-      roster_(std::move(roster)),
-      engine_(blueprint_.Build(roster_, deadline)) {
-  roster_->AwaitSentinels();
+      membership_(std::move(membership)),
+      engine_(blueprint_.Build(membership_, deadline)) {
+  membership_->AwaitSentinels();
   // Groups made from this one choose anew, unless they too are sure to be on one host.
   if (&backend() == blueprint_.backend->near()) blueprint_.backend = &backend();
 }
@@ -81,15 +82,15 @@ uint64_t Group::NextChildId(uint64_t seed, std::span<const int32_t> ranks) {
   return ChildId(seed, ranks, children_made_[ChildId(seed, ranks, 0)]++);
 }
 
-std::unique_ptr<Group> Group::MakeSubgroup(Blueprint blueprint, std::span<const int32_t> ranks,
+std::unique_ptr<Group> Group::MakeSubgroup(GroupConfig blueprint, std::span<const int32_t> ranks,
                                            uint64_t id) const {
-  const std::shared_ptr<Roster> roster = RosterOf(*roster_, ranks, id);
+  const std::shared_ptr<Membership> membership = MembershipOf(*membership_, ranks, id);
   const Deadline deadline = Deadline::In(blueprint.timeout_ms);
-  roster->SetParent(roster_.get());
+  membership->SetParent(membership_.get());
   auto group = WithPrefix(
-      Cat("cannot create group ", Quote(blueprint.name), " on its rank ", roster->rank(), ": "),
-      [&] { return std::make_unique<Group>(std::move(blueprint), roster, deadline); });
-  roster->SetParent(nullptr);
+      Cat("cannot create group ", Quote(blueprint.name), " on its rank ", membership->rank(), ": "),
+      [&] { return std::make_unique<Group>(std::move(blueprint), membership, deadline); });
+  membership->SetParent(nullptr);
   return group;
 }
 
@@ -112,13 +113,13 @@ std::unique_ptr<Group> Group::Subgroup(std::span<const int32_t> ranks,
     Fail(PLAIT_ERROR_NOT_MEMBER, prefix, "this rank is not a member of ", name,
          "; only members create a subgroup");
   }
-  Blueprint blueprint = blueprint_.ForChild(config, name);
-  const uint64_t id = NextChildId(Mix(~roster_->id(), Hash(Trim(OrEmpty(config.name)))), ranks);
+  GroupConfig blueprint = blueprint_.ForChild(config, name);
+  const uint64_t id = NextChildId(Mix(~membership_->id(), Hash(Trim(OrEmpty(config.name)))), ranks);
   return MakeSubgroup(std::move(blueprint), ranks, id);
 }
 
 std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_group_config& config) {
-  Blueprint blueprint = engine_->Vet(Engine::kOneCollective, [&] {
+  GroupConfig blueprint = engine_->Validate(Engine::kOneCollective, [&] {
     if (color < 0 && color != PLAIT_NO_COLOR) {
       Fail(PLAIT_ERROR_INVALID, engine_->ErrorPrefix(), "the color ", color,
            " is negative; use 0 or above, or PLAIT_NO_COLOR");
@@ -151,40 +152,43 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
     if (choices[member].color == color) ranks.push_back(member);
   }
   std::ranges::stable_sort(ranks, {}, [&](int member) { return choices[member].key; });
-  const uint64_t id = Mix(Mix(Mix(roster_->id(), Hash("split")), request.call().sequence), color);
+  const uint64_t id =
+      Mix(Mix(Mix(membership_->id(), Hash("split")), request.call().sequence), color);
   return MakeSubgroup(std::move(blueprint), ranks, id);
 }
 
 std::unique_ptr<Group> Group::Shrink(const plait_group_config& config) {
-  const Blueprint blueprint = blueprint_.ForChild(config, blueprint_.name);
+  const GroupConfig blueprint = blueprint_.ForChild(config, blueprint_.name);
   engine_->Abandon();
   return WithPrefix(Cat(engine_->ErrorPrefix(), "cannot shrink: "), [&] {
     // A rank that is lost while the new group is being built leaves that group to be shrunk in
     // turn. Members that had finished building it do the same when they next use it.
-    for (std::shared_ptr<Roster> roster = roster_;;) {
-      const std::vector<int> survivors = AgreeOnSurvivors(*roster, blueprint.timeout_ms);
-      const uint64_t seed = Mix(roster->id(), Hash("shrink"));
-      roster =
-          RosterOf(*roster, survivors,
-                   roster == roster_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0));
+    for (std::shared_ptr<Membership> membership = membership_;;) {
+      const std::vector<int> survivors = AgreeOnSurvivors(*membership, blueprint.timeout_ms);
+      const uint64_t seed = Mix(membership->id(), Hash("shrink"));
+      membership = MembershipOf(
+          *membership, survivors,
+          membership == membership_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0));
       try {
-        return std::make_unique<Group>(blueprint, roster, Deadline::In(blueprint.timeout_ms));
+        return std::make_unique<Group>(blueprint, membership, Deadline::In(blueprint.timeout_ms));
       } catch (const Error& error) {
         const bool lost = error.status() == PLAIT_ERROR_PEER_LOST;
-        if (!lost || !roster->Read([](const Board& board) { return board.AnyGone(); })) throw;
+        if (!lost || !membership->Read([](const EventLog& log) { return log.AnyGone(); })) throw;
       }
     }
   });
 }
 
 std::vector<int> Group::LostRanks() const {
-  return roster_->Read([](const Board& board) { return board.Lost(Clock::now()); });
+  return membership_->Read([](const EventLog& log) { return log.Lost(Clock::now()); });
 }
 
-std::string Group::Key() const { return Sign(roster_->mesh()->key(), Encode(roster_->id())); }
+std::string Group::Key() const {
+  return Sign(membership_->mesh()->key(), Encode(membership_->id()));
+}
 
 int Group::Translate(int rank, const Group& to) const {
-  if (roster_->mesh() != to.roster_->mesh()) {
+  if (membership_->mesh() != to.membership_->mesh()) {
     Fail(PLAIT_ERROR_INVALID, "the groups ", Quote(blueprint_.name), " and ",
          Quote(to.blueprint_.name), " do not descend from the same world");
   }
@@ -192,8 +196,8 @@ int Group::Translate(int rank, const Group& to) const {
     Fail(PLAIT_ERROR_INVALID, engine_->ErrorPrefix(), "rank ", rank,
          " is out of range; use one from 0 to ", size() - 1);
   }
-  const std::vector<int>& members = to.roster_->members();
-  const auto found = std::ranges::find(members, roster_->members()[rank]);
+  const std::vector<int>& members = to.membership_->members();
+  const auto found = std::ranges::find(members, membership_->members()[rank]);
   if (found == members.end()) {
     Fail(PLAIT_ERROR_NOT_MEMBER, "rank ", rank, " of group ", Quote(blueprint_.name),
          " is not a member of group ", Quote(to.blueprint_.name));

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/engine/engine.h"
-#include "core/group/blueprint.h"
+#include "core/group/group_config.h"
 #include "core/store/store.h"
 
 namespace plait::core {
@@ -19,7 +19,7 @@ class Group {
   // `store` is the one that the config names, if it does.
   static std::unique_ptr<Group> Create(const plait_group_config& config,
                                        std::shared_ptr<Store> store);
-  Group(Blueprint blueprint, std::shared_ptr<Roster> roster, const Deadline& deadline);
+  Group(GroupConfig blueprint, std::shared_ptr<Membership> membership, const Deadline& deadline);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
@@ -33,8 +33,8 @@ class Group {
   std::string Key() const;
   int Translate(int rank, const Group& to) const;
 
-  int rank() const { return roster_->rank(); }
-  int size() const { return roster_->size(); }
+  int rank() const { return membership_->rank(); }
+  int size() const { return membership_->size(); }
   int DeviceOf(const plait_memory_provider* provider) const {
     return blueprint_.device.Among(provider);
   }
@@ -44,11 +44,11 @@ class Group {
  private:
   // The same on each member, though only the members make the call.
   uint64_t NextChildId(uint64_t seed, std::span<const int32_t> ranks);
-  std::unique_ptr<Group> MakeSubgroup(Blueprint blueprint, std::span<const int32_t> ranks,
+  std::unique_ptr<Group> MakeSubgroup(GroupConfig blueprint, std::span<const int32_t> ranks,
                                       uint64_t id) const;
 
-  Blueprint blueprint_;
-  std::shared_ptr<Roster> roster_;
+  GroupConfig blueprint_;
+  std::shared_ptr<Membership> membership_;
   std::shared_ptr<Engine> engine_;
   std::mutex mutex_;
   // How often each child has been made, by the id of its first making.

@@ -49,21 +49,21 @@ class Door {
 
 }  // namespace
 
-Hosts DiscoverHosts(Roster& roster, const Deadline& deadline) {
-  if (roster.size() == 1) return {std::array{0}, 0};
+Topology DiscoverHosts(Membership& membership, const Deadline& deadline) {
+  if (membership.size() == 1) return {std::array{0}, 0};
   const uint64_t id = RandomId();
   const Descriptor door = Door(id).Open();
-  const std::vector<std::string> ids = roster.Allgather(Encode(id), deadline);
+  const std::vector<std::string> ids = membership.Allgather(Encode(id), deadline);
   int first = 0;
-  while (first < roster.rank() && !Door(Reader(ids[first]).Number()).Knock()) ++first;
+  while (first < membership.rank() && !Door(Reader(ids[first]).Number()).Knock()) ++first;
 
   std::vector<int> labels;
-  std::vector<int> seen(roster.size());
-  for (const std::string& answer : roster.Allgather(Encode(first), deadline)) {
-    const int host = Reader(answer).Index(roster.size());
-    labels.push_back(host + seen[host]++ / kMostRanksOnAHost * roster.size());
+  std::vector<int> seen(membership.size());
+  for (const std::string& answer : membership.Allgather(Encode(first), deadline)) {
+    const int host = Reader(answer).Index(membership.size());
+    labels.push_back(host + seen[host]++ / kMostRanksOnAHost * membership.size());
   }
-  return {labels, roster.rank()};
+  return {labels, membership.rank()};
 }
 
 }  // namespace plait::core

@@ -11,21 +11,21 @@
 namespace plait::core {
 namespace {
 
-DeviceTransport Open(Roster& roster, const std::string& name, const DeviceChoice& choice,
+DeviceTransport Open(Membership& membership, const std::string& name, const DeviceChoice& choice,
                      const Deadline& deadline) {
   DeviceTransport opened;
   try {
     const Backend& backend = LoadDeviceBackend(name);
     backend.Probe();
     const Options options = backend.DefaultOptions();
-    CheckAgreement(backend, options, roster, deadline);
-    opened = OpenDeviceTransport(backend, options, choice, roster, deadline);
-    roster.Allgather("", deadline);
-    roster.Finished(0);
+    CheckAgreement(backend, options, membership, deadline);
+    opened = OpenDeviceTransport(backend, options, choice, membership, deadline);
+    membership.Allgather("", deadline);
+    membership.Finished(0);
     return opened;
   } catch (...) {
     const Error error = CurrentError();
-    roster.Announce(Notice::Kind::kFailed, error.status(), error.what());
+    membership.Announce(Event::Kind::kFailed, error.status(), error.what());
     opened.Close();
     Fail(error.status(), "every rank must open ", name, " for the group's first operation on ",
          "device memory, but: ", error.what());
@@ -34,18 +34,19 @@ DeviceTransport Open(Roster& roster, const std::string& name, const DeviceChoice
 
 }  // namespace
 
-LateOpening::LateOpening(const Roster& group, std::string backend, DeviceChoice choice)
-    : roster_(group.mesh(), Mix(group.id(), Hash("device")) | 1, group.members(), group.rank()) {
+LateOpening::LateOpening(const Membership& group, std::string backend, DeviceChoice choice)
+    : membership_(group.mesh(), Mix(group.id(), Hash("device")) | 1, group.members(),
+                  group.rank()) {
   const auto open = std::make_shared<std::packaged_task<DeviceTransport()>>(
       [this, name = std::move(backend), choice] {
-        return Open(roster_, name, choice, Deadline::In(PLAIT_NO_TIMEOUT));
+        return Open(membership_, name, choice, Deadline::In(PLAIT_NO_TIMEOUT));
       });
   opened_ = open->get_future();
   thread_ = StartThread("plait-open", [open] { (*open)(); });
 }
 
 LateOpening::~LateOpening() {
-  Guard([&] { roster_.Leave("left the group"); });
+  Guard([&] { membership_.Leave("left the group"); });
   thread_.join();
   if (opened_.valid()) Guard([&] { opened_.get().Close(); });
 }

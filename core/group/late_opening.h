@@ -6,16 +6,16 @@
 #include <thread>
 
 #include "core/device/lane.h"
-#include "core/health/roster.h"
+#include "core/membership/membership.h"
 #include "core/registry/options.h"
 
 namespace plait::core {
 
-// On a thread, and with a roster of its own, so that the group's other operations go on. It has no
-// deadline: the operations that wait for it have theirs.
+// On a thread, and with a membership of its own, so that the group's other operations go on. It has
+// no deadline: the operations that wait for it have theirs.
 class LateOpening final : public Opening {
  public:
-  LateOpening(const Roster& group, std::string backend, DeviceChoice choice);
+  LateOpening(const Membership& group, std::string backend, DeviceChoice choice);
   LateOpening(const LateOpening&) = delete;
   LateOpening& operator=(const LateOpening&) = delete;
   ~LateOpening() override;
@@ -23,7 +23,7 @@ class LateOpening final : public Opening {
   std::optional<DeviceTransport> Take() override;
 
  private:
-  Roster roster_;
+  Membership membership_;
   std::future<DeviceTransport> opened_;
   std::thread thread_;
 };

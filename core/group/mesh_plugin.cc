@@ -17,14 +17,14 @@ class MeshTransport {
     return *reinterpret_cast<MeshTransport*>(self);
   }
 
-  explicit MeshTransport(Roster& roster) : roster_(roster) {
-    roster.ListenForParcels([this] {
+  explicit MeshTransport(Membership& membership) : membership_(membership) {
+    membership.ListenForParcels([this] {
       if (!news_.exchange(true)) bell_.Ring();
     });
   }
   MeshTransport(const MeshTransport&) = delete;
   MeshTransport& operator=(const MeshTransport&) = delete;
-  ~MeshTransport() { roster_.ListenForParcels(nullptr); }
+  ~MeshTransport() { membership_.ListenForParcels(nullptr); }
 
   void Post(const plait_task& task) {
     if (aborted_) return Complete(task, {.status = PLAIT_ERROR_ABORTED});
@@ -33,7 +33,7 @@ class MeshTransport {
         receives_.push_back(&task);
         news_ = true;
       } else {
-        roster_.SendParcel(
+        membership_.SendParcel(
             task.peer,
             Cat(KeyOf(task), std::string_view(static_cast<const char*>(task.input), task.count)));
       }
@@ -47,7 +47,7 @@ class MeshTransport {
     if (!news_.load(std::memory_order_relaxed) && !aborted_) return false;
     news_ = false;
     for (const plait_task* task : receives_) {
-      while (auto parcel = roster_.TakeParcel(task->peer)) {
+      while (auto parcel = membership_.TakeParcel(task->peer)) {
         arrived_.emplace_back(task->peer, *std::move(parcel));
       }
     }
@@ -84,7 +84,7 @@ class MeshTransport {
     kHost.complete(&task, &outcome);
   }
 
-  Roster& roster_;
+  Membership& membership_;
   Doorbell bell_;
   std::atomic<bool> news_ = false;
   std::atomic<bool> aborted_ = false;
@@ -102,7 +102,7 @@ constexpr plait_plugin kPlugin{
         [](const plait_setup* setup, plait_transport** opened) {
           return Guard([&] {
             *opened =
-                reinterpret_cast<plait_transport*>(new MeshTransport(Setup::Of(setup).roster));
+                reinterpret_cast<plait_transport*>(new MeshTransport(Setup::Of(setup).membership));
           });
         },
     .close = [](plait_transport* self) { delete &MeshTransport::Of(self); },

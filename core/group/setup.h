@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "core/health/roster.h"
+#include "core/membership/membership.h"
 #include "core/registry/options.h"
 #include "plait/plugin.h"
 
@@ -13,11 +13,11 @@ namespace plait::core {
 struct Setup : plait_setup {
   static const Setup& Of(const plait_setup* view) { return *static_cast<const Setup*>(view); }
 
-  Setup(const Options& group_options, Roster& group_roster, std::span<const int> among,
+  Setup(const Options& group_options, Membership& group_membership, std::span<const int> among,
         const Deadline& limit);
 
   const Options& options;
-  Roster& roster;
+  Membership& membership;
   std::span<const int> ranks;
   Deadline deadline;
   std::string host;

@@ -10,7 +10,7 @@ namespace plait::core {
 namespace {
 
 // Where the other ranks will find this one, if some prove to be on other hosts.
-Address ListeningAddress(const Blueprint& blueprint, const Launch& launch, const Store* store) {
+Address ListeningAddress(const GroupConfig& blueprint, const Launch& launch, const Store* store) {
   const std::string_view interface = blueprint.options.Text("interface");
   if (!interface.empty()) return Address::OfInterface(interface);
   if (store != nullptr) {
@@ -66,9 +66,9 @@ Launch LaunchOf(const plait_group_config& config) {
   return LaunchAt({config.rank, config.size});
 }
 
-std::shared_ptr<Roster> JoinWorld(const plait_group_config& config, const Launch& launch,
-                                  std::shared_ptr<Store> store, const Deadline& deadline,
-                                  Blueprint& blueprint) {
+std::shared_ptr<Membership> JoinWorld(const plait_group_config& config, const Launch& launch,
+                                      std::shared_ptr<Store> store, const Deadline& deadline,
+                                      GroupConfig& blueprint) {
   const Place place = launch.place;
   RaiseDescriptorLimit();
   // Trust in the network is no trust in this host's other users.
@@ -93,7 +93,7 @@ std::shared_ptr<Roster> JoinWorld(const plait_group_config& config, const Launch
   blueprint.device.local_rank = LocalRank(job, place.rank);
   std::vector<int> members(place.size);
   std::iota(members.begin(), members.end(), 0);
-  return std::make_shared<Roster>(mesh, job.id | 1, std::move(members), place.rank);
+  return std::make_shared<Membership>(mesh, job.id | 1, std::move(members), place.rank);
 }
 
 }  // namespace plait::core

@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -22,11 +22,11 @@ INSTRUCTION_SETS = {
     ],
     # Fusing a multiply with an add would make the sets round differently.
     copts = ["-ffp-contract=off"] + select({
-        "//tools/rules:x86_64": flags,
+        "//tools/build:x86_64": flags,
         "//conditions:default": [],
     }) + select({
         # On Skylake and its kin, a loop with a jump across such a boundary takes half as long again.
-        "//tools/rules:gcc_on_x86_64": ["-Wa,-mbranches-within-32B-boundaries"],
+        "//tools/build:gcc_on_x86_64": ["-Wa,-mbranches-within-32B-boundaries"],
         "//conditions:default": [],
     }),
     local_defines = ["PLAIT_FIND_KERNEL=Find" + name],
@@ -42,7 +42,7 @@ plait_cc_library(
         ":portable",
         "//core/operation",
     ] + select({
-        "//tools/rules:x86_64": [
+        "//tools/build:x86_64": [
             ":avx2",
             ":avx512",
         ],

@@ -4,7 +4,7 @@
 #include <cpuid.h>
 #endif
 
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 
 namespace plait::core {
 

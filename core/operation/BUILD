@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -8,8 +8,24 @@ plait_cc_library(
         ["*.cc"],
         exclude = ["*_test.cc"],
     ),
-    hdrs = glob(["*.h"]),
-    deps = ["//core/text"],
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["traits.h"],
+    ),
+    deps = [
+        ":traits",
+        "//core/text",
+    ],
+)
+
+plait_cc_library(
+    name = "traits",
+    hdrs = ["traits.h"],
+    visibility = [
+        "//core:__subpackages__",
+        "//plugins/shm:__pkg__",
+    ],
+    deps = ["//core:plugin_header"],
 )
 
 plait_cc_test(

@@ -13,7 +13,7 @@ std::string Describe(const Call& call) {
   }
   if (call.form == Form::kSplit) return Cat("split #", call.sequence);
   const KindTraits& kind = kKinds[call.kind];
-  std::string name = kind.transfer() ? kind.name : Cat(kind.name, " #", call.sequence);
+  std::string name = kind.point_to_point() ? kind.name : Cat(kind.name, " #", call.sequence);
   const char* const memory = call.form == Form::kOnHost   ? ""
                              : call.form == Form::kStaged ? " on staged device memory"
                                                           : " on device memory";

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "plait/plugin.h"
 
 namespace plait::core {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "core/operation/tables.h"
 #include "core/operation/task.h"
+#include "core/operation/traits.h"
 #include "core/text/text.h"
 
 namespace plait::core {
@@ -25,8 +25,8 @@ void RequireUnset(bool set, const char* field) {
   if (set) Refuse(field, " is set, but this operation takes none; leave it zero");
 }
 
-void CheckPeer(const plait_op& op, const KindTraits& kind, const Membership& group) {
-  if (kind.peer == Peer::kNone) return RequireUnset(op.peer != 0, "peer");
+void CheckPeer(const plait_op& op, const KindTraits& kind, const GroupInfo& group) {
+  if (!kind.rooted() && !kind.point_to_point()) return RequireUnset(op.peer != 0, "peer");
   if (op.kind == PLAIT_RECV && op.peer == PLAIT_ANY_SOURCE) {
     if ((group.capabilities & PLAIT_CAPABILITY_ANY_SOURCE) == 0) {
       Refuse<PLAIT_ERROR_UNSUPPORTED>(
@@ -39,9 +39,9 @@ void CheckPeer(const plait_op& op, const KindTraits& kind, const Membership& gro
   }
 }
 
-void CheckTag(const plait_op& op, const KindTraits& kind, const Membership& group) {
+void CheckTag(const plait_op& op, const KindTraits& kind, const GroupInfo& group) {
   if (op.tag == 0) return;
-  RequireUnset(!kind.transfer(), "tag");
+  RequireUnset(!kind.point_to_point(), "tag");
   if ((group.capabilities & PLAIT_CAPABILITY_TAGGED) == 0) {
     Refuse<PLAIT_ERROR_UNSUPPORTED>(
         "tag ", op.tag, " needs the tagged capability, which the backend lacks; use tag 0");
@@ -91,7 +91,7 @@ struct Side {
 
 // Copies the counts, then the offsets, to `copy`.
 [[gnu::noinline]] Extent MeasureCounted(const Side& side, const plait_op& op,
-                                        const Membership& group, uint64_t* copy) {
+                                        const GroupInfo& group, uint64_t* copy) {
   if (side.counts == nullptr) {
     Refuse(side.name, "_counts is null; every rank passes a count for each rank");
   }
@@ -118,7 +118,7 @@ struct Side {
   return extent;
 }
 
-Extent Measure(const Side& side, const plait_op& op, const Membership& group, uint64_t* copy) {
+Extent Measure(const Side& side, const plait_op& op, const GroupInfo& group, uint64_t* copy) {
   if (side.shape == Shape::kCounted) return MeasureCounted(side, op, group, copy);
   if (side.counts != nullptr || side.offsets != nullptr) {
     Refuse(side.name, "_counts or ", side.name,
@@ -171,7 +171,7 @@ void CheckBuffers(const plait_task& task, const Extent& input, const Extent& out
 }
 
 // Otherwise, in place, a reduce_scatterv would overwrite input that another rank still needs.
-[[gnu::noinline]] void CheckOwnInputBlockApart(const plait_task& task, const Membership& group) {
+[[gnu::noinline]] void CheckOwnInputBlockApart(const plait_task& task, const GroupInfo& group) {
   const uint64_t own = task.input_offsets[group.rank];
   if (task.count == 0 ||
       static_cast<const char*>(task.input) + own * task.element_bytes != task.output) {
@@ -188,7 +188,7 @@ void CheckBuffers(const plait_task& task, const Extent& input, const Extent& out
 
 // Compiled for each kind, which drops most of the checks.
 template <plait_kind Kind>
-[[gnu::flatten]] void ValidateAs(const plait_op& op, const Membership& group, plait_task& task,
+[[gnu::flatten]] void ValidateAs(const plait_op& op, const GroupInfo& group, plait_task& task,
                                  std::vector<uint64_t>& layout) {
   if (!Has(kTypes, op.type)) {
     Refuse("unknown type ", op.type, "; use a constant such as PLAIT_FLOAT32");
@@ -214,8 +214,8 @@ template <plait_kind Kind>
       Measure({"input", kind.input, op.input_counts, op.input_offsets}, op, group, input_layout);
   Extent output = Measure({"output", kind.output, op.output_counts, op.output_offsets}, op, group,
                           output_layout);
-  if (kind.peer == Peer::kRootGives && op.peer != group.rank) input = {};
-  if (kind.peer == Peer::kRootGets && op.peer != group.rank) output = {};
+  if (kind.root == Root::kSends && op.peer != group.rank) input = {};
+  if (kind.root == Root::kReceives && op.peer != group.rank) output = {};
 
   // Field by field: g++ clears a whole struct with a string instruction that costs 20 ns.
   task.struct_size = sizeof(plait_task);
@@ -254,7 +254,7 @@ constexpr auto Validators(std::index_sequence<Kinds...> /*unused*/) {
 
 }  // namespace
 
-void Validate(const plait_op& op, const Membership& group, plait_task& task,
+void Validate(const plait_op& op, const GroupInfo& group, plait_task& task,
               std::vector<uint64_t>& layout) {
   static constexpr auto kValidators = Validators(std::make_index_sequence<kKinds.size()>());
   if (!Has(kKinds, op.kind)) {

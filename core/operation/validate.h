@@ -8,7 +8,7 @@
 
 namespace plait::core {
 
-struct Membership {
+struct GroupInfo {
   int rank;
   int size;
   uint64_t capabilities;
@@ -16,7 +16,7 @@ struct Membership {
 
 // Throws if the operation is refused. The task's counts and offsets point into `layout`, and a
 // buffer that this rank does not use is null.
-void Validate(const plait_op& op, const Membership& group, plait_task& task,
+void Validate(const plait_op& op, const GroupInfo& group, plait_task& task,
               std::vector<uint64_t>& layout);
 
 }  // namespace plait::core

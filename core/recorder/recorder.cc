@@ -27,7 +27,7 @@ Json Entry(const Record& record, std::chrono::nanoseconds to_wall_clock) {
   const Call call = Unpack(record.call);
   const KindTraits& kind = kKinds[call.kind];
   Json entry{{"kind", kind.name}};
-  if (kind.transfer()) {
+  if (kind.point_to_point()) {
     entry["peer"] = call.peer;
     entry["tag"] = record.tag;
   } else {

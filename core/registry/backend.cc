@@ -111,7 +111,7 @@ void Backend::CheckPromises() const {
 }
 
 bool Backend::RunsNatively(plait_kind kind) const {
-  if (kKinds[kind].transfer()) return true;
+  if (kKinds[kind].point_to_point()) return true;
   if (plugin_.supports == nullptr) return false;
   plait_task task{.struct_size = sizeof(plait_task), .kind = kind, .scale = 1, .element_bytes = 1};
   if (Has(PLAIT_CAPABILITY_ON_DEVICE)) task.provider = provider_;

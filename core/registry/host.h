@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/abi/guard.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "plait/plugin.h"
 
 namespace plait::core {

@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 

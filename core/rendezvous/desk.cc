@@ -6,7 +6,7 @@
 
 #include "core/net/hub.h"
 #include "core/net/shortage.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "core/os/process.h"
 #include "core/rendezvous/join_protocol.h"
 #include "core/rendezvous/mover.h"

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "core/net/hub.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "core/os/backoff.h"
 #include "core/os/process.h"
 #include "core/rendezvous/join_protocol.h"

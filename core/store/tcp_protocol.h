@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "core/net/wire.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "core/store/store.h"
 
 namespace plait::core {

@@ -1,6 +1,6 @@
 // A store that the caller supplies as a table of C functions.
 #include "core/net/wire.h"
-#include "core/operation/tables.h"
+#include "core/operation/traits.h"
 #include "core/store/store.h"
 
 namespace plait::core {

@@ -1,6 +1,6 @@
 """Plugins whose library a machine may lack."""
 
-load("//tools/rules:cc.bzl", "plait_cc_plugin")
+load("//tools/build:cc.bzl", "plait_cc_plugin")
 
 def optional_plugin(name, missing, visibility, file = None, **kwargs):
     """As plait_cc_plugin. If `missing` gives a reason, the plugin does nothing but report that."""

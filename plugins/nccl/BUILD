@@ -3,7 +3,7 @@ load("@plait_nccl//:found.bzl", "ROOT")
 load("//plugins/boundary:rules.bzl", "optional_plugin")
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test", "plait_shell_test", "unless_missing")
-load("//tools/rules:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library")
 load(":missing.bzl", "MISSING")
 
 plait_cc_library(

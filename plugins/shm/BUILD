@@ -1,6 +1,6 @@
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/rules:cc.bzl", "plait_cc_plugin", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_plugin", "plait_cc_test")
 
 plait_cc_plugin(
     name = "shm",

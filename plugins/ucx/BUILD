@@ -2,7 +2,7 @@ load("@plait_ucx//:found.bzl", "MISSING", "ROOT")
 load("//plugins/boundary:rules.bzl", "optional_plugin")
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test", "plait_shell_test", "unless_missing")
-load("//tools/rules:cc.bzl", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_test")
 
 optional_plugin(
     name = "ucx",

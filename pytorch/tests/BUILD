@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_installed_binary")
+load("//tools/build:cc.bzl", "plait_installed_binary")
 load(":rules.bzl", "python_test")
 
 python_test(name = "collectives_test")

@@ -2,7 +2,7 @@
 
 load("@plait_torch//:found.bzl", "MISSING")
 load("//testing/harness:rules.bzl", "unless_missing")
-load("//tools/rules:script.bzl", "script_test")
+load("//tools/build:script.bzl", "script_test")
 
 def python_test(name, data = [], **kwargs):
     unless_missing(

@@ -1,5 +1,5 @@
 # For tools/aarch64_check.
-load("//tools/rules:cc.bzl", "plait_cc_binary")
+load("//tools/build:cc.bzl", "plait_cc_binary")
 
 platform(
     name = "aarch64",

@@ -1,7 +1,7 @@
 load("@plait_gloo//:found.bzl", NO_GLOO = "MISSING")
 load("@plait_ucx//:found.bzl", NO_UCX = "MISSING")
 load("//testing/harness:rules.bzl", "unless_missing")
-load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_binary", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_binary", "plait_cc_library", "plait_cc_test")
 
 plait_cc_library(
     name = "chaos",

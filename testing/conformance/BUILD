@@ -1,7 +1,7 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
 load("//tools:installed.bzl", "SUITE")
-load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library", "plait_installed_binary")
-load("//tools/rules:tree.bzl", "installed_tree")
+load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_library", "plait_installed_binary")
+load("//tools/build:tree.bzl", "installed_tree")
 
 exports_files(["conformance_test.sh"])
 

@@ -1,6 +1,6 @@
 """The conformance suite as a test target."""
 
-load("//tools/rules:script.bzl", "script_test")
+load("//tools/build:script.bzl", "script_test")
 
 def conformance_test(name, plugin, args = [], level = "smoke", size = "medium", under_shm = False, rpc_tests = -1, data = [], backend = None, **kwargs):
     """Runs the suite on a plugin's shared object.
@@ -19,7 +19,7 @@ def conformance_test(name, plugin, args = [], level = "smoke", size = "medium", 
     """
     suite = Label(":suite_alone")
     shorter = select({
-        Label("//tools/rules:under_sanitizer"): ["--level=smoke", "--ranks=2,3"],
+        Label("//tools/build:under_sanitizer"): ["--level=smoke", "--ranks=2,3"],
         "//conditions:default": [],
     })
     script_test(

@@ -1,6 +1,6 @@
 # Simulated hardware. What needs CUDA's headers is built only for a test that has them.
 load("//testing/conformance:rules.bzl", "conformance_test")
-load("//tools/rules:cc.bzl", "plait_cc_binary", "plait_cc_library", "plait_cc_plugin")
+load("//tools/build:cc.bzl", "plait_cc_binary", "plait_cc_library", "plait_cc_plugin")
 
 package(default_visibility = ["//:project"])
 

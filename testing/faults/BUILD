@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools/rules:cc.bzl", "plait_cc_plugin")
+load("//tools/build:cc.bzl", "plait_cc_plugin")
 
 plait_cc_plugin(
     name = "buggy",

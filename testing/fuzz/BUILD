@@ -1,11 +1,11 @@
-load("//tools/rules:cc.bzl", "plait_cc_binary", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_binary", "plait_cc_library", "plait_cc_test")
 
 plait_cc_library(
     name = "parsers",
     srcs = ["parsers.cc"],
     hdrs = ["parsers.h"],
     deps = [
-        "//core/health",
+        "//core/membership",
         "//core/registry",
         "//plugins/kit:test_ranks",
         "//rpc:wire",

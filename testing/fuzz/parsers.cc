@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "core/health/board.h"
+#include "core/membership/event_log.h"
 #include "core/net/session.h"
 #include "core/operation/fingerprint.h"
 #include "core/registry/options.h"
@@ -114,14 +114,14 @@ void ParseStoreFile(std::string_view input) {
   OpenFileStore(Cat("/proc/self/fd/", file.get()), 1000)->Add("key", 1);
 }
 
-void ParseNotices(std::string_view input) {
+void ParseEvents(std::string_view input) {
   constexpr int kSize = 4;
-  Board board(kSize);
+  EventLog log(kSize);
   for (Reader reader(input); !reader.rest().empty();) {
-    board.Add(DecodeNotice(reader, kSize));
-    board.CollectiveCause(2);
-    board.TransferCause(0, 1);
-    board.GroupCause();
+    log.Add(DecodeEvent(reader, kSize));
+    log.CollectiveCause(2);
+    log.PointToPointCause(0, 1);
+    log.GroupCause();
   }
 }
 
@@ -161,11 +161,11 @@ constexpr auto kParsers = std::to_array<Parser>({
      }},
     {"store_file", ParseStoreFile,
      [] { return Seeds{"plait-store 1\n12345678" + Encode(Encode("key", true, "7"))}; }},
-    {"notices", ParseNotices,
+    {"events", ParseEvents,
      [] {
-       return Seeds{EncodeNotice({Notice::Kind::kOverdue, 1}) +
-                    EncodeNotice({Notice::Kind::kLeft, 2}) +
-                    EncodeNotice({.kind = Notice::Kind::kProposal, .rank = 0, .ranks = {0, 3}})};
+       return Seeds{EncodeEvent({Event::Kind::kTimedOut, 1}) +
+                    EncodeEvent({Event::Kind::kLeft, 2}) +
+                    EncodeEvent({.kind = Event::Kind::kProposal, .rank = 0, .ranks = {0, 3}})};
      }},
     {"fingerprint", ParseFingerprint,
      [] { return Seeds{Encode(1, 2, 3, uint64_t{PLAIT_REDUCE} << 32)}; }},

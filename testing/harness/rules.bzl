@@ -1,7 +1,7 @@
 """Tests that use the public API, or the `plait` command."""
 
-load("//tools/rules:cc.bzl", "plait_cc_test")
-load("//tools/rules:script.bzl", "script_test")
+load("//tools/build:cc.bzl", "plait_cc_test")
+load("//tools/build:script.bzl", "script_test")
 
 def plait_api_test(name, srcs = None, deps = [], data = [], engines = [], **kwargs):
     """A GoogleTest program, from NAME.cc, that can load shm, example, faulty and `engines` by name."""

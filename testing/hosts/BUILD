@@ -1,6 +1,6 @@
 load("//plugins/nccl:missing.bzl", "MISSING")
 load("//testing/harness:rules.bzl", "unless_missing")
-load("//tools/rules:cc.bzl", "plait_cc_binary")
+load("//tools/build:cc.bzl", "plait_cc_binary")
 load(":rules.bzl", "hosts_test")
 
 plait_cc_binary(

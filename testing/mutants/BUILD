@@ -1,6 +1,6 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_plugin", "plait_cc_test", "plait_installed_binary")
-load("//tools/rules:script.bzl", "script_binary")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_plugin", "plait_cc_test", "plait_installed_binary")
+load("//tools/build:script.bzl", "script_binary")
 
 plait_cc_library(
     name = "definitions",

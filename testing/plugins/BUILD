@@ -1,5 +1,5 @@
 load("//testing/conformance:rules.bzl", "conformance_test")
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_plugin")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_plugin")
 
 package(default_visibility = ["//:project"])
 

@@ -1,5 +1,5 @@
-load("//tools/rules:cc.bzl", "plait_cc_binary")
-load("//tools/rules:script.bzl", "script_binary")
+load("//tools/build:cc.bzl", "plait_cc_binary")
+load("//tools/build:script.bzl", "script_binary")
 
 plait_cc_binary(
     name = "libshake.so",

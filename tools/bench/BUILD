@@ -1,5 +1,5 @@
 load("//plugins/nccl:missing.bzl", "MISSING")
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_installed_binary")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_installed_binary")
 
 package(default_visibility = ["//tools:__subpackages__"])
 

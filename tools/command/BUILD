@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools/rules:cc.bzl", "plait_installed_binary")
+load("//tools/build:cc.bzl", "plait_installed_binary")
 
 plait_installed_binary(
     name = "command",

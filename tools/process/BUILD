@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library")
 
 plait_cc_library(
     name = "process",

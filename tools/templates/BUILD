@@ -4,7 +4,7 @@ package(default_visibility = ["//:project"])
 
 filegroup(
     name = "every",
-    srcs = glob(["every/*"]) + ["//tools/rules:plugin.lds"],
+    srcs = glob(["every/*"]) + ["//tools/build:plugin.lds"],
 )
 
 filegroup(

@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library")
+load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_library")
 
 plait_cc_library(
     name = "contract",

@@ -1,4 +1,4 @@
-load("//tools/rules:cc.bzl", "TEST_COPTS", "plait_cc_library")
+load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_library")
 
 package(default_visibility = ["//testing/conformance:__subpackages__"])
 

@@ -8,10 +8,10 @@
 
 namespace plait::core {
 
-class Hosts {
+class Topology {
  public:
   // Ranks with equal `labels` share a host. Hosts are numbered by their first rank.
-  Hosts(std::span<const int> labels, int rank) : rank_(rank) {
+  Topology(std::span<const int> labels, int rank) : rank_(rank) {
     std::map<int, int> numbers;
     for (const int label : labels) {
       const int host = numbers.emplace(label, count()).first->second;

@@ -9,14 +9,14 @@
 
 namespace plait::core {
 
-struct Blueprint {
+struct GroupConfig {
   // Both load the backend and read the options, so that bad input fails before any waiting.
-  static Blueprint ForWorld(const plait_group_config& config);
-  Blueprint ForChild(const plait_group_config& config, std::string default_name) const;
+  static GroupConfig ForWorld(const plait_group_config& config);
+  GroupConfig ForChild(const plait_group_config& config, std::string default_name) const;
 
   // Checks that the members' blueprints agree, makes the choice if the backend is "auto", and opens
   // it. Fails on all or on none, unless a rank dies.
-  std::shared_ptr<Engine> Build(const std::shared_ptr<Roster>& roster,
+  std::shared_ptr<Engine> Build(const std::shared_ptr<Membership>& membership,
                                 const Deadline& deadline) const;
 
   std::string name;

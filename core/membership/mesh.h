@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include "core/health/liveness.h"
-#include "core/health/outbox.h"
+#include "core/membership/liveness.h"
+#include "core/membership/outbox.h"
 #include "core/net/hub.h"
 #include "core/rendezvous/join.h"
 

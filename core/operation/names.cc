@@ -1,5 +1,4 @@
-#include "core/operation/tables.h"
-
+#include "core/operation/traits.h"
 #include "core/text/text.h"
 
 namespace plait::core {

@@ -1,4 +1,4 @@
-#include "core/health/liveness.h"
+#include "core/membership/liveness.h"
 
 #include <algorithm>
 

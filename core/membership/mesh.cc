@@ -1,4 +1,4 @@
-#include "core/health/mesh.h"
+#include "core/membership/mesh.h"
 
 #include <algorithm>
 

@@ -1,8 +1,8 @@
-#include "core/health/liveness.h"
+#include "core/membership/liveness.h"
 
 #include <gtest/gtest.h>
 
-#include "core/health/outbox.h"
+#include "core/membership/outbox.h"
 
 namespace plait::core {
 namespace {

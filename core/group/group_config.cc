@@ -1,4 +1,4 @@
-#include "core/group/blueprint.h"
+#include "core/group/group_config.h"
 
 #include <utility>
 
@@ -20,7 +20,7 @@ std::string Or(const char* given, std::string fallback) {
   return text.empty() ? std::move(fallback) : std::string(text);
 }
 
-Blueprint Finished(Blueprint blueprint, const plait_group_config& config) {
+GroupConfig Finished(GroupConfig blueprint, const plait_group_config& config) {
   if (config.reserved != 0) Fail(PLAIT_ERROR_INVALID, "reserved is set; leave it zero");
   if (OrEmpty(config.name).size() > kMaxNameBytes) {
     Fail(PLAIT_ERROR_LIMIT, "a group's name has at most ", kMaxNameBytes, " bytes");
@@ -52,7 +52,8 @@ Options OptionsFromEnvironment(const Backend& backend) {
   return options;
 }
 
-EngineSettings SettingsOf(const Blueprint& blueprint, const HostPart& host, const Roster& roster) {
+EngineSettings SettingsOf(const GroupConfig& blueprint, const HostPart& host,
+                          const Membership& membership) {
   const Options& options = blueprint.options;
   EngineSettings settings{
       .name = blueprint.name,
@@ -67,8 +68,8 @@ EngineSettings SettingsOf(const Blueprint& blueprint, const HostPart& host, cons
       .stage_bytes = options.Number("stage_bytes"),
       .device = blueprint.device};
   if (blueprint.finds_device_backend) {
-    settings.open_device = [&roster, choice = blueprint.device](const std::string& backend) {
-      return std::make_unique<LateOpening>(roster, backend, choice);
+    settings.open_device = [&membership, choice = blueprint.device](const std::string& backend) {
+      return std::make_unique<LateOpening>(membership, backend, choice);
     };
   }
   return settings;
@@ -76,7 +77,7 @@ EngineSettings SettingsOf(const Blueprint& blueprint, const HostPart& host, cons
 
 }  // namespace
 
-Blueprint Blueprint::ForWorld(const plait_group_config& config) {
+GroupConfig GroupConfig::ForWorld(const plait_group_config& config) {
   const Backend& backend =
       LoadBackend(Or(config.backend, Environment("PLAIT_BACKEND").value_or("auto")));
   return Finished({.name = Or(config.name, "world"),
@@ -87,13 +88,14 @@ Blueprint Blueprint::ForWorld(const plait_group_config& config) {
                   config);
 }
 
-Blueprint Blueprint::ForChild(const plait_group_config& config, std::string default_name) const {
+GroupConfig GroupConfig::ForChild(const plait_group_config& config,
+                                  std::string default_name) const {
   if (!Or(config.rendezvous, "").empty() || config.store != nullptr || config.rank != 0 ||
       config.size != 0) {
     Fail(PLAIT_ERROR_INVALID,
          "a group made from another takes no rendezvous, store, rank or size; leave them zero");
   }
-  Blueprint child = *this;
+  GroupConfig child = *this;
   child.name = Or(config.name, std::move(default_name));
   if (const std::string wanted = Or(config.backend, ""); !wanted.empty()) {
     child.backend = &LoadBackend(wanted);
@@ -106,22 +108,22 @@ Blueprint Blueprint::ForChild(const plait_group_config& config, std::string defa
   return Finished(std::move(child), config);
 }
 
-std::shared_ptr<Engine> Blueprint::Build(const std::shared_ptr<Roster>& roster,
-                                         const Deadline& deadline) const {
+std::shared_ptr<Engine> GroupConfig::Build(const std::shared_ptr<Membership>& membership,
+                                           const Deadline& deadline) const {
   Transports transports;
   DeviceTransport on_device;
   try {
-    const HostPart host = OpenHostPart(*this, *roster, deadline, transports);
+    const HostPart host = OpenHostPart(*this, *membership, deadline, transports);
     if (backend->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
-      on_device = OpenDeviceTransport(*backend, options, device, *roster, deadline);
+      on_device = OpenDeviceTransport(*backend, options, device, *membership, deadline);
     }
-    roster->Allgather("", deadline);
-    roster->Finished(0);
+    membership->Allgather("", deadline);
+    membership->Finished(0);
     return Engine::Make(backend->automatic() ? *host.backend : *backend, transports, on_device,
-                        roster, SettingsOf(*this, host, *roster));
+                        membership, SettingsOf(*this, host, *membership));
   } catch (...) {
     const Error error = CurrentError();
-    roster->Announce(Notice::Kind::kFailed, error.status(), error.what());
+    membership->Announce(Event::Kind::kFailed, error.status(), error.what());
     transports.Close();
     on_device.Close();
     throw;

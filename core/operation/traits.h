@@ -1,4 +1,7 @@
-// The one list of each of: types, reductions, kinds of operation and statuses.
+// The one table of each of: types, reductions, kinds of operation and statuses. A row is found by
+// its constant's value, and nothing else may rely on the order of those values.
+//
+// `abi_minor` is the ABI version that added a row. See abi_gate.h.
 #pragma once
 
 #include <array>
@@ -15,6 +18,7 @@ struct TypeTraits {
   const char* name;
   uint8_t bytes;
   Family family;
+  uint16_t abi_minor = 0;
 };
 
 // Indexed by plait_type.
@@ -38,6 +42,7 @@ constexpr auto kTypes = std::to_array<TypeTraits>({
 struct ReductionTraits {
   const char* name;
   bool bitwise;
+  uint16_t abi_minor = 0;
 };
 
 // Indexed by plait_reduction.
@@ -73,40 +78,52 @@ enum class Shape : uint8_t {
   kCounted,  // A block for each rank, as the counts and offsets say.
 };
 
-enum class Peer : uint8_t { kNone, kRootGives, kRootGets, kPartner };
+enum class Class : uint8_t { kNone, kCollective, kPointToPoint };
+
+// What only the root does. `peer` names that rank.
+enum class Root : uint8_t { kNone, kSends, kReceives };
 
 struct KindTraits {
   const char* name;
+  Class op_class;
   Shape input;
   Shape output;
-  Peer peer;
-  bool reduces;
+  Root root = Root::kNone;
+  bool reduces = false;
+  plait_kind v_form = 0;  // The same collective with a count for each rank, if there is one.
+  uint16_t abi_minor = 0;
 
-  constexpr bool rooted() const { return peer == Peer::kRootGives || peer == Peer::kRootGets; }
-  constexpr bool transfer() const { return peer == Peer::kPartner; }
+  constexpr bool collective() const { return op_class == Class::kCollective; }
+  constexpr bool point_to_point() const { return op_class == Class::kPointToPoint; }
+  constexpr bool rooted() const { return root != Root::kNone; }
   constexpr bool counted() const { return input == Shape::kCounted || output == Shape::kCounted; }
 };
 
 // Indexed by plait_kind.
-constexpr auto kKinds = std::to_array<KindTraits>({
-    {nullptr, Shape::kNone, Shape::kNone, Peer::kNone, false},
-    {"barrier", Shape::kNone, Shape::kNone, Peer::kNone, false},
-    {"broadcast", Shape::kOne, Shape::kOne, Peer::kRootGives, false},
-    {"allreduce", Shape::kOne, Shape::kOne, Peer::kNone, true},
-    {"reduce", Shape::kOne, Shape::kOne, Peer::kRootGets, true},
-    {"allgather", Shape::kOne, Shape::kPerRank, Peer::kNone, false},
-    {"allgatherv", Shape::kOne, Shape::kCounted, Peer::kNone, false},
-    {"gather", Shape::kOne, Shape::kPerRank, Peer::kRootGets, false},
-    {"gatherv", Shape::kOne, Shape::kCounted, Peer::kRootGets, false},
-    {"scatter", Shape::kPerRank, Shape::kOne, Peer::kRootGives, false},
-    {"scatterv", Shape::kCounted, Shape::kOne, Peer::kRootGives, false},
-    {"reduce_scatter", Shape::kPerRank, Shape::kOne, Peer::kNone, true},
-    {"reduce_scatterv", Shape::kCounted, Shape::kOne, Peer::kNone, true},
-    {"alltoall", Shape::kPerRank, Shape::kPerRank, Peer::kNone, false},
-    {"alltoallv", Shape::kCounted, Shape::kCounted, Peer::kNone, false},
-    {"send", Shape::kOne, Shape::kNone, Peer::kPartner, false},
-    {"recv", Shape::kNone, Shape::kOne, Peer::kPartner, false},
-});
+constexpr auto kKinds = [] {
+  using enum Shape;
+  constexpr Class kCollective = Class::kCollective;
+  constexpr Class kPointToPoint = Class::kPointToPoint;
+  return std::to_array<KindTraits>({
+      {nullptr, Class::kNone, kNone, kNone},
+      {"barrier", kCollective, kNone, kNone},
+      {"broadcast", kCollective, kOne, kOne, Root::kSends},
+      {"allreduce", kCollective, kOne, kOne, Root::kNone, true},
+      {"reduce", kCollective, kOne, kOne, Root::kReceives, true},
+      {"allgather", kCollective, kOne, kPerRank, Root::kNone, false, PLAIT_ALLGATHERV},
+      {"allgatherv", kCollective, kOne, kCounted},
+      {"gather", kCollective, kOne, kPerRank, Root::kReceives, false, PLAIT_GATHERV},
+      {"gatherv", kCollective, kOne, kCounted, Root::kReceives},
+      {"scatter", kCollective, kPerRank, kOne, Root::kSends, false, PLAIT_SCATTERV},
+      {"scatterv", kCollective, kCounted, kOne, Root::kSends},
+      {"reduce_scatter", kCollective, kPerRank, kOne, Root::kNone, true, PLAIT_REDUCE_SCATTERV},
+      {"reduce_scatterv", kCollective, kCounted, kOne, Root::kNone, true},
+      {"alltoall", kCollective, kPerRank, kPerRank, Root::kNone, false, PLAIT_ALLTOALLV},
+      {"alltoallv", kCollective, kCounted, kCounted},
+      {"send", kPointToPoint, kOne, kNone},
+      {"recv", kPointToPoint, kNone, kOne},
+  });
+}();
 
 // A trait of every kind as one constant, which spares a small call its look-ups.
 template <bool (KindTraits::*Trait)() const>
@@ -117,8 +134,11 @@ constexpr uint32_t kKindsWith = [] {
   return kinds;
 }();
 
-constexpr bool IsTransfer(plait_kind kind) {
-  return (kKindsWith<&KindTraits::transfer> >> kind & 1) != 0;
+constexpr bool IsCollective(plait_kind kind) {
+  return (kKindsWith<&KindTraits::collective> >> kind & 1) != 0;
+}
+constexpr bool IsPointToPoint(plait_kind kind) {
+  return (kKindsWith<&KindTraits::point_to_point> >> kind & 1) != 0;
 }
 constexpr bool IsCounted(plait_kind kind) {
   return (kKindsWith<&KindTraits::counted> >> kind & 1) != 0;

@@ -12,7 +12,7 @@
 
 namespace plait::core {
 
-struct Notice {
+struct Event {
   enum class Kind : uint8_t {
     kDead,   // Its process is gone, with no goodbye. Another rank reports this.
     kEnded,  // Likewise, but its goodbye may have been lost, since its neighbors left too.
@@ -20,31 +20,32 @@ struct Notice {
     // Another rank's connections to it are rejected, which proves no death. `index` is 1 if its
     // goodbye may have been lost, as in kEnded.
     kUnreachable,
-    kFailed,    // It can finish no more collectives.
-    kOverdue,   // As kFailed, because its deadline passed. Every rank answers with kPresent.
-    kPresent,   // It is responsive.
-    kSevered,   // It can finish no more transfers with rank `index`, or with any if that is -1.
-    kProposal,  // In round `index` of a shrink, it proposes `ranks` as the survivors.
-    kDecision,  // It has settled on `ranks`.
-    kSummons,   // It needs every member to open the device plugin that `reason` names.
+    kFailed,        // It can finish no more collectives.
+    kTimedOut,      // As kFailed, because its deadline passed. Every rank answers with kResponsive.
+    kResponsive,    // It is responsive.
+    kDisconnected,  // It can finish no more transfers with rank `index`, or with any if that is -1.
+    kProposal,      // In round `index` of a shrink, it proposes `ranks` as the survivors.
+    kDecision,      // It has settled on `ranks`.
+    kOpenDeviceRequest,  // It needs every member to open the device plugin that `reason` names.
   };
 
   Kind kind;
   int rank;
   int index = 0;
-  // The last collective that it finished or, in kPresent, called. Creating the group is number 0.
+  // The last collective that it finished or, in kResponsive, called. Creating the group is number
+  // 0.
   int64_t sequence = 0;
   plait_status status = PLAIT_ERROR_PEER_LOST;
   std::string reason{};
   std::vector<int> ranks{};
   Time heard{};  // By this rank; not sent.
 
-  // A group has at most one notice for each key.
+  // A group has at most one event for each key.
   auto key() const { return std::tuple(kind, rank, index); }
 };
 
-std::string EncodeNotice(const Notice& notice);
+std::string EncodeEvent(const Event& event);
 // Throws unless it is well formed for a group of `size`.
-Notice DecodeNotice(Reader& reader, int size);
+Event DecodeEvent(Reader& reader, int size);
 
 }  // namespace plait::core

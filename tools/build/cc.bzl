@@ -10,13 +10,13 @@ _WARNINGS = [
     "-Wno-missing-field-initializers",
     "-fvisibility=hidden",
 ] + select({
-    Label("//tools/rules:warnings_are_errors"): ["-Werror"],
+    Label("//tools/build:warnings_are_errors"): ["-Werror"],
     "//conditions:default": [],
 })
 
 # For code written with GoogleTest, whose macros end in an `else` and are slow to instrument.
 TEST_COPTS = ["-Wno-dangling-else"] + select({
-    Label("//tools/rules:under_sanitizer"): ["-O0", "-U_FORTIFY_SOURCE"],
+    Label("//tools/build:under_sanitizer"): ["-O0", "-U_FORTIFY_SOURCE"],
     "//conditions:default": [],
 })
 

@@ -1,4 +1,4 @@
-#include "core/health/board.h"
+#include "core/membership/event_log.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 namespace plait::core {
 namespace {
 
-using Kind = Notice::Kind;
+using Kind = Event::Kind;
 
 // A rank may die just after doing its part, while the others are still finishing theirs. A rank
 // that waits for one of those waits twice, and must still name the death within 100 ms.
@@ -19,78 +19,79 @@ constexpr auto kRollCallPatience = 300ms;
 
 }  // namespace
 
-bool Board::Add(Notice notice) {
-  if (!positions_.emplace(notice.key(), notices_.size()).second) return false;
-  notices_.push_back(std::move(notice));
+bool EventLog::Add(Event event) {
+  if (!positions_.emplace(event.key(), events_.size()).second) return false;
+  events_.push_back(std::move(event));
   return true;
 }
 
-const Notice* Board::Find(Kind kind, int rank, int index) const {
+const Event* EventLog::Find(Kind kind, int rank, int index) const {
   const auto found = positions_.find({kind, rank, index});
-  return found != positions_.end() ? &notices_[found->second] : nullptr;
+  return found != positions_.end() ? &events_[found->second] : nullptr;
 }
 
-bool Board::Gone(int rank) const {
+bool EventLog::Gone(int rank) const {
   return Ceased(rank) || Find(Kind::kUnreachable, rank, 0) != nullptr ||
          Find(Kind::kUnreachable, rank, 1) != nullptr;
 }
 
-bool Board::Ceased(int rank) const {
+bool EventLog::Ceased(int rank) const {
   return std::ranges::any_of(std::array{Kind::kDead, Kind::kEnded, Kind::kLeft},
                              [&](Kind kind) { return Find(kind, rank) != nullptr; });
 }
 
-bool Board::Died(int rank) const {
+bool EventLog::Died(int rank) const {
   return Find(Kind::kDead, rank) != nullptr && Find(Kind::kLeft, rank) == nullptr;
 }
 
-bool Board::IsLoss(const Notice& notice) const {
-  if (notice.kind == Kind::kDead) return Died(notice.rank);
-  return notice.kind == Kind::kUnreachable && notice.index == 0 && !Died(notice.rank) &&
-         Find(Kind::kLeft, notice.rank) == nullptr;
+bool EventLog::IsLoss(const Event& event) const {
+  if (event.kind == Kind::kDead) return Died(event.rank);
+  return event.kind == Kind::kUnreachable && event.index == 0 && !Died(event.rank) &&
+         Find(Kind::kLeft, event.rank) == nullptr;
 }
 
-bool Board::AnyGone() const {
-  return std::ranges::any_of(notices_, [&](const Notice& notice) { return Gone(notice.rank); });
+bool EventLog::AnyGone() const {
+  return std::ranges::any_of(events_, [&](const Event& event) { return Gone(event.rank); });
 }
 
-std::vector<int> Board::Lost(Time now) const {
-  const auto overdue = std::ranges::find(notices_, Kind::kOverdue, &Notice::kind);
-  const bool time_is_up = overdue != notices_.end() && now >= overdue->heard + kRollCallPatience;
+std::vector<int> EventLog::Lost(Time now) const {
+  const auto overdue = std::ranges::find(events_, Kind::kTimedOut, &Event::kind);
+  const bool time_is_up = overdue != events_.end() && now >= overdue->heard + kRollCallPatience;
   std::vector<int> lost;
   for (int rank = 0; rank < size_; ++rank) {
-    if (Gone(rank) || (time_is_up && Find(Kind::kPresent, rank) == nullptr)) lost.push_back(rank);
+    if (Gone(rank) || (time_is_up && Find(Kind::kResponsive, rank) == nullptr))
+      lost.push_back(rank);
   }
   return lost;
 }
 
-// Of the losses and the notices that apply, the first is the root of the trouble. Later ones can
+// Of the losses and the events that apply, the first is the root of the trouble. Later ones can
 // only make it certain sooner.
 template <typename Predicate>
-std::optional<Cause> Board::FirstCause(Predicate applies) const {
+std::optional<Cause> EventLog::FirstCause(Predicate applies) const {
   std::optional<Cause> cause;
-  for (const Notice& notice : notices_) {
-    if (!IsLoss(notice) && !applies(notice)) continue;
+  for (const Event& event : events_) {
+    if (!IsLoss(event) && !applies(event)) continue;
     if (!cause) {
-      cause = Explain(notice);
-    } else if (notice.kind == Kind::kFailed) {
-      cause->certain = std::min(cause->certain, std::max(notice.heard, cause->worded));
+      cause = Explain(event);
+    } else if (event.kind == Kind::kFailed) {
+      cause->fail_after = std::min(cause->fail_after, std::max(event.heard, cause->report_after));
     }
   }
   return cause;
 }
 
-std::optional<Cause> Board::CollectiveCause(int64_t sequence) const {
-  return FirstCause([&](const Notice& notice) {
+std::optional<Cause> EventLog::CollectiveCause(int64_t sequence) const {
+  return FirstCause([&](const Event& event) {
     const bool stopped =
-        notice.kind == Kind::kLeft || notice.kind == Kind::kFailed || notice.kind == Kind::kOverdue;
-    return stopped && notice.sequence < sequence;
+        event.kind == Kind::kLeft || event.kind == Kind::kFailed || event.kind == Kind::kTimedOut;
+    return stopped && event.sequence < sequence;
   });
 }
 
 // If rank 0 dies while it lets the ranks go from its desk, those left there give up with no
 // goodbye. The others may find them gone first.
-std::optional<Cause> Board::CreationCause() const {
+std::optional<Cause> EventLog::CreationCause() const {
   std::optional<Cause> cause = CollectiveCause(0);
   if (cause && Died(0) && cause->message != Explain(*Find(Kind::kDead, 0)).message) {
     cause->message += "; rank 0 died too, which may be the cause";
@@ -98,16 +99,16 @@ std::optional<Cause> Board::CreationCause() const {
   return cause;
 }
 
-std::optional<Cause> Board::TransferCause(int self, int peer) const {
+std::optional<Cause> EventLog::PointToPointCause(int self, int peer) const {
   for (const int index : {self, -1}) {
-    if (const Notice* severed = Find(Kind::kSevered, peer, index)) return Explain(*severed);
+    if (const Event* severed = Find(Kind::kDisconnected, peer, index)) return Explain(*severed);
   }
   if (Died(peer)) return Explain(*Find(Kind::kDead, peer));
   for (const int end : {peer, self}) {
-    const Notice* unreachable = Find(Kind::kUnreachable, end);
+    const Event* unreachable = Find(Kind::kUnreachable, end);
     if (unreachable != nullptr && IsLoss(*unreachable)) return Explain(*unreachable);
   }
-  const Notice* left = Find(Kind::kLeft, peer);
+  const Event* left = Find(Kind::kLeft, peer);
   if (left == nullptr) left = Find(Kind::kEnded, peer);
   if (left == nullptr) left = Find(Kind::kUnreachable, peer, 1);
   if (left == nullptr) return std::nullopt;
@@ -118,46 +119,46 @@ std::optional<Cause> Board::TransferCause(int self, int peer) const {
                left->heard, left->heard + kLeaveGrace};
 }
 
-std::optional<Cause> Board::GroupCause() const {
-  std::optional<Cause> cause = FirstCause([](const Notice& notice) {
-    return notice.kind == Kind::kFailed || notice.kind == Kind::kOverdue;
+std::optional<Cause> EventLog::GroupCause() const {
+  std::optional<Cause> cause = FirstCause([](const Event& event) {
+    return event.kind == Kind::kFailed || event.kind == Kind::kTimedOut;
   });
-  if (cause) cause->certain = std::max(cause->certain, cause->worded + kDeathGrace);
+  if (cause) cause->fail_after = std::max(cause->fail_after, cause->report_after + kDeathGrace);
   return cause;
 }
 
-Cause Board::Explain(const Notice& notice) const {
-  const Time heard = notice.heard;
-  switch (notice.kind) {
+Cause EventLog::Explain(const Event& event) const {
+  const Time heard = event.heard;
+  switch (event.kind) {
     case Kind::kDead:
       return {PLAIT_ERROR_PEER_LOST,
-              Cat("rank ", notice.rank, " died; see its output for why, or shrink the group"),
-              heard, heard + kDeathGrace};
+              Cat("rank ", event.rank, " died; see its output for why, or shrink the group"), heard,
+              heard + kDeathGrace};
     case Kind::kUnreachable:
       // Proof of its death may be on the way, from a rank that saw more.
-      return {PLAIT_ERROR_PEER_LOST, Cat("rank ", notice.rank, " ", notice.reason),
+      return {PLAIT_ERROR_PEER_LOST, Cat("rank ", event.rank, " ", event.reason),
               heard + kDeathGrace, heard + kDeathGrace};
     case Kind::kLeft:
       return {PLAIT_ERROR_PEER_LOST,
-              Cat("rank ", notice.rank, " ", notice.reason,
-                  notice.sequence > 0 ? Cat(" after collective #", notice.sequence)
-                                      : " before any collective"),
+              Cat("rank ", event.rank, " ", event.reason,
+                  event.sequence > 0 ? Cat(" after collective #", event.sequence)
+                                     : " before any collective"),
               heard, heard};
-    case Kind::kOverdue:
-      return CallRoll(notice);
-    case Kind::kSevered:
-      return {notice.status, notice.reason, heard, heard + kDeathGrace};
+    case Kind::kTimedOut:
+      return CallRoll(event);
+    case Kind::kDisconnected:
+      return {event.status, event.reason, heard, heard + kDeathGrace};
     default:
-      return {notice.status, notice.reason, heard, heard};
+      return {event.status, event.reason, heard, heard};
   }
 }
 
-Cause Board::CallRoll(const Notice& overdue) const {
+Cause EventLog::CallRoll(const Event& overdue) const {
   std::vector<int> late;
   std::vector<int> gone;
   std::vector<int> silent;
   for (int rank = 0; rank < size_; ++rank) {
-    if (const Notice* present = Find(Kind::kPresent, rank)) {
+    if (const Event* present = Find(Kind::kResponsive, rank)) {
       if (present->sequence <= overdue.sequence) late.push_back(rank);
     } else {
       (Gone(rank) ? gone : silent).push_back(rank);

@@ -1,5 +1,5 @@
-// The notices that a rank has heard about one group, and what follows from them. Every rank draws
-// its errors from the same notices, so that all name the same culprit.
+// The events that a rank has heard about one group, and what follows from them. Every rank draws
+// its errors from the same events, so that all name the same culprit.
 #pragma once
 
 #include <deque>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/health/notice.h"
+#include "core/membership/event.h"
 
 namespace plait::core {
 
@@ -16,19 +16,19 @@ namespace plait::core {
 struct Cause {
   plait_status status;
   std::string message;
-  Time worded{};   // Before this, answers that would improve the message may still come.
-  Time certain{};  // Before this, data already under way may still finish the operation.
+  Time report_after{};  // Before this, answers that would improve the message may still come.
+  Time fail_after{};    // Before this, data already under way may still finish the operation.
 };
 
-class Board {
+class EventLog {
  public:
-  explicit Board(int size) : size_(size) {}
+  explicit EventLog(int size) : size_(size) {}
 
   // False if it was known.
-  bool Add(Notice notice);
-  const Notice* Find(Notice::Kind kind, int rank, int index = 0) const;
+  bool Add(Event event);
+  const Event* Find(Event::Kind kind, int rank, int index = 0) const;
   // In the order heard.
-  const std::deque<Notice>& notices() const { return notices_; }
+  const std::deque<Event>& events() const { return events_; }
 
   // It will take no further part in the group.
   bool Gone(int rank) const;
@@ -36,7 +36,7 @@ class Board {
   bool Ceased(int rank) const;
   bool Died(int rank) const;
   // Whether it reports a death or a lost connection, and nothing better is known of that rank.
-  bool IsLoss(const Notice& notice) const;
+  bool IsLoss(const Event& event) const;
   bool AnyGone() const;
   // Those that are gone, or that had not answered a roll call in time.
   std::vector<int> Lost(Time now) const;
@@ -44,19 +44,19 @@ class Board {
   std::optional<Cause> CollectiveCause(int64_t sequence) const;
   std::optional<Cause> CreationCause() const;
   // For transfers between `self` and `peer`.
-  std::optional<Cause> TransferCause(int self, int peer) const;
+  std::optional<Cause> PointToPointCause(int self, int peer) const;
   // Any death or failure, which ends everything on a backend that cannot isolate peers.
   std::optional<Cause> GroupCause() const;
 
  private:
   template <typename Predicate>
   std::optional<Cause> FirstCause(Predicate applies) const;
-  Cause Explain(const Notice& notice) const;
-  Cause CallRoll(const Notice& overdue) const;
+  Cause Explain(const Event& event) const;
+  Cause CallRoll(const Event& overdue) const;
 
   int size_;
-  std::deque<Notice> notices_;
-  std::map<std::tuple<Notice::Kind, int, int>, size_t> positions_;
+  std::deque<Event> events_;
+  std::map<std::tuple<Event::Kind, int, int>, size_t> positions_;
 };
 
 }  // namespace plait::core

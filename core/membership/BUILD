@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/rules:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = [
     "//core:__subpackages__",
@@ -7,7 +7,7 @@ package(default_visibility = [
 ])
 
 plait_cc_library(
-    name = "health",
+    name = "membership",
     srcs = glob(
         ["*.cc"],
         exclude = ["*_test.cc"],
@@ -17,10 +17,10 @@ plait_cc_library(
 )
 
 plait_cc_test(
-    name = "board_test",
-    srcs = ["board_test.cc"],
+    name = "event_log_test",
+    srcs = ["event_log_test.cc"],
     deps = [
-        ":health",
+        ":membership",
         "//third_party:gtest_main",
     ],
 )
@@ -34,7 +34,7 @@ plait_cc_test(
     name = "liveness_test",
     srcs = ["liveness_test.cc"],
     deps = [
-        ":health",
+        ":membership",
         "//third_party:gtest_main",
     ],
 )
