@@ -6,6 +6,7 @@ exports_files(
     glob(["include/plait/*"]),
     visibility = [
         "//pytorch:__pkg__",
+        "//testing/harness:__pkg__",
         "//tools:__pkg__",
     ],
 )

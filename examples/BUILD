@@ -27,6 +27,7 @@ plait_shell_test(
         ":allreduce",
         ":survive",
     ],
+    tree = "//tools:plait",
 )
 
 plait_cc_binary(
@@ -65,4 +66,5 @@ unless_missing(
     ],
     missing = MISSING,
     rule = plait_shell_test,
+    tree = "//tools:plait",
 )

@@ -1,6 +1,6 @@
 load("@plait_torch//:found.bzl", "MISSING")
-load("//tools:installed.bzl", "INSTALLED")
 load("//tools/build:cc.bzl", "plait_cc_library", "plait_installed_binary")
+load("//tools/build:installed.bzl", "INSTALLED")
 load("//tools/build:tree.bzl", "installed_tree")
 
 TAGS = ["manual"] if MISSING else []
@@ -46,5 +46,6 @@ installed_tree(
         "//examples:__pkg__",
         "//pytorch:__subpackages__",
         "//testing:__subpackages__",
+        "//tools/build/tests:__pkg__",
     ],
 )

@@ -1,4 +1,5 @@
-// Prints the microseconds of a one-element echo between two workers. tools/compare_rpc starts it.
+// Prints the microseconds of a one-element echo between two workers. tools/benchmarks/compare_rpc
+// starts it.
 #include <algorithm>
 #include <cstdio>
 

@@ -1,64 +1,55 @@
-load("//testing/harness:rules.bzl", "plait_shell_test")
+load("//tools/build:installed.bzl", "INSTALLED")
 load("//tools/build:script.bzl", "script_binary")
 load("//tools/build:tree.bzl", "installed_tree")
-load(":installed.bzl", "INSTALLED")
+
+# testing/ is below the CLI: it may depend on tools/support, and on nothing else here.
+package_group(
+    name = "all_but_testing",
+    packages = [
+        "-//testing/...",
+        "public",
+    ],
+)
+
+package(default_visibility = [":all_but_testing"])
 
 exports_files(
-    ["gpu_check"],
-    visibility = ["//:project"],
+    [
+        "bazel",
+        "gpu_check",
+    ],
+    visibility = [":all_but_testing"],
 )
 
 installed_tree(
     name = "plait",
     files = INSTALLED,
     main = "bin/plait",
-    visibility = ["//visibility:public"],
 )
 
 script_binary(
     name = "install",
     data = [":plait"],
-    script = "install.sh",
-    visibility = ["//:project"],
+    script = "//tools/build:install.sh",
 )
 
 genrule(
     name = "package",
     srcs = [
-        "install.sh",
+        "//tools/build:install.sh",
         ":plait_files",
     ],
     outs = ["plait.tar.gz"],
     cmd = """
-        stage=$$(mktemp -d) script=$$PWD/$(location install.sh)
+        stage=$$(mktemp -d) script=$$PWD/$(location //tools/build:install.sh)
         (cd $(RULEDIR)/.. && bash "$$script" "$$stage/plait" >/dev/null)
         tar -C "$$stage" --sort=name --mtime=2000-01-01Z --owner=0 --group=0 --numeric-owner -czf $@ plait
         rm -r "$$stage"
     """,
-    visibility = ["//:project"],
 )
 
 filegroup(
     name = "plait_files",
     srcs = [":plait"],
     output_group = "tree",
-)
-
-plait_shell_test(
-    name = "install_test",
-    size = "medium",
-    data = [
-        "install.sh",
-        "//examples:allreduce.c",
-        "//examples:survive.cc",
-    ],
-)
-
-plait_shell_test(
-    name = "setup/setup_test",
-    data = [
-        "bazel",
-        "setup/setup.sh",
-        "//:.bazelversion",
-    ],
 )

@@ -14,7 +14,7 @@ plait_cc_library(
     # The commands that join a launcher's job read its variables as the library does.
     visibility = [
         "//core:__subpackages__",
-        "//tools/cli:__pkg__",
+        "//tools/support:__pkg__",
     ],
     deps = ["//core/net"],
 )

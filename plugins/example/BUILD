@@ -10,7 +10,7 @@ plait_cc_plugin(
 
 conformance_test(
     name = "conformance_test",
-    # tools/release_check has the other levels and group sizes.
+    # tools/checks/release has the other levels and group sizes.
     args = ["--ranks=2,3"],
     plugin = ":libplait_example.so",
     rpc_tests = 11,

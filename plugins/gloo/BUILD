@@ -35,7 +35,7 @@ optional_plugin(
 
 unless_missing(
     name = "conformance_test",
-    # tools/release_check has the other levels and group sizes.
+    # tools/checks/release has the other levels and group sizes.
     args = ["--ranks=2,3"],
     missing = MISSING,
     plugin = ":libplait_gloo.so",
@@ -58,4 +58,5 @@ unless_missing(
     data = ["@plait_pytorch//:prefix"],
     missing = MISSING,
     rule = plait_shell_test,
+    tree = "//tools:plait",
 )

@@ -16,7 +16,7 @@ optional_plugin(
     deps = ["@plait_mpi//:library"],
 )
 
-# Each test starts an mpirun, so the whole suite is left to tools/release_check.
+# Each test starts an mpirun, so the whole suite is left to tools/checks/release.
 unless_missing(
     name = "conformance_test",
     args = [

@@ -12,7 +12,7 @@ plait_cc_library(
     hdrs = ["library.h"],
     copts = ["'-DPLAIT_NCCL_ROOT=\"%s\"'" % ROOT],
     tags = ["manual"],
-    visibility = ["//tools/bench:__pkg__"],
+    visibility = ["//tools/benchmarks/drivers:__pkg__"],
     deps = [
         "//core:plugin_header",
         "@plait_cuda//:library",
@@ -69,4 +69,5 @@ unless_missing(
     env = {"CUDA_PREFIX": CUDA_PREFIX},
     missing = MISSING,
     rule = plait_shell_test,
+    tree = "//tools:plait",
 )

@@ -24,7 +24,7 @@ optional_plugin(
 
 unless_missing(
     name = "conformance_test",
-    # tools/release_check has the other levels and group sizes.
+    # tools/checks/release has the other levels and group sizes.
     args = ["--ranks=2,3"],
     missing = MISSING,
     plugin = ":libplait_ucx.so",
@@ -77,6 +77,7 @@ unless_missing(
     data = ["@plait_ucx_1_22//:prefix"],
     missing = MISSING,
     rule = plait_shell_test,
+    tree = "//tools:plait",
 )
 
 # Staging delays a stopped rank's first contact until its peers have gone.

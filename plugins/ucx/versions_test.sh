@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The same plugin binary on a recent UCX. tools/release_check runs the whole suite on it.
+# The same plugin binary on a recent UCX. tools/checks/release runs the whole suite on it.
 source testing/harness/shell.sh
 export PLAIT_UCX_ROOT=$(<external/plait_ucx_1_22/prefix)
 [[ -n $PLAIT_UCX_ROOT ]] || skip_for_lack 'UCX 1.22 needs micromamba, mamba or conda'

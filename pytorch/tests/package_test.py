@@ -1,4 +1,4 @@
-"""The package in fresh interpreters. tools/package_check installs it with pip."""
+"""The package in fresh interpreters. tools/checks/package installs it with pip."""
 
 import os
 import subprocess

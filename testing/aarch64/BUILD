@@ -1,4 +1,4 @@
-# For tools/aarch64_check.
+# For tools/checks/aarch64.
 load("//tools/build:cc.bzl", "plait_cc_binary")
 
 platform(

@@ -50,7 +50,7 @@ runs_with() {
   build_plugin plugins/example/libplait_example.so gcc -std=c99 -I"$1" "${example[@]}"
   build_program application -I"$1" "$root/core/abi/c_api_test.c"
   run 0 ./application
-  run 0 "$plait" conform plugins/example/libplait_example.so --level=smoke --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1'
+  run 0 "$conform" plugins/example/libplait_example.so --level=smoke --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1'
 }
 
 test_a_plugin_and_an_application_of_1_0_pass() { runs_with "$frozen"; }
@@ -64,7 +64,7 @@ test_ones_with_larger_and_newer_structs_pass() {
 test_another_major_version_is_refused() {
   copy_headers 's/ABI_MAJOR 1/ABI_MAJOR 2/'
   build_plugin libplait_two.so gcc -Ichanged "${example[@]}"
-  run 2 "$plait" info ./libplait_two.so
+  run 2 "$conform" ./libplait_two.so
   says 'built for ABI 2.0' 'this Plait has ABI 1.'
 }
 
@@ -74,7 +74,9 @@ test_three_compilers_plugins_share_one_core() {
   run 0 gcc -std=c99 -fPIC -I"$frozen" "${flags[@]}" -c "$kit" -o kit.o
   build_plugin old.so g++ -std=c++20 -D_GLIBCXX_USE_CXX11_ABI=0 -I"$frozen" -I"$root" "${flags[@]}" "$here/old_strings.cc" kit.o
   build_program together -I"$frozen" "$here/together.c"
-  run 0 "$plait" run -n 3 -- ./together ./gcc.so ./clang.so ./old.so
+  printf '%s\n' 0 1 2 >ranks
+  STORE=file://$PWD/store PLAIT_JOB_SECRET=together WORLD_SIZE=3 \
+    run 0 xargs -a ranks -P 0 -I @ env RANK=@ ./together ./gcc.so ./clang.so ./old.so
   says '0.1.0, for ABI 1.0, sums to 3' '0.1.0, for ABI 1.0, sums to 6' 'strings of 8 bytes, for ABI 1.0, sums to 9'
 }
 

@@ -1,11 +1,13 @@
-/* together PLUGIN...: uses them all at once, in one process. */
+/* together PLUGIN...: uses them all at once, in one process. STORE has the store's URL. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "plait/plait.h"
 
 int main(int argc, char** argv) {
   for (int i = 1; i < argc; ++i) {
-    const plait_group_config config = {.struct_size = sizeof(config), .backend = argv[i]};
+    const plait_group_config config = {
+        .struct_size = sizeof(config), .backend = argv[i], .rendezvous = getenv("STORE")};
     plait_backend_info info = {.struct_size = sizeof(info)};
     plait_group* group = NULL;
     int32_t sum = i;

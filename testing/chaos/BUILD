@@ -17,7 +17,7 @@ plait_cc_library(
         "//testing/conformance:exercise",
         "//testing/harness",
         "//third_party:gflags",
-        "//tools/process",
+        "//tools/support:process",
     ],
 )
 
@@ -38,10 +38,10 @@ plait_cc_binary(
         "--patience_ms=1500",
     ],
     data = [
+        "//testing/harness:sdk",
         "//testing/plugins:libplait_unisolated.so",
-        "//tools:plait",
     ],
-    env = {"PLAIT_PLUGIN_PATH": "tools/plait.tree/lib/plait:testing/plugins"} | env,
+    env = {"PLAIT_PLUGIN_PATH": "testing/harness/sdk.tree/lib/plait:testing/plugins"} | env,
     missing = missing,
     rule = plait_cc_test,
     deps = [":chaos"],

@@ -17,7 +17,7 @@
 #include "testing/chaos/network.h"
 #include "testing/chaos/trial.h"
 #include "testing/harness/ranks.h"
-#include "tools/process/child.h"
+#include "tools/support/child.h"
 
 DEFINE_string(backend, "shm", "The backend's name or path.");
 DEFINE_int32(trials, 1000, "How many trials to run.");

@@ -11,7 +11,7 @@
 #include <filesystem>
 #include <stdexcept>
 
-#include "tools/process/child.h"
+#include "tools/support/child.h"
 
 namespace plait::chaos {
 

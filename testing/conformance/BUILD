@@ -1,6 +1,6 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools:installed.bzl", "SUITE")
 load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_library", "plait_installed_binary")
+load("//tools/build:installed.bzl", "SUITE")
 load("//tools/build:tree.bzl", "installed_tree")
 
 exports_files(["conformance_test.sh"])
@@ -27,7 +27,7 @@ plait_cc_library(
     deps = [
         "//core:headers",
         "//third_party:gtest",
-        "//tools/accelerator",
+        "//tools/support:accelerator",
     ],
 )
 
@@ -51,7 +51,7 @@ plait_cc_library(
         ":exercise",
         "//testing/conformance/generator",
         "//testing/conformance/process:facts",
-        "//tools/process",
+        "//tools/support:process",
     ],
 )
 
@@ -96,7 +96,7 @@ plait_installed_binary(
         "//testing/conformance/process",
         "//third_party:json",
         "//third_party:sodium",
-        "//tools/report",
+        "//tools/support:report",
     ],
 )
 
@@ -121,10 +121,4 @@ plait_shell_test(
     data = [
         "//testing/plugins:libplait_faulty.so",
     ],
-)
-
-plait_shell_test(
-    name = "names_test",
-    size = "medium",
-    data = ["//:manual"],
 )

@@ -13,7 +13,7 @@
 #include "testing/conformance/pages.h"
 #include "testing/conformance/reference.h"
 #include "testing/conformance/spec.h"
-#include "tools/accelerator/accelerator.h"
+#include "tools/support/accelerator.h"
 
 namespace plait::conformance {
 

@@ -5,7 +5,7 @@ faulty=$PWD/testing/plugins/libplait_faulty.so
 
 # GRP-1 meets the fault, and P2P-9, which comes after it, does not.
 expect_caught() {
-  FAULT=$1 run 1 "$plait" conform "$faulty" --filter=grp-1,SendToSelf --ranks=2 --timeout=5
+  FAULT=$1 run 1 "$conform" "$faulty" --filter=grp-1,SendToSelf --ranks=2 --timeout=5
   says $'GRP-1 World with 2 ranks ---\nBroken rule: The world has the right rank and size' "${@:2}" \
     '--filter=World --ranks=2' ': Does not conform' '1 passed, 1 failed, 0 skipped'
   # Rank 0 only loses its peer, or waits for it.
@@ -20,12 +20,12 @@ test_a_hang_fails_one_test() { expect_caught hang 'rank 1 hung for 5 s'; }
 test_an_early_exit_is_no_pass() { expect_caught exit 'rank 1 exited before the end'; }
 
 test_a_fault_on_a_guard_page_is_explained() {
-  FAULT=overreads run 1 "$plait" conform "$faulty" --filter=BuffersEndAtInaccessiblePages --ranks=2
+  FAULT=overreads run 1 "$conform" "$faulty" --filter=BuffersEndAtInaccessiblePages --ranks=2
   says 'Broken rule: Not a byte outside' SIGSEGV 'an inaccessible page after' 'read or wrote outside a buffer'
 }
 
 test_equal_failures_are_shown_once() {
-  FAULT=dies_in_open run 1 "$plait" conform "$faulty" --filter=World --ranks=3,4 --report=r.json,r.html
+  FAULT=dies_in_open run 1 "$conform" "$faulty" --filter=World --ranks=3,4 --report=r.json,r.html
   says $'World with 3, 4 ranks ---\n' $'With 3 ranks:\nrank 1 was killed by SIGKILL' 'each rank R of 0, 2 failed' 'on rank R'
   (($(grep -c 'was killed' <<<"$output") == 1 && $(grep -c 'was killed' r.html) == 1)) || fail "$output"
   run 0 jq -r '.tests[1] | .rule, .message' r.json
@@ -34,7 +34,7 @@ test_equal_failures_are_shown_once() {
 
 test_reports_have_libraries_and_variables_and_no_secret() {
   CARD_API_TOKEN=tok-4711 CARD_SERVER=https://ann:url-4711@card.invalid/x CARD_LANES=4 CARD_UNREAD=1 \
-    UCX_TLS='<tcp>' NCCL_ACCESS_KEY=key-4711 FAULT=gossips run 1 "$plait" conform "$faulty" --filter=World \
+    UCX_TLS='<tcp>' NCCL_ACCESS_KEY=key-4711 FAULT=gossips run 1 "$conform" "$faulty" --filter=World \
     --ranks=2 --options='password=two 4711' --thresholds=12K --report=r.json,r.xml,r.html
   says 'using 4' 'using https://(hidden)@card.invalid/x' 'logging in with (hidden)' "--options='password=(hidden)'"
   # The first is the job's secret, which the suite has made.
@@ -53,44 +53,44 @@ test_reports_have_libraries_and_variables_and_no_secret() {
 }
 
 test_a_stopped_rank_is_continued_once() {
-  FAULT=lingers run 0 "$plait" conform "$faulty" --filter=StoppedRankIsNamed --ranks=2
+  FAULT=lingers run 0 "$conform" "$faulty" --filter=StoppedRankIsNamed --ranks=2
   says '1 passed, 0 failed'
 }
 
 test_a_crash_on_loading_does_not_conform() {
-  FAULT=crashes_on_load run 1 "$plait" conform "$faulty"
+  FAULT=crashes_on_load run 1 "$conform" "$faulty"
   says SIGABRT '0 passed'
 }
 
 test_what_cannot_be_tested_is_never_a_pass() {
-  FAULT=no_hardware run 2 "$plait" conform "$faulty"
+  FAULT=no_hardware run 2 "$conform" "$faulty"
   says 'no card is fitted'
-  FAULT=other_abi run 2 "$plait" conform "$faulty"
+  FAULT=other_abi run 2 "$conform" "$faulty"
   says 'ABI 7.'
-  FAULT=none run 2 "$plait" conform "$faulty" --filter=AnySource
+  FAULT=none run 2 "$conform" "$faulty" --filter=AnySource
   says 'does not declare any_source' 'every chosen test was skipped'
-  run 2 "$plait" conform shm --filter=COL-1,Typo
+  run 2 "$conform" shm --filter=COL-1,Typo
   says '"typo", which matches no test'
-  run 2 "$plait" conform shm --filter=EDG-4
+  run 2 "$conform" shm --filter=EDG-4
   says 'no test fits the quick level'
   for flag in --ranks=0 --ranks=two --level=deep --report=report.txt --report=absent/r.json --options=x=1; do
-    run 2 "$plait" conform shm "$flag"
+    run 2 "$conform" shm "$flag"
   done
 }
 
 test_a_filter_can_leave_tests_out() {
-  run 0 "$plait" conform shm --filter='-SubgroupOf*,GRP-2' --ranks=2
+  run 0 "$conform" shm --filter='-SubgroupOf*,GRP-2' --ranks=2
   says SubgroupInReverse '2 passed'
   does_not_say SubgroupOfAll
 }
 
 test_googletest_variables_cannot_empty_a_test() {
-  GTEST_FILTER=-'*' FAULT=corrupt run 1 "$plait" conform "$faulty" --filter=World --ranks=2
+  GTEST_FILTER=-'*' FAULT=corrupt run 1 "$conform" "$faulty" --filter=World --ranks=2
   says 'element 41'
 }
 
 test_reports_keep_a_plugins_text_as_text() {
-  FAULT=corrupt run 1 "$plait" conform "$faulty" --filter=World,AnySource --ranks=1,2 --report=r.json,r,1.xml,r.html
+  FAULT=corrupt run 1 "$conform" "$faulty" --filter=World,AnySource --ranks=1,2 --report=r.json,r,1.xml,r.html
   for file in r.json r,1.xml r.html; do
     run 0 iconv -f UTF-8 -t UTF-8 $file
     says 'element 41' 'does not declare any_source' quick "$(sha256sum <"$faulty" | cut -c -64)" "$(uname -r)" P2P-11
@@ -106,7 +106,7 @@ test_reports_keep_a_plugins_text_as_text() {
 }
 
 test_a_partial_run_says_so_in_every_format() {
-  run 0 "$plait" conform shm --filter=World --ranks=1,2 --report=r.json,r.xml,r.html
+  run 0 "$conform" shm --filter=World --ranks=1,2 --report=r.json,r.xml,r.html
   says ': PARTIAL RUN: nothing failed, but this does not show conformance' 'Not a full run: the quick level'
   does_not_say onforms
   run 0 jq -c '[.verdict, .full, .omissions]' r.json
@@ -119,7 +119,7 @@ test_a_partial_run_says_so_in_every_format() {
 }
 
 test_every_requirement_has_a_test_and_every_test_a_requirement() {
-  run 0 diff <("$plait" conform --list | cut -d' ' -f1 | sort -u) \
+  run 0 diff <("$conform" --list | cut -d' ' -f1 | sort -u) \
     <(cut -f1 "$tree/libexec/plait/requirements.tsv" | sort)
 }
 

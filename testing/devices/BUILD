@@ -85,7 +85,7 @@ plait_cc_library(
     tags = ["manual"],
     deps = [
         ":cuda",
-        "//tools/accelerator",
+        "//tools/support:accelerator",
     ],
 )
 

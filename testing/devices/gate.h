@@ -4,7 +4,7 @@
 #include <future>
 
 #include "testing/devices/hardware.h"
-#include "tools/accelerator/accelerator.h"
+#include "tools/support/accelerator.h"
 
 namespace plait::testing {
 

@@ -8,7 +8,7 @@ expect_caught() {
   local row
   while IFS='|' read -ra row; do
     echo "${row[0]} (at $SECONDS s)"
-    FAULT=${row[0]} run 1 "$plait" conform "$buggy" --filter="${row[1]}" --ranks=2 --level="$1"
+    FAULT=${row[0]} run 1 "$conform" "$buggy" --filter="${row[1]}" --ranks=2 --level="$1"
     says "${row[1]%%.*}" "${row[@]:2}"
   done < <(sed -E 's/ *\| */|/g')
 }
@@ -55,7 +55,7 @@ END
 }
 
 test_without_a_fault_the_same_tests_pass() {
-  run 0 "$plait" conform "$buggy" --filter='AGE-*,GRP-9,GRP-10,PRC-*' --ranks=2 --level=smoke
+  run 0 "$conform" "$buggy" --filter='AGE-*,GRP-9,GRP-10,PRC-*' --ranks=2 --level=smoke
 }
 
 run_tests

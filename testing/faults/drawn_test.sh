@@ -4,16 +4,16 @@ source testing/harness/shell.sh
 buggy=$PWD/testing/faults/libplait_buggy.so
 
 # conform CODE FAULT FLAGS...
-conform() { FAULT=$2 run "$1" "$plait" conform "$buggy" --ranks=2 --fail-fast "${@:3}"; }
+conform() { FAULT=$2 run "$1" "$conform" "$buggy" --ranks=2 --fail-fast "${@:3}"; }
 
 # expect_shrunk FAULT REQUIREMENT CALL FLAGS...: also runs the command that the failure gives.
 expect_shrunk() {
   conform 1 "$1" --filter=Combinations --report=r.json "${@:4}"
   says "--- $2 " "The smallest call that fails: $3"
-  local again=${output#*To run it again: plait }
+  local again=${output#*To run it again: plait conform }
   run 0 jq -r '.requirements[] | select(.outcome == "failed") | .id' r.json
   [[ $output == "$2" ]] || fail "the report has $output as failed, not $2"
-  FAULT=$1 run 1 "$plait" ${again%%$'\n'*}
+  FAULT=$1 run 1 "$conform" ${again%%$'\n'*}
   says "--- $2 OneCase"
 }
 
@@ -73,7 +73,7 @@ test_a_soak_finds_what_takes_time() {
 }
 
 test_a_soak_ends_and_may_outlast_the_timeout() {
-  run 0 "$plait" conform shm --level=soak --minutes=0.1 --ranks=3 --timeout=5 --report=r.json
+  run 0 "$conform" shm --level=soak --minutes=0.1 --ranks=3 --timeout=5 --report=r.json
   run 0 jq -c '[.verdict, .minutes, .tests[0].seconds >= 6]' r.json
   says '["partial",0.1,true]'
 }
@@ -81,10 +81,10 @@ test_a_soak_ends_and_may_outlast_the_timeout() {
 test_bad_flags_are_named() {
   local flag
   for flag in --thresholds=big --thresholds=0 --minutes=3 --case= --case=allreduce,count=x --case=broadcast,root=9; do
-    run 2 "$plait" conform shm "$flag"
+    run 2 "$conform" shm "$flag"
     says "${flag%%=*}"
   done
-  run 2 "$plait" conform shm --level=soak --minutes=0
+  run 2 "$conform" shm --level=soak --minutes=0
 }
 
 run_tests

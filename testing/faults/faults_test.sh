@@ -54,7 +54,7 @@ test_each_fault_is_caught() {
   local row text
   while IFS='|' read -ra row; do
     echo "${row[0]} (at $SECONDS s)"
-    FAULT=${row[0]} run 1 "$plait" conform "$buggy" --filter="${row[1]}" --ranks="${row[2]}" ${row[3]} --report=r.json
+    FAULT=${row[0]} run 1 "$conform" "$buggy" --filter="${row[1]}" --ranks="${row[2]}" ${row[3]} --report=r.json
     run 0 jq -r '.tests[] | select(.outcome == "failed") | "\(.requirement) failed: \(.message)"' r.json
     # A shrunk failure may be filed under another requirement, which the row then names.
     [[ ${row[4]} == *' failed' ]] || says "${row[1]%%.*} failed: "
@@ -64,13 +64,13 @@ test_each_fault_is_caught() {
 }
 
 test_an_ignored_stream_is_caught() {
-  run 1 "$plait" conform "$heedless" --filter=FollowsEarlierWork --ranks=2
+  run 1 "$conform" "$heedless" --filter=FollowsEarlierWork --ranks=2
   says 'DEV-2 FollowsEarlierWork with 2 ranks' 'but should be' simulated
 }
 
 test_without_a_fault_the_same_tests_pass() {
-  run 0 "$plait" conform "$buggy" --filter="$(rows | cut -d'|' -f2 | paste -sd,)" --ranks=2,3
-  FAULT=wrong_on_odd_sizes run 0 "$plait" conform "$buggy" --filter=COL-3 --ranks=2,4
+  run 0 "$conform" "$buggy" --filter="$(rows | cut -d'|' -f2 | paste -sd,)" --ranks=2,3
+  FAULT=wrong_on_odd_sizes run 0 "$conform" "$buggy" --filter=COL-3 --ranks=2,4
 }
 
 run_tests

@@ -1,4 +1,7 @@
-load("//tools/build:cc.bzl", "plait_cc_binary", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library")
+
+# tools/checks links these into programs, with the CLI's own parser.
+package(default_visibility = ["//tools:__subpackages__"])
 
 plait_cc_library(
     name = "parsers",
@@ -9,24 +12,16 @@ plait_cc_library(
         "//core/registry",
         "//plugins/kit:test_ranks",
         "//rpc:wire",
-        "//tools/trace",
     ],
     alwayslink = True,
 )
 
-plait_cc_test(
-    name = "seeds_test",
+plait_cc_library(
+    name = "seeds",
     srcs = ["seeds_test.cc"],
     deps = [
         ":parsers",
         "//third_party:gtest_main",
     ],
-)
-
-# Needs clang's libFuzzer, so tools/fuzz builds it and `//...` does not.
-plait_cc_binary(
-    name = "fuzzer",
-    linkopts = ["-fsanitize=fuzzer"],
-    tags = ["manual"],
-    deps = [":parsers"],
+    alwayslink = True,
 )

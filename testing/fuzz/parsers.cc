@@ -16,7 +16,6 @@
 #include "plugins/kit/frame.h"
 #include "plugins/kit/test_ranks.h"
 #include "rpc/wire.h"
-#include "tools/trace/trace.h"
 
 namespace plait::fuzz {
 namespace {
@@ -136,17 +135,6 @@ void ParseSlurmHosts(std::string_view input) {
   MasterHost();
 }
 
-void ParseTrace(std::string_view input) {
-  std::vector<trace::Dump> dumps;
-  try {
-    dumps.push_back(trace::ParseDump(input));
-  } catch (const std::runtime_error& error) {
-    Fail(PLAIT_ERROR_INVALID, error.what());
-  }
-  trace::Diagnose(dumps);
-  trace::Timeline(dumps);
-}
-
 constexpr auto kParsers = std::to_array<Parser>({
     {"session", ParseSession,
      [] {
@@ -177,25 +165,19 @@ constexpr auto kParsers = std::to_array<Parser>({
     {"slurm_hosts", ParseSlurmHosts, [] { return Seeds{"gpu[07-09,12]-ib,login"}; }},
     {"rpc", ParseRpc, RpcSeeds},
     {"kit", ParseKitFrames, KitSeeds},
-    {"trace", ParseTrace,
-     [] {
-       return Seeds{
-           R"({"format":"plait-trace","version":1,"group":"g","group_id":"1","backend":"b","rank":0,)"
-           R"("size":2,"dumped_ns":9,"last_called":1,"forgotten":0,"failure":"","operations":[)"
-           "\n"
-           R"({"kind":"barrier","sequence":1,"call":"c","status":"timeout","start_ns":1,"end_ns":2})"
-           "\n]}"};
-     }},
 });
 
 }  // namespace
 
-std::span<const Parser> Parsers() { return kParsers; }
+std::vector<Parser>& Parsers() {
+  static std::vector<Parser> parsers(kParsers.begin(), kParsers.end());
+  return parsers;
+}
 
 bool Feed(std::string_view input) {
   if (input.empty()) return false;
   try {
-    kParsers[static_cast<unsigned char>(input[0]) % kParsers.size()].parse(input.substr(1));
+    Parsers()[static_cast<unsigned char>(input[0]) % Parsers().size()].parse(input.substr(1));
     return true;
   } catch (const Error&) {
     return false;

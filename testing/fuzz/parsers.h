@@ -1,7 +1,6 @@
 // Every parser of ours that reads bytes from outside the process.
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,7 +15,8 @@ struct Parser {
   std::vector<std::string> (*seeds)();
 };
 
-std::span<const Parser> Parsers();
+// Code outside testing/ appends its own parsers, from a static initializer.
+std::vector<Parser>& Parsers();
 
 // The input's first byte chooses the parser. False if the parser refused it.
 bool Feed(std::string_view input);

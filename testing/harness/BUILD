@@ -1,4 +1,6 @@
 load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:installed.bzl", "SDK")
+load("//tools/build:tree.bzl", "installed_tree")
 
 package(default_visibility = ["//:project"])
 
@@ -18,7 +20,7 @@ plait_cc_library(
     deps = [
         ":errors",
         "//core:plait",
-        "//tools/process",
+        "//tools/support:process",
     ],
 )
 
@@ -29,6 +31,13 @@ plait_cc_library(
         ":harness",
         "//testing/conformance:exercise",
     ],
+)
+
+# An installed tree without the CLI, which testing/ must not depend on.
+installed_tree(
+    name = "sdk",
+    files = SDK,
+    main = "libexec/plait/conformance",
 )
 
 exports_files([

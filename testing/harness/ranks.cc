@@ -9,8 +9,8 @@
 #include <cstdlib>
 #include <vector>
 
-#include "tools/process/child.h"
-#include "tools/process/job.h"
+#include "tools/support/child.h"
+#include "tools/support/job.h"
 
 namespace plait::testing {
 

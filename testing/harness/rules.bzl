@@ -1,4 +1,4 @@
-"""Tests that use the public API, or the `plait` command."""
+"""Tests that use the public API, or an installed tree."""
 
 load("//tools/build:cc.bzl", "plait_cc_test")
 load("//tools/build:script.bzl", "script_test")
@@ -18,14 +18,17 @@ def plait_api_test(name, srcs = None, deps = [], data = [], engines = [], **kwar
         **kwargs
     )
 
-def plait_shell_test(name, script = None, data = [], size = "small", **kwargs):
-    """A script, by default NAME.sh, that has testing/harness/shell.sh and the installed tree."""
+def plait_shell_test(name, script = None, data = [], size = "small", tree = "//testing/harness:sdk", env = {}, **kwargs):
+    """A script, by default NAME.sh, that has testing/harness/shell.sh and an installed tree.
 
+    A test that runs the CLI gives `tree = "//tools:plait"`, and so cannot be in testing/.
+    """
     script_test(
         name = name,
         size = size,
         script = script or name + ".sh",
-        data = data + ["//testing/harness:shell.sh", "//tools:plait"],
+        data = data + ["//testing/harness:shell.sh", tree],
+        env = env | {"PLAIT_TREE": tree[2:].replace(":", "/") + ".tree"},
         **kwargs
     )
 

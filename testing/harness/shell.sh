@@ -1,7 +1,10 @@
 # For tests of commands. Sourced; the test ends by calling run_tests.
 set -uo pipefail
 failures=0
-tree=$PWD/tools/plait.tree
+tree=$PWD/${PLAIT_TREE:-}
+# `plait conform` runs this program.
+conform=$tree/libexec/plait/conformance
+# Only //tools:plait has the CLI.
 plait=$tree/bin/plait
 
 fail() {

@@ -3,10 +3,19 @@ load("//testing/harness:rules.bzl", "unless_missing")
 load("//tools/build:cc.bzl", "plait_cc_binary")
 load(":rules.bzl", "hosts_test")
 
+exports_files(
+    [
+        "harness.sh",
+        "hosts.sh",
+    ],
+    visibility = ["//:project"],
+)
+
 plait_cc_binary(
     name = "member",
     testonly = True,
     srcs = ["member.cc"],
+    visibility = ["//:project"],
     deps = [
         "//core:plait",
         "//testing/conformance:exercise",
@@ -34,7 +43,7 @@ plait_cc_binary(
 ) for name, tags in [
     ("limits_test", []),
     ("networks_test", []),
-    # For tools/release_check.
+    # For tools/checks/release.
     (
         "scale_test",
         ["manual"],
@@ -75,16 +84,7 @@ hosts_test(name = "strangers_test")
     ("gloo", "gloo"),
 ]]
 
-hosts_test(
-    name = "launchers_test",
-    data = [
-        "//testing/plugins:libplait_faulty.so",
-        "@plait_openmpi//:prefix",
-        "@plait_pytorch//:prefix",
-    ],
-)
-
-# For tools/pytorch_check.
+# For tools/checks/pytorch.
 hosts_test(
     name = "pytorch_test",
     data = [
@@ -102,7 +102,7 @@ hosts_test(
     args = [
         "1,1,2,2",
         "shm+ucx",
-        # Each plugin's own test has these, and tools/release_check has them across hosts too.
+        # Each plugin's own test has these, and tools/checks/release has them across hosts too.
         "--filter=-AGE-*,-PLG-*,-PRC-*,-COL-[2-9],-NUM-*",
     ],
     script = "conformance_test.sh",
@@ -113,7 +113,7 @@ hosts_test(
     args = [
         "1,2,2,3,3,3",
         "shm+gloo",
-        # tools/release_check runs the rest.
+        # tools/checks/release runs the rest.
         "--filter=COL-*,DTH-1,GRP-4,NUM-7,P2P-1,P2P-8,REC-2",
     ],
     script = "conformance_test.sh",

@@ -3,7 +3,7 @@ source testing/harness/shell.sh
 source testing/hosts/hosts.sh
 own_network "$0" "$@" || skip "$why_not"
 for backend in gloo ucx; do
-  status=$("$plait" info $backend 2>&1) || skip_for_lack "$status"
+  status=$("$conform" $backend --filter=World --ranks=1 2>&1) || (($? != 2)) || skip_for_lack "$status"
 done
 make_hosts 3 "$(mktemp -d "$TEST_TMPDIR/XXXXXX")" || exit 1
 

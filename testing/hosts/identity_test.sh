@@ -40,16 +40,8 @@ test_mpi_inside_a_pod() {
   done
 }
 
-test_launchers_inside_each_other() {
-  run 0 on 1 "${mpiexec[@]}" -n 2 "$plait" run -n 3 -- "$member" --count=1
-  says_times 6 'of 3 works'
-  run 0 on 1 "$plait" run -n 1 -- "${mpiexec[@]}" -n 2 "$member" --count=1
-  says_times 2 'of 2 works'
-  # One rank of each inner job has the rank and size of the outer one too.
-  run 0 on 1 "$plait" run -n 2 -- sh -c 'unset PLAIT_STORE_PORT MASTER_PORT; exec "$@" --count=$((RANK + 1))' - \
-    "${mpiexec[@]}" -n 2 "$member"
-  says_times 4 'of 2 works'
-  # A sweep: a script makes each rank a job of its own.
+# As in a sweep of hyperparameters.
+test_a_script_makes_each_rank_a_job_of_its_own() {
   run 0 on 1 "${mpiexec[@]}" -n 2 sh -c 'RANK=0 WORLD_SIZE=1 "$@"; exit $?' - "$member" --count=1
   says_times 2 'rank 0 of 1 works'
 }

@@ -87,7 +87,7 @@ test_ranks_with_no_common_secret_fail_and_say_what_mends_it() {
   run 0 apart '1 1 2' "${rank[@]}"
   PLAIT_JOB_SECRET=given run 0 apart '1 3' "${rank[@]}"
   run 0 apart '1 3' "${rank[@]}" --options=auth=off
-  PLAIT_OPTIONS=auth=off run 0 apart '1 3' "$plait" conform auto --filter=World
+  PLAIT_OPTIONS=auth=off run 0 apart '1 3' "$conform" auto --filter=World
 }
 
 run_tests

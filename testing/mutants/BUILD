@@ -38,8 +38,8 @@ plait_installed_binary(
         "witness.cc",
         "witness.h",
     ],
-    data = ["//tools:plait"],
-    library_directory = "../../tools/plait.tree/lib",
+    data = ["//testing/harness:sdk"],
+    library_directory = "../harness/sdk.tree/lib",
     deps = [
         ":definitions",
         "//core:headers",

@@ -159,7 +159,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--levels", choices=["quick", "full", "quick,full"], default="quick,full", metavar="LIST")
     add("--publish", type=from_caller, metavar="PAGE", help="rewrite its <!-- power --> block")
     add("--state", type=from_caller, metavar="FILE", help="keep the verdicts so far there")
-    add("--plait", type=from_caller, help="measure that installation's suite")
+    add("--suite", type=from_caller, help="measure another PREFIX/libexec/plait/conformance")
     again = parser.add_mutually_exclusive_group().add_argument
     again("--resume", action="store_true", help="go on where the run of --state stopped")
     again("--survivors", action="store_true", help="try only the survivors of --state again")
@@ -181,11 +181,13 @@ def main(arguments: argparse.Namespace, scratch: Path) -> int:
         raise CannotMeasure(f"{arguments.publish} needs one <!-- power --> and its <!-- end -->")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    plait = arguments.plait or Path("tools/plait.tree/bin/plait").absolute()
+    program = (
+        arguments.suite or Path("testing/harness/sdk.tree/libexec/plait/conformance").absolute()
+    )
     left = draw(arguments.seed, arguments.mutants)
     survivors: dict[str, list[Mutant]] = {}
     for level in arguments.levels.split(","):
-        suite = Suite(plait, level, arguments.flags, scratch)
+        suite = Suite(program, level, arguments.flags, scratch)
         left = survivors[level] = measure(suite, left, state, path)
 
     for level, left in survivors.items():

@@ -26,7 +26,7 @@ test_a_witness_shows_each_effect() {
 }
 
 test_an_unknown_mutant_is_refused() {
-  run 2 env MUTANT=none "$plait" conform "$wrapper" --filter=COL-2 --ranks=2
+  run 2 env MUTANT=none "$conform" "$wrapper" --filter=COL-2 --ranks=2
   says "a name that is no mutant's"
 }
 
@@ -54,13 +54,13 @@ test_the_driver() {
 
   run 0 power --mutants=1 "${broadcast[@]}"
   says '100.0%'
-  run 2 power --mutants=1 --plait=/bin/false
+  run 2 power --mutants=1 --suite=/bin/false
   says 'the wrapper fails with no fault'
 
   # A suite that fails before the fault has fired has caught nothing.
-  printf '#!/bin/sh\n[ -z "$MUTANT" ] && exec "%s" "$@"\n' "$plait" >flaky
+  printf '#!/bin/sh\n[ -z "$MUTANT" ] && exec "%s" "$@"\n' "$conform" >flaky
   chmod +x flaky
-  run 1 power --mutants=1 --plait=flaky "${broadcast[@]}"
+  run 1 power --mutants=1 --suite=flaky "${broadcast[@]}"
   says 'last_element survived'
 }
 

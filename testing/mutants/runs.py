@@ -53,7 +53,7 @@ def require_witness(mutant: Mutant) -> None:
 
 @dataclass(frozen=True)
 class Suite:
-    plait: Path
+    program: Path
     level: str
     flags: list[str]
     scratch: Path
@@ -65,7 +65,7 @@ class Suite:
     def run(self, flags: list[str], **variables: str) -> subprocess.CompletedProcess[str]:
         """Its exit code is 0 or 1."""
         self.log.write_text("")
-        command = [str(self.plait), "conform", str(WRAPPER), f"--level={self.level}"]
+        command = [str(self.program), str(WRAPPER), f"--level={self.level}"]
         result = subprocess.run(
             command + self.flags + flags,
             env=os.environ | {"MUTANT": "", "MUTANTS": "", "MUTANT_LOG": str(self.log)} | variables,

@@ -1,4 +1,4 @@
-// An application of another workspace, for tools/dependent_check.
+// An application of another workspace, for tools/checks/dependent.
 #include "plait/ddp.hpp"
 #include "plait/rpc.hpp"
 

@@ -35,3 +35,11 @@ config_setting(
 )
 
 exports_files(["plugin.lds"])
+
+exports_files(
+    [
+        "install.sh",
+        "setup.sh",
+    ],
+    visibility = ["//tools:__subpackages__"],
+)

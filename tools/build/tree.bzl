@@ -15,7 +15,9 @@ def _installed_tree_impl(ctx):
                 command = 'cp -L "$1" "$2"',
                 mnemonic = "CopyFile",
             )
-    launcher = ctx.actions.declare_file(ctx.label.name)
+
+    # Not the bare name, which for //tools:plait is also a package's directory.
+    launcher = ctx.actions.declare_file(ctx.label.name + ".main")
     ctx.actions.symlink(
         output = launcher,
         target_file = outputs[ctx.attr.main],

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "testing/conformance/cases/support.h"
-#include "tools/process/child.h"
+#include "tools/support/child.h"
 
 namespace plait::conformance {
 namespace {

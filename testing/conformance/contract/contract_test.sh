@@ -55,13 +55,13 @@ test_each_breach_is_caught() {
   local row
   while IFS='|' read -ra row; do
     echo "${row[0]} (at $SECONDS s)"
-    FAULT=${row[0]} run 1 "$plait" conform "$careless" --filter="${row[1]}" --ranks=1,2,3 --fail-fast ${row[2]}
+    FAULT=${row[0]} run 1 "$conform" "$careless" --filter="${row[1]}" --ranks=1,2,3 --fail-fast ${row[2]}
     says "--- ${row[1]} " "${row[3]}"
   done < <(sed -E '/^$/d; s/ *\| */|/g' <<<"$breaches")
 }
 
 test_without_a_breach_the_same_tests_pass() {
-  run 0 "$plait" conform "$careless" --filter='PLG-*' --ranks=1,2,3
+  run 0 "$conform" "$careless" --filter='PLG-*' --ranks=1,2,3
   says 'the plugin has no supports function'
 }
 
@@ -69,7 +69,7 @@ test_a_tcp_backend_that_only_drains_before_closing_is_caught() {
   sed '/\.unsent =/d; /\.unacknowledged =/d' "$tcp" >lossy.c
   echo 'int __wrap_setsockopt(void) { return 0; }' >>lossy.c # The kit's options would hide most losses.
   run 0 gcc -shared -fPIC -I"$tree/include" lossy.c "$tree/share/plait/kit/kit.c" -Wl,--wrap=setsockopt -o libplait_tcp.so
-  run 1 "$plait" conform ./libplait_tcp.so --filter=PLG-12 --ranks=2 --level=smoke
+  run 1 "$conform" ./libplait_tcp.so --filter=PLG-12 --ranks=2 --level=smoke
   says '--- PLG-12 '
 }
 
@@ -83,7 +83,7 @@ const plait_plugin* plait_plugin_entry(const plait_host* host) {
 }
 END
   run 0 gcc -shared -fPIC -I"$tree/include" leaky.c -L"$tree/lib" -lplait -o libplait_leaky.so
-  run 1 "$plait" conform ./libplait_leaky.so --filter=PLG-1
+  run 1 "$conform" ./libplait_leaky.so --filter=PLG-1
   says 'such as helper.' 'imports plait_version' 'links libplait.so'
 }
 

@@ -5,7 +5,7 @@
 #include <fstream>
 
 #include "testing/conformance/contract/loader.h"
-#include "tools/cli/backends.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {

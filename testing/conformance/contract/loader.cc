@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "testing/conformance/contract/driver.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {

@@ -14,7 +14,7 @@ plait_cc_library(
     visibility = ["//testing/conformance:__subpackages__"],
     deps = [
         "//testing/conformance:exercise",
-        "//tools/cli",
+        "//tools/support:cli",
     ],
 )
 

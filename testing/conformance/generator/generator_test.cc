@@ -11,7 +11,7 @@
 #include "testing/conformance/generator/shrink.h"
 #include "testing/conformance/generator/spec_text.h"
 #include "testing/conformance/generator/sweep.h"
-#include "tools/cli/arguments.h"
+#include "tools/support/arguments.h"
 
 namespace plait::conformance {
 namespace {

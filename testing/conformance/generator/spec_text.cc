@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "testing/conformance/reference.h"
-#include "tools/cli/arguments.h"
+#include "tools/support/arguments.h"
 
 namespace plait::conformance {
 namespace {

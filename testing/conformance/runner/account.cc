@@ -7,8 +7,8 @@
 #include <tuple>
 
 #include "testing/conformance/generator/spec_text.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "testing/conformance/runner/protocol.h"
-#include "tools/process/child.h"
+#include "tools/support/child.h"
 
 namespace plait::conformance {
 

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "testing/conformance/runner/secrets.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {

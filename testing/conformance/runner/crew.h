@@ -8,8 +8,8 @@
 #include "plait/plait.hpp"
 #include "testing/conformance/runner/placement.h"
 #include "testing/conformance/runner/protocol.h"
-#include "tools/cli/launched.h"
-#include "tools/process/child.h"
+#include "tools/support/child.h"
+#include "tools/support/launched.h"
 
 namespace plait::conformance {
 

@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "testing/conformance/runner/account.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
-#include "tools/report/page.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
+#include "tools/support/page.h"
 
 namespace plait::conformance {
 namespace {

@@ -15,7 +15,7 @@
 
 #include <sodium.h>
 
-#include "tools/cli/arguments.h"
+#include "tools/support/arguments.h"
 
 // From the linker: the bounds of this program's own code.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)

@@ -18,10 +18,10 @@
 #include "testing/conformance/runner/secrets.h"
 #include "testing/conformance/runner/terminal.h"
 #include "testing/conformance/suite.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
-#include "tools/process/job.h"
-#include "tools/report/machine.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
+#include "tools/support/job.h"
+#include "tools/support/machine.h"
 
 DEFINE_string(ranks, "", "The group sizes, as in 2,3. By default 1 to 8, or a launcher's job.");
 DEFINE_string(level, "quick",

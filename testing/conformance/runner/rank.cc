@@ -9,8 +9,8 @@
 #include "testing/conformance/runner/inventory.h"
 #include "testing/conformance/runner/protocol.h"
 #include "testing/conformance/suite.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {

@@ -5,9 +5,9 @@
 #include <fstream>
 
 #include "testing/conformance/runner/run.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
-#include "tools/process/child.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
+#include "tools/support/child.h"
 
 namespace plait::conformance {
 namespace {

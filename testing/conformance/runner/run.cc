@@ -8,8 +8,8 @@
 #include "testing/conformance/generator/spec_text.h"
 #include "testing/conformance/runner/account.h"
 #include "testing/conformance/runner/secrets.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/backends.h"
+#include "tools/support/arguments.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {

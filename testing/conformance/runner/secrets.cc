@@ -7,7 +7,7 @@
 #include <cctype>
 #include <sstream>
 
-#include "tools/cli/arguments.h"
+#include "tools/support/arguments.h"
 
 namespace plait::conformance {
 namespace {

@@ -11,10 +11,10 @@
 #include "testing/conformance/runner/call_log.h"
 #include "testing/conformance/runner/inventory.h"
 #include "testing/conformance/runner/protocol.h"
-#include "tools/cli/arguments.h"
-#include "tools/cli/launched.h"
-#include "tools/process/child.h"
-#include "tools/report/machine.h"
+#include "tools/support/arguments.h"
+#include "tools/support/child.h"
+#include "tools/support/launched.h"
+#include "tools/support/machine.h"
 
 namespace plait::conformance {
 namespace {

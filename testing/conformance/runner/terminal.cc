@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "testing/conformance/runner/account.h"
-#include "tools/cli/arguments.h"
+#include "tools/support/arguments.h"
 
 namespace plait::conformance {
 namespace {

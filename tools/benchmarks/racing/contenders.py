@@ -1,0 +1,150 @@
+"""Builds the one benchmark for each library, and runs it with that library's best settings."""
+
+import contextlib
+import functools
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from racing.quiet import quietly
+
+DRIVERS = Path("tools/benchmarks/drivers")
+TRIES = 8
+KIB, MIB = 1 << 10, 1 << 20
+Command = list[str | Path]
+Figures = dict[int, float]  # By bytes.
+Run = Callable[[], Figures]
+
+
+def size_text(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
+    return f"{size // unit} {name}"
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---"] + ["--:"] * (len(heading) - 1)
+    return "".join("| " + " | ".join(row) + " |\n" for row in [heading, rule, *rows]) + "\n"
+
+
+def _conda_prefix(name: str, *packages: str) -> Path:
+    script = 'source tools/build/setup.sh && need_conda_prefix "$0" "$@"'
+    return Path(subprocess.check_output(["bash", "-c", script, name, *packages], text=True).strip())
+
+
+def _figures(command: Command, name: str) -> Figures:
+    output = subprocess.check_output(command, text=True, stdin=subprocess.DEVNULL)
+    rows = [line.removeprefix("[0] ").split(",") for line in output.splitlines()]
+    return {int(row[1]): float(row[2]) for row in rows if row[0] == name}
+
+
+def in_turns(runs: Mapping[str, Run], rounds: int) -> dict[str, Figures]:
+    """Each one's geometric means. A median would jump between a virtual machine's two speeds."""
+    seen: dict[str, dict[int, list[float]]] = {name: defaultdict(list) for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            for size, figure in quietly(run, TRIES)[0].items():
+                seen[name][size].append(figure)
+    return {
+        name: {size: statistics.geometric_mean(figures) for size, figures in by_size.items()}
+        for name, by_size in seen.items()
+    }
+
+
+@contextlib.contextmanager
+def on_processors(processors: Sequence[int]) -> Iterator[None]:
+    """Keeps whatever is started meanwhile on those."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, processors)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+class Field:
+    def __init__(self, work: Path) -> None:
+        self._work = work
+
+    # Each is installed on first use, since the PyTorch and RPC comparisons need none.
+    @functools.cached_property
+    def _openmpi(self) -> Path:
+        return _conda_prefix("openmpi-5.0.11", "openmpi=5.0.11")
+
+    @functools.cached_property
+    def _mpich(self) -> Path:
+        return _conda_prefix("mpich-5.0.2", "mpich=5.0.2")
+
+    @functools.cached_property
+    def _intel(self) -> Path:
+        return _conda_prefix("impi-2021.18.1", "python=3.13", "pip", "pip:impi-devel==2021.18.1")
+
+    def build(self) -> None:
+        work = self._work
+        install: Command = [
+            "tools/bazel",
+            "run",
+            "--noshow_progress",
+            "//tools:install",
+            "--",
+            work,
+        ]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+        for prefix in (self._openmpi, self._mpich, self._intel):
+            self._compile(
+                prefix.name,
+                prefix,
+                "mpi",
+                "tools/plait/bench/benchmark.cc",
+                DRIVERS / "mpi_main.cc",
+            )
+        self._compile("costs", work, "plait", DRIVERS / "costs_main.cc")
+
+    def _compile(self, program: str, prefix: Path, library: str, *sources: str | Path) -> None:
+        command: Command = [
+            "g++",
+            "-std=c++20",
+            "-O2",
+            "-I.",
+            "-Icore/include",
+            "-DMPICH_SKIP_MPICXX",
+        ]
+        command += [f"-isystem{prefix}/include", *sources]
+        command += [prefix / f"lib/lib{library}.so", f"-Wl,-rpath,{prefix}/lib"]
+        subprocess.run(
+            [*command, "-Wl,--allow-shlib-undefined", "-o", self._work / program], check=True
+        )
+
+    def plait(self, operation: str, sizes: Sequence[int], *flags: str) -> Run:
+        command: Command = [self._work / "bin/plait", "bench", "shm", "--csv", f"--ops={operation}"]
+        command += ["--sizes=" + ",".join(map(str, sizes)), *flags]
+        return lambda: _figures(command, operation)
+
+    def cost(self, name: str, ranks: int, *sizes: int) -> Run:
+        command: Command = [self._work / "bin/plait", "run", "-n", str(ranks), "--"]
+        return lambda: _figures([*command, self._work / "costs", *map(str, sizes)], name)
+
+    def _mpi(self, prefix: Path, launch: Command, operation: str, sizes: Sequence[int]) -> Run:
+        command = ["env", "UCX_TLS=self,sm", *launch, self._work / prefix.name, operation]
+        return lambda: _figures([*command, *map(str, sizes)], operation)
+
+    def openmpi(self, operation: str, sizes: Sequence[int], flags: str, ucc: bool = False) -> Run:
+        settings = {"pml": "ob1", "btl": "self,sm"}
+        if ucc:
+            settings |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
+        launch: Command = [self._openmpi / "bin/mpirun", "--allow-run-as-root", *flags.split()]
+        for name, value in settings.items():
+            launch += ["--mca", name, value]
+        return self._mpi(self._openmpi, launch, operation, sizes)
+
+    def mpich(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
+        launch: Command = [self._mpich / "bin/mpiexec", *flags.split()]
+        return self._mpi(self._mpich, launch, operation, sizes)
+
+    def intel(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
+        launch: Command = [f"I_MPI_ROOT={self._intel}", "I_MPI_FABRICS=shm"]
+        launch += [self._intel / "bin/mpiexec.hydra", "-hosts", "127.0.0.1", "-bootstrap", "fork"]
+        return self._mpi(self._intel, [*launch, *flags.split()], operation, sizes)

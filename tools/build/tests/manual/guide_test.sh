@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# The pages that need PyTorch.
+source testing/harness/shell.sh
+source tools/build/tests/manual/reader.sh
+frame=$PWD/tools/build/tests/manual/frame.py
+python=$(<external/plait_torch/python)
+export PYTHONPATH=$PWD/pytorch/package.tree
+
+test_the_plugin_guide() {
+  some_tests='COL-3,COL-11,NUM-2,NUM-5,NUM-8,NUM-11,DIS-3,DTH-1,REC-1,DEV-3' some_level=smoke
+  PATH=${python%/*}:$PATH CFLAGS='-O1 -Wall -Wextra -Wno-missing-field-initializers -Werror' follow plugins.md
+  says 'native         allreduce, send, recv' 'card 0.1.0: PARTIAL RUN' 'simulated accelerator' 'mine sums to 2.0'
+  run 0 jq -c '[.backend, .native]' report.json
+  says '["mine",["allreduce","send","recv"]]'
+}
+
+test_python_fragments() {
+  fragments python "$docs"/{ddp,pytorch,rpc}.md
+  run 0 "$plait" run -n 2 --keep-going -- "$python" "$frame"
+  says '[0] ran all 5 fragments'
+}
+
+run_tests

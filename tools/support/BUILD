@@ -1,0 +1,58 @@
+# What the CLI and the conformance suite share. Nothing else in tools/ is visible to testing/.
+load("//tools/build:cc.bzl", "plait_cc_library")
+
+package(default_visibility = ["//:project"])
+
+plait_cc_library(
+    name = "accelerator",
+    srcs = ["accelerator.cc"],
+    hdrs = ["accelerator.h"],
+    deps = ["//core:headers"],
+)
+
+plait_cc_library(
+    name = "cli",
+    srcs = [
+        "arguments.cc",
+        "launched.cc",
+    ],
+    hdrs = [
+        "arguments.h",
+        "backends.h",
+        "launched.h",
+    ],
+    deps = [
+        "//core:headers",
+        "//core/rendezvous:launcher",
+        "//third_party:gflags",
+    ],
+)
+
+plait_cc_library(
+    name = "process",
+    srcs = [
+        "child.cc",
+        "job.cc",
+    ],
+    hdrs = [
+        "child.h",
+        "job.h",
+    ],
+)
+
+plait_cc_library(
+    name = "report",
+    srcs = [
+        "machine.cc",
+        "page.cc",
+    ],
+    hdrs = [
+        "machine.h",
+        "page.h",
+    ],
+    deps = [
+        ":cli",
+        ":process",
+        "//third_party:json",
+    ],
+)
