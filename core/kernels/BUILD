@@ -21,7 +21,11 @@ INSTRUCTION_SETS = {
         "vector_kernels.cc",
     ],
     # Fusing a multiply with an add would make the sets round differently.
-    copts = ["-ffp-contract=off"] + select({
+    # Link-time optimization would drop the assembler's flag below.
+    copts = [
+        "-ffp-contract=off",
+        "-fno-lto",
+    ] + select({
         "//tools/build:x86_64": flags,
         "//conditions:default": [],
     }) + select({

@@ -2,10 +2,10 @@
 source testing/harness/shell.sh
 source testing/hosts/hosts.sh
 own_network "$0" "$@" || skip "$why_not"
-for backend in gloo ucx; do
-  status=$("$conform" $backend --filter=World --ranks=1 2>&1) || (($? != 2)) || skip_for_lack "$status"
-done
 make_hosts 3 "$(mktemp -d "$TEST_TMPDIR/XXXXXX")" || exit 1
+for backend in gloo ucx; do
+  status=$(on 1 "$conform" $backend --filter=World --ranks=1 2>&1) || (($? != 2)) || skip_for_lack "$status"
+done
 
 member=$PWD/testing/hosts/member
 export PLAIT_PLUGIN_PATH=$tree/lib/plait PLAIT_JOB_SECRET=hosts MASTER_ADDR=10.77.0.1 MASTER_PORT=29500

@@ -13,6 +13,25 @@ bool_flag(
     build_setting_default = False,
 )
 
+bool_flag(
+    name = "joined",
+    build_setting_default = True,
+)
+
+config_setting(
+    name = "sources_apart",
+    flag_values = {":joined": "false"},
+)
+
+config_setting(
+    name = "lto",
+    flag_values = {
+        ":sanitized": "false",
+        "@bazel_tools//tools/cpp:compiler": "gcc",
+    },
+    values = {"compilation_mode": "opt"},
+)
+
 config_setting(
     name = "under_sanitizer",
     flag_values = {":sanitized": "true"},

@@ -1,8 +1,10 @@
 """The C and C++ rules, with Plait's language versions and warnings."""
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
-load(":joined.bzl", "joined_source")
 load(":plugin.bzl", "plugin_attributes")
+
+# g++ takes a source that is included into a joined unit for a header.
+_CXX = ["-std=c++20", "-Wno-subobject-linkage", "-Wno-unknown-warning-option"]
 
 _WARNINGS = [
     "-Wall",
@@ -20,21 +22,57 @@ TEST_COPTS = ["-Wno-dangling-else"] + select({
     "//conditions:default": [],
 })
 
-def _define(rule, name, srcs = [], deps = [], copts = [], **kwargs):
-    is_c = any([str(source).endswith(".c") for source in srcs])
-    language = ["-std=c99", "-pedantic"] if is_c else ["-std=c++20"]
-    parts = [source for source in srcs if str(source).endswith(".cc")]
-    if len(parts) > 1:
-        joined = name + ".joined"
-        paths = [native.package_name() + "/" + part for part in parts]
-        joined_source(name = joined + ".source", out = joined + ".cc", paths = paths)
-        cc_library(name = joined, textual_hdrs = parts, visibility = ["//visibility:private"])
-        srcs = [source for source in srcs if source not in parts] + [joined + ".cc"]
-        deps = deps + [joined]
+# Link-time optimization inlines across the sources and targets of libplait.so and of each plugin.
+# The objects are fat, so that tests link them at no extra cost. Clang 16 cannot make such objects.
+# The static libraries that are installed stay plain, since another compiler may link them.
+_LTO_DIRECTORIES = ["core", "plugins"]
+_LTO_COPTS = ["-flto", "-ffat-lto-objects"]
 
-        # g++ takes an included source for a header.
-        language += ["-Wno-subobject-linkage", "-Wno-unknown-warning-option"]
-    rule(name = name, srcs = srcs, deps = deps, copts = language + _WARNINGS + copts, **kwargs)
+def _with_lto(flags):
+    return select({Label("//tools/build:lto"): flags, "//conditions:default": []})
+
+def _joined_source_impl(ctx):
+    ctx.actions.write(ctx.outputs.out, "".join(['#include "%s"\n' % path for path in ctx.attr.paths]))
+
+_joined_source = rule(
+    implementation = _joined_source_impl,
+    attrs = {"out": attr.output(), "paths": attr.string_list()},
+)
+
+def _join(name, srcs, deps):
+    """Returns srcs and deps with the C++ sources as one translation unit, unless that is turned off.
+
+    Most of a small file's time goes to the standard headers, so this more than halves a cold build.
+    """
+    parts = [source for source in srcs if str(source).endswith(".cc")]
+    if len(parts) < 2:
+        return srcs, deps
+    joined = name + ".joined"
+    _joined_source(name = joined + ".source", out = joined + ".cc", paths = [native.package_name() + "/" + part for part in parts])
+    cc_library(name = joined, textual_hdrs = parts, visibility = ["//visibility:private"])
+    others = [source for source in srcs if source not in parts]
+    apart = Label("//tools/build:sources_apart")
+    return (
+        select({apart: srcs, "//conditions:default": others + [joined + ".cc"]}),
+        deps + select({apart: [], "//conditions:default": [joined]}),
+    )
+
+def _define(rule, name, srcs = [], deps = [], copts = [], linkopts = [], features = [], **kwargs):
+    is_c = any([str(source).endswith(".c") for source in srcs])
+    copts = (["-std=c99", "-pedantic"] if is_c else _CXX) + _WARNINGS + copts
+    wants_lto = native.package_name().split("/")[0] in _LTO_DIRECTORIES
+    if wants_lto and rule == cc_library:
+        copts = _with_lto(_LTO_COPTS) + copts
+    elif wants_lto and kwargs.get("linkshared"):
+        copts = _with_lto(_LTO_COPTS) + copts
+
+        # lld, which Bazel prefers, cannot run GCC's optimizer, and GNU ld has no --start-lib.
+        linkopts = linkopts + _with_lto(["-flto", "-flto-partition=one", "-fuse-ld=bfd"])
+        features = features + ["-supports_start_end_lib"]
+    elif rule != cc_library:
+        linkopts = linkopts + _with_lto(["-fno-lto"])
+    srcs, deps = _join(name, srcs, deps)
+    rule(name = name, srcs = srcs, deps = deps, copts = copts, linkopts = linkopts, features = features, **kwargs)
 
 def plait_cc_library(name, **kwargs):
     _define(cc_library, name, linkstatic = True, **kwargs)
