@@ -37,4 +37,4 @@ def plait_runtime(name, plugins, **kwargs):
     """
     core = name + ".core"
     core_with_plugins(name = core, plugins = plugins, testonly = kwargs.get("testonly"))
-    cc_library(name = name, srcs = [core], data = [core], deps = [Label("//core:headers")], **kwargs)
+    cc_library(name = name, srcs = [core], data = [core], textual_hdrs = [Label("//core:public_headers")], deps = [Label("//core:headers")], **kwargs)

@@ -11,6 +11,13 @@ exports_files(
     ],
 )
 
+# A target that lists these exports them, as layering_check sees it.
+filegroup(
+    name = "public_headers",
+    srcs = glob(["include/plait/*"]),
+    visibility = ["//visibility:public"],
+)
+
 # All that a plugin sees.
 plait_cc_library(
     name = "plugin_header",
@@ -28,6 +35,7 @@ plait_cc_library(
 plait_cc_library(
     name = "plait",
     srcs = [":libplait.so"],
+    textual_hdrs = [":public_headers"],
     visibility = ["//visibility:public"],
     deps = [":headers"],
 )
@@ -37,6 +45,7 @@ plait_cc_library(
     name = "headers",
     hdrs = ["include/plait/plait.hpp"],
     includes = ["include"],
+    textual_hdrs = [":public_headers"],
     visibility = ["//visibility:public"],
     deps = [":plugin_header"],
 )

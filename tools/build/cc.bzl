@@ -60,6 +60,9 @@ def _join(name, srcs, deps):
 def _define(rule, name, srcs = [], deps = [], copts = [], linkopts = [], features = [], **kwargs):
     is_c = any([str(source).endswith(".c") for source in srcs])
     copts = (["-std=c99", "-pedantic"] if is_c else _CXX) + _WARNINGS + copts
+    if is_c:
+        # Bazel would parse its headers as C++.
+        features = features + ["-parse_headers"]
     wants_lto = native.package_name().split("/")[0] in _LTO_DIRECTORIES
     if wants_lto and rule == cc_library:
         copts = _with_lto(_LTO_COPTS) + copts
@@ -91,7 +94,8 @@ def plait_installed_binary(name, library_directory, linkopts = [], **kwargs):
     )
 
 def plait_cc_test(name, size = "small", copts = [], **kwargs):
-    _define(cc_test, name, size = size, copts = TEST_COPTS + copts, linkstatic = True, **kwargs)
+    # Most tests take longer to compile than to run, and -O1 takes a quarter less than -O2.
+    _define(cc_test, name, size = size, copts = ["-O1"] + TEST_COPTS + copts, linkstatic = True, **kwargs)
 
 def plait_cc_plugin(name, file = None, **kwargs):
     """Builds libplait_NAME.so, or `file`."""

@@ -1,0 +1,3 @@
+// A finding of one of the checks in .clang-tidy.
+extern int* pointer;
+int* pointer = 0;
