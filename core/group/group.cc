@@ -1,7 +1,6 @@
 #include "core/group/group.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <utility>
 
@@ -9,18 +8,18 @@
 #include "core/engine/wait.h"
 #include "core/group/world.h"
 #include "core/membership/survivors.h"
+#include "core/net/secret.h"
+#include "core/net/wire.h"
+#include "core/os/process.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
 namespace {
 
-std::shared_ptr<Membership> MembershipOf(const Membership& parent, std::span<const int32_t> ranks,
-                                         uint64_t id) {
-  std::vector<int> members;
-  for (const int rank : ranks) members.push_back(parent.members()[rank]);
-  const auto rank = std::ranges::find(ranks, parent.rank()) - ranks.begin();
-  // The mesh keeps id 0 for itself.
-  return std::make_shared<Membership>(parent.mesh(), id | 1, std::move(members), rank);
+std::vector<int> JobRanks(const Membership& group, std::span<const int32_t> ranks) {
+  std::vector<int> job_ranks;
+  for (const int rank : ranks) job_ranks.push_back(group.members()[rank]);
+  return job_ranks;
 }
 
 uint64_t ChildId(uint64_t seed, std::span<const int32_t> ranks, uint64_t made_before) {
@@ -44,33 +43,33 @@ auto WithPrefix(const std::string& prefix, Function function) {
 
 }  // namespace
 
-std::unique_ptr<Group> Group::Create(const plait_group_config& config,
+std::unique_ptr<Group> Group::Create(const plait_group_config& given,
                                      std::shared_ptr<Store> store) {
-  GroupConfig blueprint = GroupConfig::ForWorld(config);
-  const Launch launch = LaunchOf(config);
-  if (store && !Trim(OrEmpty(config.rendezvous)).empty()) {
-    Fail(PLAIT_ERROR_INVALID, "both a store and the rendezvous ", Quote(config.rendezvous),
+  GroupConfig config = GroupConfig::ForWorld(given);
+  const Launch launch = LaunchOf(given);
+  if (store && !Trim(OrEmpty(given.rendezvous)).empty()) {
+    Fail(PLAIT_ERROR_INVALID, "both a store and the rendezvous ", Quote(given.rendezvous),
          " are given; pass one");
   }
   const std::string prefix =
-      Cat("cannot create group ", Quote(blueprint.name), " on rank ", launch.place.rank, ": ");
+      Cat("cannot create group ", Quote(config.name), " on rank ", launch.place.rank, ": ");
   return WithPrefix(prefix, [&] {
     const ClockKeeper clock_keeper;
-    const Deadline deadline = Deadline::In(blueprint.timeout_ms);
+    const Deadline deadline = Deadline::In(config.timeout_ms);
     std::shared_ptr<Membership> membership =
-        JoinWorld(config, launch, std::move(store), deadline, blueprint);
-    return std::make_unique<Group>(std::move(blueprint), std::move(membership), deadline);
+        JoinWorld(given, launch, std::move(store), deadline, config);
+    return std::make_unique<Group>(std::move(config), std::move(membership), deadline);
   });
 }
 
-Group::Group(GroupConfig blueprint, std::shared_ptr<Membership> membership,
-             const Deadline& deadline)
-    : blueprint_(std::move(blueprint)),
-      membership_(std::move(membership)),
-      engine_(blueprint_.Build(membership_, deadline)) {
+Group::Group(GroupConfig config, std::shared_ptr<Membership> membership, const Deadline& deadline,
+             const Membership* parent)
+    : config_(std::move(config)), membership_(std::move(membership)) {
+  Bootstrap bootstrap(*membership_, deadline, parent);
+  engine_ = config_.Build(membership_, bootstrap);
   membership_->AwaitSentinels();
   // Groups made from this one choose anew, unless they too are sure to be on one host.
-  if (&backend() == blueprint_.backend->near()) blueprint_.backend = &backend();
+  if (&backend() == config_.backend->intra_host()) config_.backend = &backend();
 }
 
 Group::~Group() {
@@ -78,24 +77,24 @@ Group::~Group() {
 }
 
 uint64_t Group::NextChildId(uint64_t seed, std::span<const int32_t> ranks) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return ChildId(seed, ranks, children_made_[ChildId(seed, ranks, 0)]++);
 }
 
-std::unique_ptr<Group> Group::MakeSubgroup(GroupConfig blueprint, std::span<const int32_t> ranks,
+std::unique_ptr<Group> Group::MakeSubgroup(GroupConfig config, std::span<const int32_t> ranks,
                                            uint64_t id) const {
-  const std::shared_ptr<Membership> membership = MembershipOf(*membership_, ranks, id);
-  const Deadline deadline = Deadline::In(blueprint.timeout_ms);
-  membership->SetParent(membership_.get());
-  auto group = WithPrefix(
-      Cat("cannot create group ", Quote(blueprint.name), " on its rank ", membership->rank(), ": "),
-      [&] { return std::make_unique<Group>(std::move(blueprint), membership, deadline); });
-  membership->SetParent(nullptr);
-  return group;
+  const auto membership =
+      std::make_shared<Membership>(membership_->mesh(), id, JobRanks(*membership_, ranks));
+  const Deadline deadline = Deadline::In(config.timeout_ms);
+  return WithPrefix(
+      Cat("cannot create group ", Quote(config.name), " on its rank ", membership->rank(), ": "),
+      [&] {
+        return std::make_unique<Group>(std::move(config), membership, deadline, membership_.get());
+      });
 }
 
 std::unique_ptr<Group> Group::Subgroup(std::span<const int32_t> ranks,
-                                       const plait_group_config& config) {
+                                       const plait_group_config& given) {
   const std::string prefix = engine_->ErrorPrefix();
   std::vector<bool> listed(size());
   for (const int member : ranks) {
@@ -108,23 +107,23 @@ std::unique_ptr<Group> Group::Subgroup(std::span<const int32_t> ranks,
     }
     listed[member] = true;
   }
-  const std::string name = NameSubgroup(blueprint_.name, ranks);
+  const std::string name = NameSubgroup(config_.name, ranks);
   if (!listed[rank()]) {
     Fail(PLAIT_ERROR_NOT_MEMBER, prefix, "this rank is not a member of ", name,
          "; only members create a subgroup");
   }
-  GroupConfig blueprint = blueprint_.ForChild(config, name);
-  const uint64_t id = NextChildId(Mix(~membership_->id(), Hash(Trim(OrEmpty(config.name)))), ranks);
-  return MakeSubgroup(std::move(blueprint), ranks, id);
+  GroupConfig config = config_.ForChild(given, name);
+  const uint64_t id = NextChildId(Mix(~membership_->id(), Hash(Trim(OrEmpty(given.name)))), ranks);
+  return MakeSubgroup(std::move(config), ranks, id);
 }
 
-std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_group_config& config) {
-  GroupConfig blueprint = engine_->Validate(Engine::kOneCollective, [&] {
+std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_group_config& given) {
+  GroupConfig config = engine_->Validate(Engine::kOneCollective, [&] {
     if (color < 0 && color != PLAIT_NO_COLOR) {
       Fail(PLAIT_ERROR_INVALID, engine_->ErrorPrefix(), "the color ", color,
            " is negative; use 0 or above, or PLAIT_NO_COLOR");
     }
-    return blueprint_.ForChild(config, Cat(blueprint_.name, "/color ", color));
+    return config_.ForChild(given, Cat(config_.name, "/color ", color));
   });
 
   struct Choice {
@@ -138,7 +137,7 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
                            .input = &own,
                            .output = choices.data(),
                            .count = sizeof(Choice),
-                           .timeout_ms = blueprint.timeout_ms};
+                           .timeout_ms = config.timeout_ms};
   Request request;
   request.form = Form::kSplit;
   Await(*engine_, {request}, engine_->Submit({{&allgather}}, {{&request}}));
@@ -154,23 +153,25 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
   std::ranges::stable_sort(ranks, {}, [&](int member) { return choices[member].key; });
   const uint64_t id =
       Mix(Mix(Mix(membership_->id(), Hash("split")), request.call().sequence), color);
-  return MakeSubgroup(std::move(blueprint), ranks, id);
+  return MakeSubgroup(std::move(config), ranks, id);
 }
 
-std::unique_ptr<Group> Group::Shrink(const plait_group_config& config) {
-  const GroupConfig blueprint = blueprint_.ForChild(config, blueprint_.name);
+std::unique_ptr<Group> Group::Shrink(const plait_group_config& given) {
+  const GroupConfig config = config_.ForChild(given, config_.name);
   engine_->Abandon();
   return WithPrefix(Cat(engine_->ErrorPrefix(), "cannot shrink: "), [&] {
     // A rank that is lost while the new group is being built leaves that group to be shrunk in
     // turn. Members that had finished building it do the same when they next use it.
     for (std::shared_ptr<Membership> membership = membership_;;) {
-      const std::vector<int> survivors = AgreeOnSurvivors(*membership, blueprint.timeout_ms);
+      const std::vector<int> survivors = AgreeOnSurvivors(*membership, config.timeout_ms);
       const uint64_t seed = Mix(membership->id(), Hash("shrink"));
-      membership = MembershipOf(
-          *membership, survivors,
-          membership == membership_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0));
+      const uint64_t id =
+          membership == membership_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0);
+      membership = membership->NextEpoch(id, JobRanks(*membership, survivors));
+      Debug(Cat(engine_->ErrorPrefix(), "epoch ", membership->epoch(), " has ",
+                NameRanks(survivors)));
       try {
-        return std::make_unique<Group>(blueprint, membership, Deadline::In(blueprint.timeout_ms));
+        return std::make_unique<Group>(config, membership, Deadline::In(config.timeout_ms));
       } catch (const Error& error) {
         const bool lost = error.status() == PLAIT_ERROR_PEER_LOST;
         if (!lost || !membership->Read([](const EventLog& log) { return log.AnyGone(); })) throw;
@@ -189,20 +190,19 @@ std::string Group::Key() const {
 
 int Group::Translate(int rank, const Group& to) const {
   if (membership_->mesh() != to.membership_->mesh()) {
-    Fail(PLAIT_ERROR_INVALID, "the groups ", Quote(blueprint_.name), " and ",
-         Quote(to.blueprint_.name), " do not descend from the same world");
+    Fail(PLAIT_ERROR_INVALID, "the groups ", Quote(config_.name), " and ", Quote(to.config_.name),
+         " do not descend from the same world");
   }
   if (rank < 0 || rank >= size()) {
     Fail(PLAIT_ERROR_INVALID, engine_->ErrorPrefix(), "rank ", rank,
          " is out of range; use one from 0 to ", size() - 1);
   }
-  const std::vector<int>& members = to.membership_->members();
-  const auto found = std::ranges::find(members, membership_->members()[rank]);
-  if (found == members.end()) {
-    Fail(PLAIT_ERROR_NOT_MEMBER, "rank ", rank, " of group ", Quote(blueprint_.name),
-         " is not a member of group ", Quote(to.blueprint_.name));
+  const int translated = to.membership_->RankOf(membership_->members()[rank]);
+  if (translated < 0) {
+    Fail(PLAIT_ERROR_NOT_MEMBER, "rank ", rank, " of group ", Quote(config_.name),
+         " is not a member of group ", Quote(to.config_.name));
   }
-  return static_cast<int>(found - members.begin());
+  return translated;
 }
 
 }  // namespace plait::core

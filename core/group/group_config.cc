@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/abi/guard.h"
-#include "core/group/choice.h"
+#include "core/group/backend_choice.h"
 #include "core/group/late_opening.h"
 #include "core/group/opening.h"
 #include "core/os/process.h"
@@ -15,35 +15,35 @@ namespace {
 constexpr uint64_t kDefaultTimeoutMs = uint64_t{10} * 60 * 1000;
 constexpr size_t kMaxNameBytes = 1024;
 
-std::string Or(const char* given, std::string fallback) {
-  const std::string_view text = Trim(OrEmpty(given));
+std::string Or(const char* value, std::string fallback) {
+  const std::string_view text = Trim(OrEmpty(value));
   return text.empty() ? std::move(fallback) : std::string(text);
 }
 
-GroupConfig Finished(GroupConfig blueprint, const plait_group_config& config) {
-  if (config.reserved != 0) Fail(PLAIT_ERROR_INVALID, "reserved is set; leave it zero");
-  if (OrEmpty(config.name).size() > kMaxNameBytes) {
+GroupConfig Validated(GroupConfig config, const plait_group_config& given) {
+  if (given.reserved != 0) Fail(PLAIT_ERROR_INVALID, "reserved is set; leave it zero");
+  if (OrEmpty(given.name).size() > kMaxNameBytes) {
     Fail(PLAIT_ERROR_LIMIT, "a group's name has at most ", kMaxNameBytes, " bytes");
   }
-  if (config.timeout_ms != 0) blueprint.timeout_ms = config.timeout_ms;
-  blueprint.options.Apply(OrEmpty(config.options), "the group's options");
-  const uint64_t piece = blueprint.options.Number("piece_bytes");
+  if (given.timeout_ms != 0) config.timeout_ms = given.timeout_ms;
+  config.options.Apply(OrEmpty(given.options), "the group's options");
+  const uint64_t piece = config.options.Number("piece_bytes");
   if (piece < 8 || piece > (uint64_t{64} << 20)) {
     Fail(PLAIT_ERROR_INVALID, "option piece_bytes is ", piece, "; use from 8 to 64M");
   }
-  const uint64_t stage = blueprint.options.Number("stage_bytes");
+  const uint64_t stage = config.options.Number("stage_bytes");
   if (stage < 4096 || stage > (uint64_t{1} << 30)) {
     Fail(PLAIT_ERROR_INVALID, "option stage_bytes is ", stage, "; use from 4K to 1G");
   }
-  if (const std::string_view device = blueprint.options.Text("device"); !device.empty()) {
+  if (const std::string_view device = config.options.Text("device"); !device.empty()) {
     const int64_t number = ParseInteger(device).value_or(-1);
     if (number < 0 || number > INT_MAX) {
       Fail(PLAIT_ERROR_INVALID, "option device is ", Quote(device), "; use a number, 0 or above");
     }
-    blueprint.device.given = number;
+    config.device.given = number;
   }
-  blueprint.backend->Probe();
-  return blueprint;
+  config.backend->Probe();
+  return config;
 }
 
 Options OptionsFromEnvironment(const Backend& backend) {
@@ -52,23 +52,23 @@ Options OptionsFromEnvironment(const Backend& backend) {
   return options;
 }
 
-EngineSettings SettingsOf(const GroupConfig& blueprint, const HostPart& host,
+EngineSettings SettingsOf(const GroupConfig& config, const HostBackend& host,
                           const Membership& membership) {
-  const Options& options = blueprint.options;
+  const Options& options = config.options;
   EngineSettings settings{
-      .name = blueprint.name,
+      .name = config.name,
       .tuning = {.small_bytes = options.Number("small_bytes"),
                  .piece_bytes = options.Number("piece_bytes") / 8 * 8,
                  .check = options.Number("check") != 0,
                  .self_checking = host.backend->Has(PLAIT_CAPABILITY_SELF_CHECKING)},
-      .timeout_ms = blueprint.timeout_ms,
+      .timeout_ms = config.timeout_ms,
       .spin = std::chrono::microseconds(std::min<uint64_t>(options.Number("spin_us"), INT_MAX)),
       .hosts = host.hosts,
       .strict_check = options.Number("check") == kStrictCheck,
       .stage_bytes = options.Number("stage_bytes"),
-      .device = blueprint.device};
-  if (blueprint.finds_device_backend) {
-    settings.open_device = [&membership, choice = blueprint.device](const std::string& backend) {
+      .device = config.device};
+  if (config.finds_device_backend) {
+    settings.open_device = [&membership, choice = config.device](const std::string& backend) {
       return std::make_unique<LateOpening>(membership, backend, choice);
     };
   }
@@ -77,27 +77,26 @@ EngineSettings SettingsOf(const GroupConfig& blueprint, const HostPart& host,
 
 }  // namespace
 
-GroupConfig GroupConfig::ForWorld(const plait_group_config& config) {
+GroupConfig GroupConfig::ForWorld(const plait_group_config& given) {
   const Backend& backend =
-      LoadBackend(Or(config.backend, Environment("PLAIT_BACKEND").value_or("auto")));
-  return Finished({.name = Or(config.name, "world"),
-                   .backend = &backend,
-                   .options = OptionsFromEnvironment(backend),
-                   .timeout_ms = kDefaultTimeoutMs,
-                   .finds_device_backend = backend.automatic()},
-                  config);
+      LoadBackend(Or(given.backend, Environment("PLAIT_BACKEND").value_or("auto")));
+  return Validated({.name = Or(given.name, "world"),
+                    .backend = &backend,
+                    .options = OptionsFromEnvironment(backend),
+                    .timeout_ms = kDefaultTimeoutMs,
+                    .finds_device_backend = backend.automatic()},
+                   given);
 }
 
-GroupConfig GroupConfig::ForChild(const plait_group_config& config,
-                                  std::string default_name) const {
-  if (!Or(config.rendezvous, "").empty() || config.store != nullptr || config.rank != 0 ||
-      config.size != 0) {
+GroupConfig GroupConfig::ForChild(const plait_group_config& given, std::string default_name) const {
+  if (!Or(given.rendezvous, "").empty() || given.store != nullptr || given.rank != 0 ||
+      given.size != 0) {
     Fail(PLAIT_ERROR_INVALID,
          "a group made from another takes no rendezvous, store, rank or size; leave them zero");
   }
   GroupConfig child = *this;
-  child.name = Or(config.name, std::move(default_name));
-  if (const std::string wanted = Or(config.backend, ""); !wanted.empty()) {
+  child.name = Or(given.name, std::move(default_name));
+  if (const std::string wanted = Or(given.backend, ""); !wanted.empty()) {
     child.backend = &LoadBackend(wanted);
     child.finds_device_backend = child.backend->automatic();
     // A parent on one host holds shm where it was asked for "auto".
@@ -105,25 +104,23 @@ GroupConfig GroupConfig::ForChild(const plait_group_config& config,
         child.backend == backend || (child.finds_device_backend && finds_device_backend);
     if (!is_same) child.options = OptionsFromEnvironment(*child.backend);
   }
-  return Finished(std::move(child), config);
+  return Validated(std::move(child), given);
 }
 
 std::shared_ptr<Engine> GroupConfig::Build(const std::shared_ptr<Membership>& membership,
-                                           const Deadline& deadline) const {
+                                           Bootstrap& bootstrap) const {
   Transports transports;
   DeviceTransport on_device;
   try {
-    const HostPart host = OpenHostPart(*this, *membership, deadline, transports);
+    const HostBackend host = OpenHostBackend(*this, bootstrap, transports);
     if (backend->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
-      on_device = OpenDeviceTransport(*backend, options, device, *membership, deadline);
+      on_device = OpenDeviceTransport(*backend, options, device, bootstrap);
     }
-    membership->Allgather("", deadline);
-    membership->Finished(0);
+    bootstrap.Finish();
     return Engine::Make(backend->automatic() ? *host.backend : *backend, transports, on_device,
                         membership, SettingsOf(*this, host, *membership));
   } catch (...) {
-    const Error error = CurrentError();
-    membership->Announce(Event::Kind::kFailed, error.status(), error.what());
+    bootstrap.Abort(CurrentError());
     transports.Close();
     on_device.Close();
     throw;

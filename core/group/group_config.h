@@ -1,4 +1,4 @@
-// What a group is to be like, and the steps by which its members build it together.
+// A group's validated configuration, and the steps by which its members build an engine from it.
 #pragma once
 
 #include <atomic>
@@ -6,18 +6,20 @@
 #include <string>
 
 #include "core/engine/engine.h"
+#include "core/membership/bootstrap.h"
+#include "core/registry/backend.h"
 
 namespace plait::core {
 
 struct GroupConfig {
   // Both load the backend and read the options, so that bad input fails before any waiting.
-  static GroupConfig ForWorld(const plait_group_config& config);
-  GroupConfig ForChild(const plait_group_config& config, std::string default_name) const;
+  static GroupConfig ForWorld(const plait_group_config& given);
+  GroupConfig ForChild(const plait_group_config& given, std::string default_name) const;
 
-  // Checks that the members' blueprints agree, makes the choice if the backend is "auto", and opens
+  // Checks that the members' configs agree, makes the choice if the backend is "auto", and opens
   // it. Fails on all or on none, unless a rank dies.
   std::shared_ptr<Engine> Build(const std::shared_ptr<Membership>& membership,
-                                const Deadline& deadline) const;
+                                Bootstrap& bootstrap) const;
 
   std::string name;
   const Backend* backend;

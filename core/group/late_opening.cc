@@ -11,21 +11,20 @@
 namespace plait::core {
 namespace {
 
-DeviceTransport Open(Membership& membership, const std::string& name, const DeviceChoice& choice,
-                     const Deadline& deadline) {
+DeviceTransport Open(Membership& membership, const std::string& name, const DeviceChoice& choice) {
+  Bootstrap bootstrap(membership, Deadline::In(PLAIT_NO_TIMEOUT));
   DeviceTransport opened;
   try {
     const Backend& backend = LoadDeviceBackend(name);
     backend.Probe();
     const Options options = backend.DefaultOptions();
-    CheckAgreement(backend, options, membership, deadline);
-    opened = OpenDeviceTransport(backend, options, choice, membership, deadline);
-    membership.Allgather("", deadline);
-    membership.Finished(0);
+    CheckAgreement(backend, options, bootstrap);
+    opened = OpenDeviceTransport(backend, options, choice, bootstrap);
+    bootstrap.Finish();
     return opened;
   } catch (...) {
     const Error error = CurrentError();
-    membership.Announce(Event::Kind::kFailed, error.status(), error.what());
+    bootstrap.Abort(error);
     opened.Close();
     Fail(error.status(), "every rank must open ", name, " for the group's first operation on ",
          "device memory, but: ", error.what());
@@ -35,12 +34,9 @@ DeviceTransport Open(Membership& membership, const std::string& name, const Devi
 }  // namespace
 
 LateOpening::LateOpening(const Membership& group, std::string backend, DeviceChoice choice)
-    : membership_(group.mesh(), Mix(group.id(), Hash("device")) | 1, group.members(),
-                  group.rank()) {
+    : membership_(group.mesh(), Mix(group.id(), Hash("device")), group.members()) {
   const auto open = std::make_shared<std::packaged_task<DeviceTransport()>>(
-      [this, name = std::move(backend), choice] {
-        return Open(membership_, name, choice, Deadline::In(PLAIT_NO_TIMEOUT));
-      });
+      [this, name = std::move(backend), choice] { return Open(membership_, name, choice); });
   opened_ = open->get_future();
   thread_ = StartThread("plait-open", [open] { (*open)(); });
 }

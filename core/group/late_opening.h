@@ -11,8 +11,8 @@
 
 namespace plait::core {
 
-// On a thread, and with a membership of its own, so that the group's other operations go on. It has
-// no deadline: the operations that wait for it have theirs.
+// Runs on a thread, with a membership of its own, so that the group's other operations go on. It
+// has no deadline, since each operation that waits for it has one.
 class LateOpening final : public Opening {
  public:
   LateOpening(const Membership& group, std::string backend, DeviceChoice choice);

@@ -1,10 +1,12 @@
 #include "core/group/mesh_plugin.h"
 
+#include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <list>
 
-#include "core/group/setup.h"
+#include "core/group/opening.h"
+#include "core/net/wire.h"
+#include "core/os/descriptor.h"
 #include "core/registry/host.h"
 #include "core/registry/registry.h"
 
@@ -18,22 +20,27 @@ class MeshTransport {
   }
 
   explicit MeshTransport(Membership& membership) : membership_(membership) {
-    membership.ListenForParcels([this] {
-      if (!news_.exchange(true)) bell_.Ring();
+    const MutexLock lock(membership_.mutex());
+    membership_.mailbox().Listen([this] {
+      if (!has_work_.exchange(true)) bell_.Ring();
     });
   }
   MeshTransport(const MeshTransport&) = delete;
   MeshTransport& operator=(const MeshTransport&) = delete;
-  ~MeshTransport() { membership_.ListenForParcels(nullptr); }
+  ~MeshTransport() {
+    const MutexLock lock(membership_.mutex());
+    membership_.mailbox().Listen(nullptr);
+  }
 
   void Post(const plait_task& task) {
     if (aborted_) return Complete(task, {.status = PLAIT_ERROR_ABORTED});
     const plait_status status = Guard([&] {
       if (task.kind == PLAIT_RECV) {
         receives_.push_back(&task);
-        news_ = true;
+        has_work_ = true;
       } else {
-        membership_.SendParcel(
+        const MutexLock lock(membership_.mutex());
+        membership_.mailbox().Send(
             task.peer,
             Cat(KeyOf(task), std::string_view(static_cast<const char*>(task.input), task.count)));
       }
@@ -44,26 +51,27 @@ class MeshTransport {
   }
 
   bool Progress() {
-    if (!news_.load(std::memory_order_relaxed) && !aborted_) return false;
-    news_ = false;
+    if (!has_work_.load(std::memory_order_relaxed) && !aborted_) return false;
+    has_work_ = false;
     for (const plait_task* task : receives_) {
-      while (auto parcel = membership_.TakeParcel(task->peer)) {
-        arrived_.emplace_back(task->peer, *std::move(parcel));
+      const MutexLock lock(membership_.mutex());
+      while (auto message = membership_.mailbox().Take(task->peer)) {
+        arrived_.emplace_back(task->peer, *std::move(message));
       }
     }
-    return std::erase_if(receives_, [&](const plait_task* task) { return Serve(*task); }) != 0;
+    return std::erase_if(receives_, [&](const plait_task* task) { return TryReceive(*task); }) != 0;
   }
 
   int Arm() {
     bell_.Clear();
-    return news_ ? -1 : bell_.fd();
+    return has_work_ ? -1 : bell_.fd();
   }
   void Abort() { aborted_ = true; }
 
  private:
   static std::string KeyOf(const plait_task& task) { return Encode(task.channel, task.tag); }
 
-  bool Serve(const plait_task& task) {
+  bool TryReceive(const plait_task& task) {
     if (aborted_) {
       Complete(task, {.status = PLAIT_ERROR_ABORTED});
       return true;
@@ -86,7 +94,7 @@ class MeshTransport {
 
   Membership& membership_;
   Doorbell bell_;
-  std::atomic<bool> news_ = false;
+  std::atomic<bool> has_work_ = false;
   std::atomic<bool> aborted_ = false;
   std::list<const plait_task*> receives_;
   std::list<std::pair<int, std::string>> arrived_;
@@ -101,8 +109,8 @@ constexpr plait_plugin kPlugin{
     .open =
         [](const plait_setup* setup, plait_transport** opened) {
           return Guard([&] {
-            *opened =
-                reinterpret_cast<plait_transport*>(new MeshTransport(Setup::Of(setup).membership));
+            *opened = reinterpret_cast<plait_transport*>(
+                new MeshTransport(Setup::Of(setup).bootstrap.membership()));
           });
         },
     .close = [](plait_transport* self) { delete &MeshTransport::Of(self); },
@@ -123,7 +131,7 @@ constexpr plait_plugin kPlugin{
 
 const Backend& ShmOverMesh() {
   static const auto* const mesh = new Backend([](const plait_host*) { return &kPlugin; }, "");
-  return UnderShm(mesh);
+  return CombineWithShm(mesh);
 }
 
 }  // namespace plait::core

@@ -1,5 +1,5 @@
-// Sends and receives over the control mesh. They carry the checks of a group whose own plugin moves
-// only device memory, and never the user's data.
+// A built-in plugin that sends over the control mesh. It carries the mismatch checks of a group
+// whose own plugin moves only device memory, and never the user's data.
 #pragma once
 
 #include "core/registry/backend.h"

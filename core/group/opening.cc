@@ -1,34 +1,55 @@
 #include "core/group/opening.h"
 
-#include <numeric>
+#include <algorithm>
 #include <utility>
 
 #include "core/abi/guard.h"
-#include "core/group/setup.h"
 #include "core/registry/host.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 namespace {
 
-std::vector<int> AllRanks(const Membership& membership) {
-  std::vector<int> all(membership.size());
-  std::iota(all.begin(), all.end(), 0);
-  return all;
+plait_status SetupAllgather(const plait_setup* view, const void* blob, uint64_t bytes,
+                            plait_sink sink, void* context) {
+  const Setup& setup = Setup::Of(view);
+  return Guard([&] {
+    std::string own(std::string_view(static_cast<const char*>(blob), bytes));
+    for (const std::string& each : setup.bootstrap.Allgather(setup.ranks, std::move(own))) {
+      if (sink != nullptr) sink(context, each.data(), each.size());
+    }
+  });
 }
 
-plait_transport* Open(const plait_plugin& plugin, const Setup& setup) {
-  Membership& membership = setup.membership;
+plait_transport* Open(const plait_plugin& plugin, Setup setup) {
+  Membership& membership = setup.bootstrap.membership();
+  setup.struct_size = sizeof(plait_setup);
+  setup.rank =
+      static_cast<int>(std::ranges::find(setup.ranks, membership.rank()) - setup.ranks.begin());
+  setup.size = static_cast<int>(setup.ranks.size());
+  setup.address = membership.mesh()->host().c_str();
+  setup.option_text = [](const plait_setup* self, const char* name) {
+    return Setup::Of(self).options.Text(OrEmpty(name));
+  };
+  setup.option_number = [](const plait_setup* self, const char* name) {
+    return Setup::Of(self).options.Number(OrEmpty(name));
+  };
+  setup.check = [](const plait_setup* self) {
+    return Guard([&] { Setup::Of(self).bootstrap.Check(); });
+  };
+  setup.allgather = SetupAllgather;
+
   plait_transport* transport = nullptr;
   try {
     CallPlugin(
         Cat("the backend ", plugin.name, " failed to open on rank ", membership.rank(), ": "),
         [&] { return plugin.open(&setup, &transport); });
   } catch (const Error& error) {
-    // If another rank is in trouble, this is only a symptom, and its cause makes the better error.
+    // If another rank has failed, this is only a symptom, and its cause makes the better error.
     const bool peer_lost = error.status() == PLAIT_ERROR_PEER_LOST;
-    if (membership.Await(Clock::now() + (peer_lost ? 500ms : 0ms),
+    if (membership.Await(Clock::now() + (peer_lost ? kOpenFailureCauseWait : 0ms),
                          [](const EventLog& log) { return log.CollectiveCause(0).has_value(); })) {
-      membership.CheckCreation(setup.deadline);
+      setup.bootstrap.Check();
     }
     throw;
   }
@@ -37,13 +58,12 @@ plait_transport* Open(const plait_plugin& plugin, const Setup& setup) {
 
 }  // namespace
 
-void CheckAgreement(const Backend& backend, const Options& options, Membership& membership,
-                    const Deadline& deadline) {
+void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& bootstrap) {
   std::vector<std::string> terms = options.Shared();
   terms.insert(terms.begin(), Cat("the backend ", backend.name(), " (wire version ",
                                   backend.plugin().wire_version, ")"));
-  const std::vector<std::string> all = membership.Allgather(Encode(terms), deadline);
-  for (int rank = 1; rank < membership.size(); ++rank) {
+  const std::vector<std::string> all = bootstrap.Allgather(Encode(terms));
+  for (int rank = 1; rank < bootstrap.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     const std::vector<std::string> first = Reader(all[0]).Strings();
     const std::vector<std::string> other = Reader(all[rank]).Strings();
@@ -55,31 +75,26 @@ void CheckAgreement(const Backend& backend, const Options& options, Membership& 
 }
 
 void OpenTransports(const Backend& backend, const Options& options,
-                    const std::optional<Topology>& hosts, Membership& membership,
-                    const Deadline& deadline, Transports& transports) {
+                    const std::optional<Topology>& hosts, Bootstrap& bootstrap,
+                    Transports& transports) {
   const auto open = [&](Transports::Lane lane, const Backend& part, std::span<const int> ranks) {
-    const Setup setup(options, membership, ranks, deadline);
-    transports.Adopt(lane, part.plugin(), Open(part.plugin(), setup));
+    transports.Adopt(lane, part.plugin(), Open(part.plugin(), {{}, options, bootstrap, ranks}));
   };
-  const std::vector<int> all = AllRanks(membership);
-  open(Transports::kMain, backend.far(), all);
+  open(Transports::kMain, backend.inter_host(), bootstrap.all_ranks());
   if (backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION) &&
       !backend.Has(PLAIT_CAPABILITY_SELF_CHECKING)) {
-    open(Transports::kCollectives, backend.far(), all);
+    open(Transports::kCollectives, backend.inter_host(), bootstrap.all_ranks());
   }
-  if (hosts) open(Transports::kLocal, *backend.near(), hosts->members(hosts->own()));
+  if (hosts) open(Transports::kLocal, *backend.intra_host(), hosts->members(hosts->own()));
   if (hosts && hosts->local_size() > 1 && backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) {
-    open(Transports::kLocalTransfers, *backend.near(), hosts->members(hosts->own()));
+    open(Transports::kLocalTransfers, *backend.intra_host(), hosts->members(hosts->own()));
   }
 }
 
 DeviceTransport OpenDeviceTransport(const Backend& backend, const Options& options,
-                                    const DeviceChoice& choice, Membership& membership,
-                                    const Deadline& deadline) {
+                                    const DeviceChoice& choice, Bootstrap& bootstrap) {
   Device& device = Device::Of(backend.provider(), choice.Among(backend.provider()));
-  const std::vector<int> all = AllRanks(membership);
-  Setup setup(options, membership, all, deadline);
-  setup.device = device.number();
+  const Setup setup{{.device = device.number()}, options, bootstrap, bootstrap.all_ranks()};
   const Device::Selection selection(device);
   return {&backend.plugin(), Open(backend.plugin(), setup), &device};
 }

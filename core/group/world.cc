@@ -4,14 +4,16 @@
 #include <numeric>
 #include <utility>
 
+#include "core/membership/socket_mesh.h"
 #include "core/os/process.h"
+#include "core/rendezvous/join.h"
 
 namespace plait::core {
 namespace {
 
 // Where the other ranks will find this one, if some prove to be on other hosts.
-Address ListeningAddress(const GroupConfig& blueprint, const Launch& launch, const Store* store) {
-  const std::string_view interface = blueprint.options.Text("interface");
+Address ListeningAddress(const GroupConfig& config, const Launch& launch, const Store* store) {
+  const std::string_view interface = config.options.Text("interface");
   if (!interface.empty()) return Address::OfInterface(interface);
   if (store != nullptr) {
     if (const std::optional<Address> route = store->route()) return *route;
@@ -36,13 +38,13 @@ std::shared_ptr<Store> OpenRendezvous(const StoreUrl& url, const std::string& na
                          .serve = launch.place.rank == 0,
                          .serve_everywhere = spans_hosts && url.tcp && url.tcp->host == "localhost",
                          .secret = secret,
-                         .caller = CallerOf(name, launch)});
+                         .dialer = DialerIdOf(name, launch)});
 }
 
-StoreUrl RendezvousOf(const plait_group_config& config, const Launch& launch) {
-  const std::string folded = Fold(OrEmpty(config.rendezvous));
+StoreUrl RendezvousOf(const plait_group_config& given, const Launch& launch) {
+  const std::string folded = Fold(OrEmpty(given.rendezvous));
   StoreUrl url = folded.empty() || folded == "env://" ? StoreUrl{StoreFromEnvironment(launch)}
-                                                      : StoreUrl::Parse(config.rendezvous);
+                                                      : StoreUrl::Parse(given.rendezvous);
   if (url.tcp && url.tcp->port == 0 && launch.place.size > 1) {
     Fail(PLAIT_ERROR_INVALID, "the other ranks cannot find port 0 of ", Quote(url.tcp->host),
          "; name a port, or serve a store first and pass its address on");
@@ -50,7 +52,7 @@ StoreUrl RendezvousOf(const plait_group_config& config, const Launch& launch) {
   return url;
 }
 
-// Without a launcher's word, the ranks that listen on one address are taken to share a host.
+// Unless a launcher says, the ranks that listen on one address are taken to share a host.
 int LocalRank(const Job& job, int rank) {
   if (const std::optional<int> told = LocalRankFromEnvironment()) return *told;
   const auto host = [](std::string_view address) { return address.substr(0, address.rfind(':')); };
@@ -60,40 +62,40 @@ int LocalRank(const Job& job, int rank) {
 
 }  // namespace
 
-Launch LaunchOf(const plait_group_config& config) {
-  if (config.size == 0 && config.rank == 0) return LaunchFromEnvironment();
-  CheckPlace(config.rank, config.size, "rank", "size");
-  return LaunchAt({config.rank, config.size});
+Launch LaunchOf(const plait_group_config& given) {
+  if (given.size == 0 && given.rank == 0) return LaunchFromEnvironment();
+  CheckPlace(given.rank, given.size, "rank", "size");
+  return LaunchAt({given.rank, given.size});
 }
 
-std::shared_ptr<Membership> JoinWorld(const plait_group_config& config, const Launch& launch,
+std::shared_ptr<Membership> JoinWorld(const plait_group_config& given, const Launch& launch,
                                       std::shared_ptr<Store> store, const Deadline& deadline,
-                                      GroupConfig& blueprint) {
+                                      GroupConfig& config) {
   const Place place = launch.place;
   RaiseDescriptorLimit();
-  // Trust in the network is no trust in this host's other users.
-  const Secret secret(blueprint.options.Number("auth") != 0 || launch.hosts == HostCount::kOne);
+  // auth=off trusts the network. A job on one host has none, and must still keep other users out.
+  const Secret secret(config.options.Number("auth") != 0 || launch.hosts == HostCount::kOne);
   std::function<std::shared_ptr<Store>()> open;
   if (!store) {
-    open = [&, url = RendezvousOf(config, launch)] {
-      return OpenRendezvous(url, blueprint.name, launch, secret, deadline.at);
+    open = [&, url = RendezvousOf(given, launch)] {
+      return OpenRendezvous(url, config.name, launch, secret, deadline.at);
     };
     if (place.size > 1) store = open();
   }
-  std::shared_ptr<Mesh> mesh;
+  std::shared_ptr<SocketMesh> mesh;
   const auto listen = [&](const Address& host) {
-    mesh = std::make_shared<Mesh>(host);
-    return mesh->hub().address();
+    mesh = std::make_shared<SocketMesh>(host);
+    return mesh->address();
   };
-  const Address host = ListeningAddress(blueprint, launch, store.get());
-  const bool fixed = *blueprint.options.Text("interface") != '\0';
-  const Job job = JoinJob({blueprint.name, launch, secret, deadline.timeout_ms, deadline.at, host,
+  const Address host = ListeningAddress(config, launch, store.get());
+  const bool fixed = *config.options.Text("interface") != '\0';
+  const Job job = JoinJob({config.name, launch, secret, deadline.timeout_ms, deadline.at, host,
                            fixed, listen, std::move(store), open});
   mesh->Start(job, place.rank, secret);
-  blueprint.device.local_rank = LocalRank(job, place.rank);
+  config.device.local_rank = LocalRank(job, place.rank);
   std::vector<int> members(place.size);
   std::iota(members.begin(), members.end(), 0);
-  return std::make_shared<Membership>(mesh, job.id | 1, std::move(members), place.rank);
+  return std::make_shared<Membership>(mesh, job.id, std::move(members));
 }
 
 }  // namespace plait::core

@@ -1,18 +1,21 @@
-// From a config to the members of a new job: the launcher, the store, the join and the mesh.
+// Makes the membership of a new job: reads the launcher, opens the store, joins, and starts the
+// mesh.
 #pragma once
 
 #include <memory>
 
 #include "core/group/group_config.h"
-#include "core/rendezvous/join.h"
+#include "core/membership/bootstrap.h"
+#include "core/rendezvous/launcher.h"
+#include "core/store/store.h"
 
 namespace plait::core {
 
-Launch LaunchOf(const plait_group_config& config);
+Launch LaunchOf(const plait_group_config& given);
 
-// `store` is the one that the config names, if it does. Sets the blueprint's local rank.
-std::shared_ptr<Membership> JoinWorld(const plait_group_config& config, const Launch& launch,
+// `store` is the one that `given` names, if any. Sets the local rank in `config`.
+std::shared_ptr<Membership> JoinWorld(const plait_group_config& given, const Launch& launch,
                                       std::shared_ptr<Store> store, const Deadline& deadline,
-                                      GroupConfig& blueprint);
+                                      GroupConfig& config);
 
 }  // namespace plait::core

@@ -17,7 +17,7 @@ INSTRUCTION_SETS = {
 [plait_cc_library(
     name = name.lower(),
     srcs = [
-        "lanes.h",
+        "codecs.h",
         "vector_kernels.cc",
     ],
     # Fusing a multiply with an add would make the sets round differently.
@@ -29,7 +29,7 @@ INSTRUCTION_SETS = {
         "//tools/build:x86_64": flags,
         "//conditions:default": [],
     }) + select({
-        # On Skylake and its kin, a loop with a jump across such a boundary takes half as long again.
+        # On Skylake and its kin, a loop with a jump across a 32-byte boundary takes half as long again.
         "//tools/build:gcc_on_x86_64": ["-Wa,-mbranches-within-32B-boundaries"],
         "//conditions:default": [],
     }),

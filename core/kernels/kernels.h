@@ -9,11 +9,11 @@ namespace plait::core {
 
 struct KernelSet {
   const char* name;
-  // The type and reduction must exist. Null if the one does not apply to the other.
+  // The type and reduction must exist. Null if the reduction does not apply to the type.
   plait_reduce_kernel (*find)(plait_type type, plait_reduction reduction);
 };
 
-// Those that this processor can run, the fastest first.
+// The sets that this processor can run, the fastest first.
 std::vector<KernelSet> UsableKernelSets();
 
 // From the fastest set. Null if there is no such kernel.

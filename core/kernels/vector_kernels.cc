@@ -2,7 +2,7 @@
 // each instruction set, and names its one exported function in PLAIT_FIND_KERNEL.
 #include <type_traits>
 
-#include "core/kernels/lanes.h"
+#include "core/kernels/codecs.h"
 #include "plait/plugin.h"
 
 namespace plait::core {
@@ -25,8 +25,8 @@ constexpr uint64_t kLineBytes = 64;
 // A processor's own prefetching stops at each page's end.
 constexpr uint64_t kBytesAhead = 2048;
 
-// Fetches a line for writing. One that is read first costs a second trip to the core that had it.
-[[gnu::always_inline]] inline void Claim(const char* line) {
+// A cache line that is read before it is written costs a second trip to the core that had it.
+[[gnu::always_inline]] inline void PrefetchForWrite(const char* line) {
 #ifdef __x86_64__
   // The builtin would fetch it only for reading, unless the build named a processor.
   asm volatile("prefetchw %0" : : "m"(*line));
@@ -107,8 +107,8 @@ struct Kernel {
       char* const second = out(output_count - 1);
       const bool overwrites_both = (first == a && second == b) || (first == b && second == a);
       const auto fetch = [=](uint64_t at) {
-        Claim(first + at);
-        Claim(second + at);
+        PrefetchForWrite(first + at);
+        PrefetchForWrite(second + at);
         if (overwrites_both) return;
         __builtin_prefetch(a + at);
         __builtin_prefetch(b + at);
@@ -121,7 +121,7 @@ struct Kernel {
       });
     } else {
       const auto fetch = [&](uint64_t at) {
-        for (uint32_t i = 0; i < output_count; ++i) Claim(out(i) + at);
+        for (uint32_t i = 0; i < output_count; ++i) PrefetchForWrite(out(i) + at);
         for (uint32_t i = 0; i < input_count; ++i) __builtin_prefetch(in(i) + at);
       };
       Sweep(whole, fetch, [&](uint64_t at) __attribute__((always_inline)) {

@@ -2,22 +2,36 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
+#include "core/operation/traits.h"
+#include "core/settings/settings.h"
+#include "core/text/text.h"
+
 namespace plait::core {
-namespace {
 
 using Kind = Event::Kind;
 
-// A rank may die just after doing its part, while the others are still finishing theirs. A rank
-// that waits for one of those waits twice, and must still name the death within 100 ms.
-constexpr auto kDeathGrace = 40ms;
-// A rank that left in good order has sent all that it meant to, but a network can be slow.
-constexpr auto kLeaveGrace = 500ms;
-// A rank that has not answered by then is reported as not responding.
-constexpr auto kRollCallPatience = 300ms;
+std::string EncodeEvent(const Event& event) {
+  return Encode(event.kind, event.rank, event.index, event.sequence, event.status, event.reason,
+                event.ranks);
+}
 
-}  // namespace
+Event DecodeEvent(Reader& reader, int size) {
+  Event event{.kind = reader.Number<Event::Kind>(),
+              .rank = reader.Index(size),
+              .index = reader.Number<int>(),
+              .sequence = reader.Number<int64_t>(),
+              .status = KnownFailure(reader.Number<plait_status>()),
+              .reason = std::string(reader.Bytes()),
+              .ranks = reader.List([&] { return reader.Index(size); })};
+  if (event.kind > Event::Kind::kOpenDeviceRequest || event.sequence == INT64_MAX ||
+      std::ranges::adjacent_find(event.ranks, std::greater_equal()) != event.ranks.end()) {
+    Reader::Malformed();
+  }
+  return event;
+}
 
 bool EventLog::Add(Event event) {
   if (!positions_.emplace(event.key(), events_.size()).second) return false;
@@ -31,11 +45,11 @@ const Event* EventLog::Find(Kind kind, int rank, int index) const {
 }
 
 bool EventLog::Gone(int rank) const {
-  return Ceased(rank) || Find(Kind::kUnreachable, rank, 0) != nullptr ||
+  return ProvenGone(rank) || Find(Kind::kUnreachable, rank, 0) != nullptr ||
          Find(Kind::kUnreachable, rank, 1) != nullptr;
 }
 
-bool EventLog::Ceased(int rank) const {
+bool EventLog::ProvenGone(int rank) const {
   return std::ranges::any_of(std::array{Kind::kDead, Kind::kEnded, Kind::kLeft},
                              [&](Kind kind) { return Find(kind, rank) != nullptr; });
 }
@@ -55,8 +69,8 @@ bool EventLog::AnyGone() const {
 }
 
 std::vector<int> EventLog::Lost(Time now) const {
-  const auto overdue = std::ranges::find(events_, Kind::kTimedOut, &Event::kind);
-  const bool time_is_up = overdue != events_.end() && now >= overdue->heard + kRollCallPatience;
+  const auto timeout = std::ranges::find(events_, Kind::kTimedOut, &Event::kind);
+  const bool time_is_up = timeout != events_.end() && now >= timeout->heard + kTimeoutReplyWait;
   std::vector<int> lost;
   for (int rank = 0; rank < size_; ++rank) {
     if (Gone(rank) || (time_is_up && Find(Kind::kResponsive, rank) == nullptr))
@@ -65,8 +79,8 @@ std::vector<int> EventLog::Lost(Time now) const {
   return lost;
 }
 
-// Of the losses and the events that apply, the first is the root of the trouble. Later ones can
-// only make it certain sooner.
+// The root cause is the first event that is a loss or that `applies`. A later kFailed can only
+// bring its `fail_after` forward.
 template <typename Predicate>
 std::optional<Cause> EventLog::FirstCause(Predicate applies) const {
   std::optional<Cause> cause;
@@ -89,8 +103,8 @@ std::optional<Cause> EventLog::CollectiveCause(int64_t sequence) const {
   });
 }
 
-// If rank 0 dies while it lets the ranks go from its desk, those left there give up with no
-// goodbye. The others may find them gone first.
+// If rank 0 dies just as the rendezvous ends, the ranks that it had not yet released give up with
+// no goodbye. The others may see those as dead before they see rank 0 so.
 std::optional<Cause> EventLog::CreationCause() const {
   std::optional<Cause> cause = CollectiveCause(0);
   if (cause && Died(0) && cause->message != Explain(*Find(Kind::kDead, 0)).message) {
@@ -101,7 +115,8 @@ std::optional<Cause> EventLog::CreationCause() const {
 
 std::optional<Cause> EventLog::PointToPointCause(int self, int peer) const {
   for (const int index : {self, -1}) {
-    if (const Event* severed = Find(Kind::kDisconnected, peer, index)) return Explain(*severed);
+    if (const Event* disconnected = Find(Kind::kDisconnected, peer, index))
+      return Explain(*disconnected);
   }
   if (Died(peer)) return Explain(*Find(Kind::kDead, peer));
   for (const int end : {peer, self}) {
@@ -112,10 +127,10 @@ std::optional<Cause> EventLog::PointToPointCause(int self, int peer) const {
   if (left == nullptr) left = Find(Kind::kEnded, peer);
   if (left == nullptr) left = Find(Kind::kUnreachable, peer, 1);
   if (left == nullptr) return std::nullopt;
-  // It may well have left because of some other trouble.
-  const std::optional<Cause> trouble = GroupCause();
+  // It may well have left because of some other failure.
+  const std::optional<Cause> failure = GroupCause();
   return Cause{PLAIT_ERROR_PEER_LOST,
-               Cat("rank ", peer, " ", left->reason, trouble ? ", and " + trouble->message : ""),
+               Cat("rank ", peer, " ", left->reason, failure ? ", and " + failure->message : ""),
                left->heard, left->heard + kLeaveGrace};
 }
 
@@ -145,7 +160,7 @@ Cause EventLog::Explain(const Event& event) const {
                                      : " before any collective"),
               heard, heard};
     case Kind::kTimedOut:
-      return CallRoll(event);
+      return ExplainTimeout(event);
     case Kind::kDisconnected:
       return {event.status, event.reason, heard, heard + kDeathGrace};
     default:
@@ -153,30 +168,30 @@ Cause EventLog::Explain(const Event& event) const {
   }
 }
 
-Cause EventLog::CallRoll(const Event& overdue) const {
+Cause EventLog::ExplainTimeout(const Event& timeout) const {
   std::vector<int> late;
   std::vector<int> gone;
   std::vector<int> silent;
   for (int rank = 0; rank < size_; ++rank) {
-    if (const Event* present = Find(Kind::kResponsive, rank)) {
-      if (present->sequence <= overdue.sequence) late.push_back(rank);
+    if (const Event* answer = Find(Kind::kResponsive, rank)) {
+      if (answer->sequence <= timeout.sequence) late.push_back(rank);
     } else {
       (Gone(rank) ? gone : silent).push_back(rank);
     }
   }
-  std::string message = overdue.reason;
+  std::string message = timeout.reason;
   if (!late.empty()) message += Cat("; ", NameRanks(late), " had not called it");
   if (!gone.empty()) message += Cat("; ", NameRanks(gone), " had ended");
   if (!silent.empty()) {
     message += Cat("; ", NameRanks(silent), " did not respond (",
-                   overdue.sequence < 0 ? "not creating this group, " : "", "stopped, or cut off)");
+                   timeout.sequence < 0 ? "not creating this group, " : "", "stopped, or cut off)");
   }
-  if (message == overdue.reason) {
+  if (message == timeout.reason) {
     message +=
         "; every rank had called it, so it needs more time, or the backend is stuck, or the "
         "link between two ranks is cut";
   }
-  const Time ready = silent.empty() ? overdue.heard : overdue.heard + kRollCallPatience;
+  const Time ready = silent.empty() ? timeout.heard : timeout.heard + kTimeoutReplyWait;
   return {PLAIT_ERROR_TIMEOUT, message, ready, ready};
 }
 

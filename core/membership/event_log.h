@@ -24,26 +24,27 @@ class EventLog {
  public:
   explicit EventLog(int size) : size_(size) {}
 
-  // False if it was known.
+  // False if an event with the same key is already there.
   bool Add(Event event);
   const Event* Find(Event::Kind kind, int rank, int index = 0) const;
   // In the order heard.
   const std::deque<Event>& events() const { return events_; }
 
-  // It will take no further part in the group.
+  // The rank will take no further part in the group.
   bool Gone(int rank) const;
-  // It is gone for certain, and not just from this side of the network.
-  bool Ceased(int rank) const;
+  // The rank is gone for certain, and not just from this side of the network.
+  bool ProvenGone(int rank) const;
   bool Died(int rank) const;
-  // Whether it reports a death or a lost connection, and nothing better is known of that rank.
+  // Whether `event` reports a death or a lost connection, and nothing better is known of that rank.
   bool IsLoss(const Event& event) const;
   bool AnyGone() const;
-  // Those that are gone, or that had not answered a roll call in time.
+  // The ranks that are gone, or that did not answer a kTimedOut in time.
   std::vector<int> Lost(Time now) const;
 
+  // Why the collective with this number, or the creation of the group, cannot finish, if it cannot.
   std::optional<Cause> CollectiveCause(int64_t sequence) const;
   std::optional<Cause> CreationCause() const;
-  // For transfers between `self` and `peer`.
+  // For sends and receives between `self` and `peer`.
   std::optional<Cause> PointToPointCause(int self, int peer) const;
   // Any death or failure, which ends everything on a backend that cannot isolate peers.
   std::optional<Cause> GroupCause() const;
@@ -52,7 +53,7 @@ class EventLog {
   template <typename Predicate>
   std::optional<Cause> FirstCause(Predicate applies) const;
   Cause Explain(const Event& event) const;
-  Cause CallRoll(const Event& overdue) const;
+  Cause ExplainTimeout(const Event& timeout) const;
 
   int size_;
   std::deque<Event> events_;

@@ -20,20 +20,20 @@ TEST(EventLog, CreationNamesRankZeroOnceWhicheverDeathWasHeardFirst) {
             "rank 2" + advice + "; rank 0 died too, which may be the cause");
 }
 
-TEST(EventLog, AnUnreachableRankIsGoneButNotCeasedUntilItsDeathIsProven) {
+TEST(EventLog, AnUnreachableRankIsGoneButNotProvenGoneUntilItsDeathIsProven) {
   EventLog log(3);
   log.Add({.kind = Event::Kind::kUnreachable, .rank = 2, .reason = "is cut off"});
   EXPECT_TRUE(log.Gone(2));
-  EXPECT_FALSE(log.Ceased(2));
+  EXPECT_FALSE(log.ProvenGone(2));
   EXPECT_EQ(log.CollectiveCause(1)->message, "rank 2 is cut off");
   EXPECT_EQ(log.PointToPointCause(0, 2)->message, "rank 2 is cut off");
   EXPECT_FALSE(log.PointToPointCause(0, 1));
   log.Add({.kind = Event::Kind::kDead, .rank = 2});
-  EXPECT_TRUE(log.Ceased(2));
+  EXPECT_TRUE(log.ProvenGone(2));
   EXPECT_TRUE(log.CollectiveCause(1)->message.starts_with("rank 2 died;"));
 }
 
-TEST(EventLog, LostAreThoseGoneAndThoseSilentAtARollCall) {
+TEST(EventLog, LostAreThoseGoneAndThoseSilentAfterATimeout) {
   const Time start = Clock::now();
   EventLog log(5);
   EXPECT_EQ(log.Lost(start), std::vector<int>());

@@ -10,72 +10,73 @@ namespace {
 constexpr Time kStart(1h);
 
 // A peer on another host, whose connections have all just ended.
-Liveness FarPeer(Ending closing_sentinel, Ending resetting_sentinel) {
+Liveness RemotePeer(CloseReason closing_sentinel, CloseReason resetting_sentinel) {
   Liveness peer;
   peer.OnAnswer();
   for (const Sentinel sentinel : kSentinels) peer.OnSentinelUp(sentinel);
-  peer.OnLinkEnd(Ending::kClosed, {.answered = true}, kStart);
-  if (closing_sentinel != Ending::kNone) {
+  peer.OnLinkEnd(CloseReason::kClosed, {.answered = true}, kStart);
+  if (closing_sentinel != CloseReason::kNone) {
     peer.OnSentinelEnd(Sentinel::kCloses, closing_sentinel, kStart);
   }
-  if (resetting_sentinel != Ending::kNone) {
+  if (resetting_sentinel != CloseReason::kNone) {
     peer.OnSentinelEnd(Sentinel::kResets, resetting_sentinel, kStart);
   }
   return peer;
 }
 
 TEST(Liveness, OnlyOnePairOfEndingsProvesADeath) {
-  constexpr std::array kEndings{Ending::kNone, Ending::kClosed, Ending::kReset,
-                                Ending::kInterrupted};
-  for (const Ending first : kEndings) {
-    for (const Ending second : kEndings) {
-      const bool exited = first == Ending::kClosed && second == Ending::kReset;
-      Liveness peer = FarPeer(first, second);
-      EXPECT_EQ(peer.Decide(kStart + 1min, false), exited ? Fate::kDead : Fate::kAlive);
-      peer.OnLinkEnd(Ending::kRefused, {}, kStart);
-      EXPECT_EQ(peer.Decide(kStart + 1min, false), exited ? Fate::kDead : Fate::kUnreachable);
+  constexpr std::array kEndings{CloseReason::kNone, CloseReason::kClosed, CloseReason::kReset,
+                                CloseReason::kInterrupted};
+  for (const CloseReason first : kEndings) {
+    for (const CloseReason second : kEndings) {
+      const bool exited = first == CloseReason::kClosed && second == CloseReason::kReset;
+      Liveness peer = RemotePeer(first, second);
+      EXPECT_EQ(peer.Decide(kStart + 1min, false), exited ? PeerState::kDead : PeerState::kAlive);
+      peer.OnLinkEnd(CloseReason::kRefused, {}, kStart);
+      EXPECT_EQ(peer.Decide(kStart + 1min, false),
+                exited ? PeerState::kDead : PeerState::kUnreachable);
     }
   }
 }
 
 TEST(Liveness, APeerThatStillListensIsNotDead) {
-  Liveness peer = FarPeer(Ending::kClosed, Ending::kReset);
-  EXPECT_EQ(peer.Decide(kStart + 1min, true), Fate::kAlive);
+  Liveness peer = RemotePeer(CloseReason::kClosed, CloseReason::kReset);
+  EXPECT_EQ(peer.Decide(kStart + 1min, true), PeerState::kAlive);
   peer.OnAnswer();
-  EXPECT_EQ(peer.Decide(kStart + 1min, false), Fate::kAlive);
+  EXPECT_EQ(peer.Decide(kStart + 1min, false), PeerState::kAlive);
 }
 
 TEST(Liveness, EndingsFarApartProveNothing) {
-  Liveness peer = FarPeer(Ending::kClosed, Ending::kNone);
-  peer.OnSentinelEnd(Sentinel::kResets, Ending::kReset, kStart + 10s);
-  peer.OnLinkEnd(Ending::kRefused, {}, kStart + 10s);
-  EXPECT_EQ(peer.Decide(kStart + 1min, false), Fate::kUnreachable);
+  Liveness peer = RemotePeer(CloseReason::kClosed, CloseReason::kNone);
+  peer.OnSentinelEnd(Sentinel::kResets, CloseReason::kReset, kStart + 10s);
+  peer.OnLinkEnd(CloseReason::kRefused, {}, kStart + 10s);
+  EXPECT_EQ(peer.Decide(kStart + 1min, false), PeerState::kUnreachable);
 }
 
 TEST(Liveness, ABriefRejectionPassesWhileTheSentinelsStand) {
-  Liveness peer = FarPeer(Ending::kNone, Ending::kNone);
-  peer.OnLinkEnd(Ending::kRefused, {}, kStart);
-  EXPECT_EQ(peer.Decide(kStart + 500ms, false), Fate::kAlive);
+  Liveness peer = RemotePeer(CloseReason::kNone, CloseReason::kNone);
+  peer.OnLinkEnd(CloseReason::kRefused, {}, kStart);
+  EXPECT_EQ(peer.Decide(kStart + 500ms, false), PeerState::kAlive);
   peer.OnAnswer();
-  EXPECT_EQ(peer.Decide(kStart + 1min, false), Fate::kAlive);
+  EXPECT_EQ(peer.Decide(kStart + 1min, false), PeerState::kAlive);
 }
 
 TEST(Liveness, LongSilenceIsUnreachableUnlessThePeersKernelAnswers) {
-  Liveness peer = FarPeer(Ending::kInterrupted, Ending::kInterrupted);
-  peer.OnLinkEnd(Ending::kInterrupted, {}, kStart + 1min);
-  EXPECT_EQ(peer.Decide(kStart + 5min, false), Fate::kAlive);
+  Liveness peer = RemotePeer(CloseReason::kInterrupted, CloseReason::kInterrupted);
+  peer.OnLinkEnd(CloseReason::kInterrupted, {}, kStart + 1min);
+  EXPECT_EQ(peer.Decide(kStart + 5min, false), PeerState::kAlive);
   EXPECT_LT(peer.next_decision(kStart + 5min), kStart + 10min);
-  EXPECT_EQ(peer.Decide(kStart + 10min, true), Fate::kAlive);
-  EXPECT_EQ(peer.Decide(kStart + 10min, false), Fate::kUnreachable);
+  EXPECT_EQ(peer.Decide(kStart + 10min, true), PeerState::kAlive);
+  EXPECT_EQ(peer.Decide(kStart + 10min, false), PeerState::kUnreachable);
 }
 
-TEST(Liveness, WithinAHostTheKernelsWordIsProof) {
+TEST(Liveness, WithinAHostAClosedOrRefusedSocketIsProof) {
   Liveness closed;
-  closed.OnLinkEnd(Ending::kClosed, {.answered = true, .own_user = true}, kStart);
-  EXPECT_EQ(closed.Decide(kStart, false), Fate::kDead);
+  closed.OnLinkEnd(CloseReason::kClosed, {.answered = true, .unix_socket = true}, kStart);
+  EXPECT_EQ(closed.Decide(kStart, false), PeerState::kDead);
   Liveness absent;
-  absent.OnLinkEnd(Ending::kRefused, {.own_host = true}, kStart);
-  EXPECT_EQ(absent.Decide(kStart, false), Fate::kDead);
+  absent.OnLinkEnd(CloseReason::kRefused, {.own_host = true}, kStart);
+  EXPECT_EQ(absent.Decide(kStart, false), PeerState::kDead);
 }
 
 TEST(Outbox, KeepsWhatIsNotAcknowledgedAndTheInboxDropsRepeats) {

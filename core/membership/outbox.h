@@ -1,5 +1,5 @@
-// One direction each of a stream of messages that outlives its connections. The sender keeps each
-// message until it is acknowledged, and the receiver drops those that it has had.
+// Reliable delivery across reconnections. The sender's Outbox keeps each message until it is
+// acknowledged, and the receiver's Inbox drops duplicates.
 #pragma once
 
 #include <cstdint>
@@ -7,15 +7,15 @@
 #include <string>
 
 #include "core/net/wire.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
 class Outbox {
  public:
-  // The next message's. They count from 0.
   uint64_t next_number() const { return acknowledged_ + frames_.size(); }
   const std::string& Add(std::string frame) { return frames_.emplace_back(std::move(frame)); }
-  // The peer has had `count` messages.
+  // The peer has received `count` messages.
   void Acknowledge(uint64_t count) {
     for (; acknowledged_ < count && !frames_.empty(); ++acknowledged_) frames_.pop_front();
   }
@@ -37,16 +37,13 @@ class Inbox {
     unacknowledged_bytes_ += bytes;
     return true;
   }
-  // Whether the sender holds enough that it should be told, with no message to carry the news.
-  bool owes_acknowledgement() const { return unacknowledged_bytes_ >= kAcknowledgeBytes; }
+  bool owes_acknowledgement() const { return unacknowledged_bytes_ >= kMeshAcknowledgeBytes; }
   uint64_t TakeAcknowledgement() {
     unacknowledged_bytes_ = 0;
     return count_;
   }
 
  private:
-  static constexpr size_t kAcknowledgeBytes = 16384;
-
   uint64_t count_ = 0;
   size_t unacknowledged_bytes_ = 0;
 };

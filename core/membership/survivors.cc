@@ -3,20 +3,19 @@
 // silent. Sets only get smaller, so this ends. A rank that hears a decision from a member of its
 // own set adopts it: the decider will propose no more, so no other set that includes it can win.
 // Two sets that exclude each other cannot both hold a majority of the ranks that are not proven
-// to have ceased. A rank that is only unreachable is in no proposal, but counts against it.
+// to be gone. A rank that is only unreachable is in no proposal, but counts against it.
 #include "core/membership/survivors.h"
 
 #include <algorithm>
-#include <optional>
+
+#include "core/settings/settings.h"
+#include "core/text/text.h"
 
 namespace plait::core {
 namespace {
 
 using Kind = Event::Kind;
 using Ranks = std::vector<int>;
-
-// How long proof of a death may come after the news that the rank is unreachable.
-constexpr auto kEvidencePatience = 500ms;
 
 bool Contains(const Ranks& ranks, int rank) { return std::ranges::binary_search(ranks, rank); }
 
@@ -41,7 +40,7 @@ struct Tally {
   bool adopted = false;
 };
 
-Tally Count(const EventLog& log, const Ranks& proposal, int round) {
+Tally CountProposals(const EventLog& log, const Ranks& proposal, int round) {
   if (const Event* decision = FindDecision(log, proposal)) return {decision->ranks, true, true};
   Tally tally{proposal, true};
   for (const int rank : proposal) {
@@ -57,21 +56,21 @@ Tally Count(const EventLog& log, const Ranks& proposal, int round) {
   return tally;
 }
 
-// Those outside the tally that may be alive.
+// The ranks outside the tally that may be alive.
 Ranks Unheard(const EventLog& log, const Tally& tally, int size) {
   Ranks unheard;
   for (int rank = 0; rank < size; ++rank) {
-    if (!log.Ceased(rank) && !Contains(tally.ranks, rank)) unheard.push_back(rank);
+    if (!log.ProvenGone(rank) && !Contains(tally.ranks, rank)) unheard.push_back(rank);
   }
   return unheard;
 }
 
 bool HasMajority(const EventLog& log, const Tally& tally, int size) {
-  // Whoever decided first has checked.
+  // An adopted decision needs no check, since the rank that made it had a majority.
   return tally.adopted || Unheard(log, tally, size).size() < tally.ranks.size();
 }
 
-void CheckStanding(const EventLog& log, const Tally& tally, int self, int size) {
+void CheckMayGoOn(const EventLog& log, const Tally& tally, int self, int size) {
   const auto excludes_self = [&](const Event& event) {
     const bool has_outcome =
         event.kind == Kind::kDecision || (event.kind == Kind::kLeft && !event.ranks.empty());
@@ -109,12 +108,12 @@ std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms) {
                return log.Gone(rank) || log.Find(Kind::kProposal, rank, round) != nullptr;
              });
     });
-    membership.Await(Clock::now() + kEvidencePatience, [&](const EventLog& log) {
-      return HasMajority(log, Count(log, proposal, round), membership.size());
+    membership.Await(Clock::now() + kDeathProofWait, [&](const EventLog& log) {
+      return HasMajority(log, CountProposals(log, proposal, round), membership.size());
     });
     membership.Read([&](const EventLog& log) {
-      tally = Count(log, proposal, round);
-      CheckStanding(log, tally, self, membership.size());
+      tally = CountProposals(log, proposal, round);
+      CheckMayGoOn(log, tally, self, membership.size());
     });
   }
   membership.AnnounceRanks(Kind::kDecision, 0, tally.ranks);

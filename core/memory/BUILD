@@ -10,6 +10,7 @@ plait_cc_library(
     ),
     hdrs = glob(["*.h"]),
     deps = [
+        "//core:plugin_header",
         "//core/abi:boundary",
         "//core/os",
     ],

@@ -9,15 +9,15 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
 #include "core/abi/sized.h"
 #include "core/os/descriptor.h"
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 namespace {
 
-// Returns a mapped range's pages, even where a peer still maps them. False if the system cannot.
+// Frees a mapped range's pages, even where a peer still maps them. False if the system cannot.
 bool PunchHole(int file, void* start, uint64_t offset, uint64_t bytes) {
   return fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                    static_cast<off_t>(bytes)) == 0 ||
@@ -29,15 +29,16 @@ class Heap {
   static Heap& Get() {
     static Heap* const heap = [] {
       auto* const made = new Heap;
-      pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
-                     [] { Get().StartAfresh(); });
+      pthread_atfork([]() PLAIT_ACQUIRES(Get().mutex_) { Get().mutex_.lock(); },
+                     []() PLAIT_RELEASES(Get().mutex_) { Get().mutex_.unlock(); },
+                     []() PLAIT_RELEASES(Get().mutex_) { Get().ResetInChild(); });
       return made;
     }();
     return *heap;
   }
 
   int descriptor() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return File();
   }
 
@@ -52,7 +53,7 @@ class Heap {
     const uint64_t page = sysconf(_SC_PAGESIZE);
     const uint64_t bytes = (requested + page - 1) / page * page;
 
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     rlimit limit{};
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && end_ + bytes > limit.rlim_cur) {
       Fail(PLAIT_ERROR_LIMIT, "cannot allocate ", requested, " shared bytes; raise `ulimit -f`");
@@ -82,7 +83,7 @@ class Heap {
   }
 
   void Free(void* memory) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto node = ranges_.extract(reinterpret_cast<uintptr_t>(memory));
     if (node.empty()) {
       Fail(PLAIT_ERROR_INVALID, "0x", Hex(reinterpret_cast<uintptr_t>(memory)),
@@ -96,7 +97,7 @@ class Heap {
   bool Locate(const void* memory, uint64_t bytes, plait_heap_range& found) {
     if (!used_.load(std::memory_order_relaxed)) return false;
     const auto address = reinterpret_cast<uintptr_t>(memory);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto after = ranges_.upper_bound(address);
     if (after == ranges_.begin()) return false;
     const auto& [start, range] = *std::prev(after);
@@ -114,12 +115,12 @@ class Heap {
     bool in_file;  // False too after a fork: the file is the parent's, and the parent's to release.
   };
 
-  int File() {
+  int File() PLAIT_REQUIRES(mutex_) {
     if (file_ < 0) file_ = memfd_create("plait-heap", MFD_CLOEXEC);
     return file_;
   }
 
-  void StartAfresh() {
+  void ResetInChild() PLAIT_RELEASES(mutex_) {
     if (file_ >= 0) close(file_);
     file_ = -1;
     end_ = 0;
@@ -127,12 +128,12 @@ class Heap {
     mutex_.unlock();
   }
 
-  std::mutex mutex_;
-  std::atomic<bool> used_ = false;
-  int file_ = -1;
+  Mutex mutex_;
+  std::atomic<bool> used_ = false;  // Spares Locate the lock in programs with no plait_alloc.
+  int file_ PLAIT_GUARDED_BY(mutex_) = -1;
   // Only grows, so that a peer which writes late, after a failure, cannot reach a new allocation.
-  uint64_t end_ = 0;
-  std::map<uintptr_t, Range> ranges_;
+  uint64_t end_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::map<uintptr_t, Range> ranges_ PLAIT_GUARDED_BY(mutex_);
 };
 
 int32_t HeapDescriptor() { return Heap::Get().descriptor(); }

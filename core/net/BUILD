@@ -4,21 +4,37 @@ load("//tools/build:cc.bzl", "plait_cc_library")
 package(default_visibility = ["//core:__subpackages__"])
 
 plait_cc_library(
+    name = "wire",
+    hdrs = ["wire.h"],
+    deps = ["//core/text"],
+)
+
+plait_cc_library(
     name = "net",
     srcs = glob(
         ["*.cc"],
         exclude = ["*_test.cc"],
     ),
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["wire.h"],
+    ),
     deps = [
+        ":wire",
+        "//core:plugin_header",
         "//core/os",
+        "//core/settings",
+        "//core/text",
         "//third_party:sodium",
     ],
 )
 
 plait_api_test(
     name = "trust_test",
-    deps = [":net"],
+    deps = [
+        ":net",
+        ":wire",
+    ],
 )
 
 plait_api_test(

@@ -17,20 +17,12 @@
 #include <optional>
 #include <set>
 
+#include "core/settings/settings.h"
+
 namespace plait::core {
 namespace {
 
-// Often enough that a firewall or NAT does not forget an idle connection.
-constexpr int kKeepaliveSeconds = 15;
-// A connection whose data or keepalives go unanswered for so long ends, and is made again.
-constexpr int kUnansweredMs = 60'000;
-
-bool IsNumeric(const std::string& host) {
-  in6_addr parsed{};
-  return inet_pton(AF_INET, host.c_str(), &parsed) == 1 || host.find(':') != std::string::npos;
-}
-
-// Each address of each interface, IPv4 first.
+// Visits each address of each interface, IPv4 first.
 template <typename Visit>
 void ForEachInterface(Visit visit) {
   ifaddrs* first = nullptr;
@@ -62,6 +54,10 @@ std::string HostIdentity() {
   return Cat(name.data(), " ", LoopbackIdentity());
 }
 
+std::string_view WithoutBrackets(std::string_view host) {
+  return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+}
+
 uint16_t ParsePort(std::string_view text, std::string_view what) {
   const int64_t port = ParseInteger(text).value_or(-1);
   if (port < 0 || port > UINT16_MAX) {
@@ -73,11 +69,10 @@ uint16_t ParsePort(std::string_view text, std::string_view what) {
 HostPort HostPort::Parse(std::string_view text) {
   text = Trim(text);
   const size_t colon = text.rfind(':');
-  std::string_view host = Trim(text.substr(0, colon));
-  const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed) host = host.substr(1, host.size() - 2);
+  const std::string_view written = Trim(text.substr(0, colon));
+  const std::string_view host = WithoutBrackets(written);
   if (colon == std::string_view::npos || host.empty() ||
-      host.find_first_of(bracketed ? "[] /" : ":[] /") != std::string_view::npos) {
+      host.find_first_of(host != written ? "[] /" : ":[] /") != std::string_view::npos) {
     Fail(PLAIT_ERROR_INVALID, Quote(text),
          " is not an address; write HOST:PORT, as in 127.0.0.1:29500 or [::1]:29500");
   }
@@ -89,7 +84,9 @@ std::string HostPort::ToString() const {
 }
 
 bool HostPort::literal() const {
-  return IsNumeric(host) || Fold(host).find("localhost") != std::string::npos;
+  in_addr parsed{};
+  return inet_pton(AF_INET, host.c_str(), &parsed) == 1 || host.find(':') != std::string::npos ||
+         Fold(host).find("localhost") != std::string::npos;
 }
 
 Address::Address(const sockaddr* address, socklen_t length) : length_(length) {
@@ -128,8 +125,7 @@ Address Address::OfSocket(const Descriptor& socket) {
 }
 
 Address Address::OfInterface(std::string_view name) {
-  const bool bracketed = name.starts_with('[') && name.ends_with(']');
-  const std::string text(bracketed ? name.substr(1, name.size() - 2) : name);
+  const std::string text(WithoutBrackets(name));
   if (in6_addr parsed{}; inet_pton(AF_INET, text.c_str(), &parsed) == 1 ||
                          inet_pton(AF_INET6, text.c_str(), &parsed) == 1) {
     return Lookup({text, 0}, AI_NUMERICHOST).front();
@@ -212,18 +208,17 @@ Descriptor Address::Socket(int type) const {
   Descriptor socket(
       [&] { return ::socket(storage_.ss_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
   if (socket && type == SOCK_STREAM) {
-    const int on = 1;
-    setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-    setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
-    for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
-      setsockopt(socket.get(), IPPROTO_TCP, option, &kKeepaliveSeconds, sizeof(kKeepaliveSeconds));
-    }
-    setsockopt(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &kUnansweredMs, sizeof(kUnansweredMs));
-    const int off = 0;
-    if (storage_.ss_family == AF_INET6) {
-      setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
-    }
+    const auto set = [&](int level, int option, int64_t wide) {
+      const int value = static_cast<int>(wide);
+      setsockopt(socket.get(), level, option, &value, sizeof(value));
+    };
+    set(IPPROTO_TCP, TCP_NODELAY, 1);
+    set(SOL_SOCKET, SO_REUSEADDR, 1);
+    set(SOL_SOCKET, SO_KEEPALIVE, 1);
+    set(IPPROTO_TCP, TCP_KEEPIDLE, kTcpKeepalive / 1s);
+    set(IPPROTO_TCP, TCP_KEEPINTVL, kTcpKeepalive / 1s);
+    set(IPPROTO_TCP, TCP_USER_TIMEOUT, kTcpUserTimeout / 1ms);
+    if (storage_.ss_family == AF_INET6) set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
   }
   return socket;
 }
@@ -247,11 +242,7 @@ void FailToListen(const Address& address) {
 
 Descriptor Address::Dial() const {
   Descriptor socket = Socket(SOCK_STREAM);
-  if (socket && connect(socket.get(), raw(), length_) != 0 && errno != EINPROGRESS) {
-    const int error = errno;
-    socket = {};
-    errno = error;
-  }
+  if (socket && connect(socket.get(), raw(), length_) != 0 && errno != EINPROGRESS) return {};
   return socket;
 }
 

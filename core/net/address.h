@@ -23,11 +23,13 @@ struct HostPort {
   bool literal() const;
 };
 
+// "[::1]" becomes "::1".
+std::string_view WithoutBrackets(std::string_view host);
 uint16_t ParsePort(std::string_view text, std::string_view what);
 
 // Equal in processes that share a loopback network, and almost surely different otherwise.
 std::string LoopbackIdentity();
-// With the host's name too, which tells apart machines that were cloned while running.
+// LoopbackIdentity and the host's name, which tells apart machines that were cloned while running.
 std::string HostIdentity();
 
 class Address {
@@ -47,14 +49,11 @@ class Address {
   // Every address of this host, of both families if it has both.
   static Address Any(uint16_t port);
 
-  // Numeric.
-  HostPort host_port() const;
+  HostPort host_port() const;  // The host as an IP address, never as a name.
   std::string ToString() const { return host_port().ToString(); }
   bool loopback() const;
-  // Whether it stands for every address of this host.
-  bool wildcard() const;
-  // Whether it is one of this host's.
-  bool own() const;
+  bool wildcard() const;  // Stands for every address of this host.
+  bool own() const;       // Is one of this host's addresses.
 
   // Both are non-blocking, and their connections have keepalive. The caller of Bind then listens.
   // Dial is empty, with errno set, if it failed at once.

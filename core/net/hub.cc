@@ -9,15 +9,9 @@
 #include "core/net/local_socket.h"
 #include "core/net/shortage.h"
 #include "core/os/process.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
-namespace {
-
-constexpr auto kProofPatience = 10s;
-constexpr auto kFlushPatience = 1s;
-constexpr int kMaxUnproven = 256;
-
-}  // namespace
 
 // The Unix socket listens first, so that whoever finds the TCP one can find that too.
 Hub::Hub(const Address& address)
@@ -27,29 +21,28 @@ Hub::Hub(const Address& address)
   if (listen(listener_.get(), SOMAXCONN) != 0) FailToListen(address);
 }
 
-void Hub::Start(Credentials credentials, Handler& handler) {
+void Hub::Start(Credentials credentials) {
   credentials_ = std::move(credentials);
-  handler_ = &handler;
   thread_ = StartThread("plait-control", [this] { Serve(); });
 }
 
 void Hub::Stop() {
   if (!thread_.joinable()) return;
-  {
-    auto lock = Lock();
-    AwaitFlush(lock);
-    stopping_ = true;
-  }
+  MutexLock lock(mutex);
+  AwaitFlush(lock);
+  stopping_ = true;
   bell_.Ring();
+  lock.unlock();
   thread_.join();
+  lock.lock();
   // In this order, since whoever finds the port free may bind both.
   local_listener_ = {};
   listener_ = {};
   links_.clear();
 }
 
-void Hub::AwaitFlush(std::unique_lock<std::mutex>& lock) {
-  Await(lock, Clock::now() + kFlushPatience, [&] {
+void Hub::AwaitFlush(MutexLock& lock) {
+  Await(lock, Clock::now() + kHubFlushTimeout, [&]() PLAIT_REQUIRES(mutex) {
     return std::ranges::all_of(links_, [](const auto& item) { return item.second.link.flushed(); });
   });
 }
@@ -60,11 +53,11 @@ LinkId Hub::Dial(const Address& address) {
   return next_id_++;
 }
 
-void Hub::Send(LinkId link, std::string_view frame) {
-  const auto found = links_.find(link);
-  if (found == links_.end()) return;
-  found->second.link.Send(frame);
-  if (!found->second.link.flushed()) bell_.Ring();
+void Hub::SendFrame(LinkId link, std::string_view frame) {
+  Link* const found = Find(link);
+  if (found == nullptr) return;
+  found->Send(frame);
+  if (!found->flushed()) bell_.Ring();
 }
 
 void Hub::Drop(LinkId link) {
@@ -80,11 +73,11 @@ Link* Hub::Find(LinkId link) {
 void Hub::Serve() {
   std::vector<pollfd> polled;
   std::vector<LinkId> ids;
-  auto lock = Lock();
+  MutexLock lock(mutex);
   while (!stopping_) {
     try {
       Time wake = Sweep(Clock::now());
-      changed_.notify_all();
+      changed.notify_all();
       const bool accepting = Clock::now() >= accept_after_;
       if (!accepting) wake = std::min(wake, accept_after_);
       polled = {{bell_.fd(), POLLIN, 0},
@@ -100,14 +93,14 @@ void Hub::Serve() {
       lock.lock();
       if (polled[0].revents != 0) bell_.Clear();
       for (size_t i = 0; i < ids.size(); ++i) {
-        if (polled[i + 3].revents != 0) Deliver(ids[i], links_.at(ids[i]).link);
+        if (polled[i + 3].revents != 0) ReadFrames(ids[i], links_.at(ids[i]).link);
       }
       if (polled[1].revents != 0) Accept(listener_, Clock::now());
       if (polled[2].revents != 0) Accept(local_listener_, Clock::now());
     } catch (const std::exception& error) {
-      // Out of memory or descriptors. The pause keeps a lasting shortage from spinning a core.
+      // Out of memory or descriptors.
       Warn(Cat("the control thread failed, and will try again: ", error.what()));
-      changed_.wait_for(lock, 100ms);
+      changed.wait_for(lock, kHubRetryPause);
     }
   }
 }
@@ -116,23 +109,23 @@ void Hub::Accept(const Descriptor& listener, Time now) {
   Descriptor socket(
       [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); });
   if (!socket) {
-    if (NoteShortage(errno)) accept_after_ = now + 50ms;
+    if (NoteShortage(errno)) accept_after_ = now + kAcceptRetryPause;
     return;
   }
   const bool local = &listener == &local_listener_;
   if (local && !PeerIsOwnUser(socket)) return;
-  const Reach reach = local                                  ? Reach::kOwnUser
-                      : Address::OfSocket(socket).loopback() ? Reach::kLoopback
-                                                             : Reach::kNetwork;
-  links_.emplace(next_id_++, Entry{Link(std::move(socket), reach, address_, credentials_),
-                                   now + kProofPatience});
+  const LinkKind kind = local                                  ? LinkKind::kUnix
+                        : Address::OfSocket(socket).loopback() ? LinkKind::kLoopback
+                                                               : LinkKind::kNetwork;
+  links_.emplace(next_id_++, Entry{Link(std::move(socket), kind, address_, credentials_),
+                                   now + kHandshakeTimeout});
 }
 
-void Hub::Deliver(LinkId id, Link& link) {
+void Hub::ReadFrames(LinkId id, Link& link) {
   std::vector<std::string> frames;
   link.Pump(frames);
   try {
-    for (const std::string& frame : frames) handler_->OnFrame(id, frame);
+    for (const std::string& frame : frames) OnFrame(id, frame);
   } catch (const Error& error) {
     Debug(Cat("dropped a connection: ", error.what()));
     link.Drop();
@@ -141,27 +134,27 @@ void Hub::Deliver(LinkId id, Link& link) {
 
 // Removes the links that have ended, and strangers that are too slow or too many, oldest first.
 Time Hub::Sweep(Time now) {
-  const auto unproven = [](const auto& item) {
-    return !item.second.link.proven() && item.second.prove_by != kNever;
+  const auto in_handshake = [](const auto& item) {
+    return !item.second.link.authenticated() && item.second.handshake_deadline != kNever;
   };
-  auto excess = std::ranges::count_if(links_, unproven) - kMaxUnproven;
+  auto excess = std::ranges::count_if(links_, in_handshake) - kMaxPendingHandshakes;
   Time wake = kNever;
   for (auto item = links_.begin(); item != links_.end();) {
     auto& [id, entry] = *item;
-    if (unproven(*item)) {
-      if (excess-- > 0 || now >= entry.prove_by) entry.link.Drop();
-      wake = std::min(wake, entry.prove_by);
+    if (in_handshake(*item)) {
+      if (excess-- > 0 || now >= entry.handshake_deadline) entry.link.Drop();
+      wake = std::min(wake, entry.handshake_deadline);
     }
-    if (entry.link.ending() != Ending::kNone) {
+    if (entry.link.close_reason() != CloseReason::kNone) {
       const auto ended = links_.extract(item++);
       // The peer must not take this close for the end of the process.
       ended.mapped().link.ResetOnClose(false);
-      handler_->OnEnd(ended.key(), ended.mapped().link);
+      OnClose(ended.key(), ended.mapped().link);
     } else {
       ++item;
     }
   }
-  return std::min(wake, handler_->OnTick(now));
+  return std::min(wake, OnTick(now));
 }
 
 }  // namespace plait::core

@@ -9,39 +9,40 @@
 #include "core/net/local_socket.h"
 #include "core/net/shortage.h"
 #include "core/os/process.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
 // A stranger who can write the store could have a rank dial it, relay the handshake to the real
 // listener, and take over. So the proof covers which listener the dialer meant.
-std::string Credentials::RealmAt(const Address& address, Reach reach) const {
+std::string Credentials::RealmAt(const Address& address, LinkKind kind) const {
   if (any_address) return realm;
-  const bool ambiguous = reach == Reach::kLoopback;
+  const bool ambiguous = kind == LinkKind::kLoopback;
   return Cat(realm, " at ", address.ToString(), " ", ambiguous ? LoopbackIdentity() : "");
 }
 
-Link::Link(Descriptor accepted, Reach reach, const Address& listener, Credentials credentials)
+Link::Link(Descriptor accepted, LinkKind kind, const Address& listener, Credentials credentials)
     : session_(Role::kListener),
       credentials_(std::move(credentials)),
       socket_(std::move(accepted)),
-      reach_(reach) {
-  session_.Greet(credentials_.RealmAt(listener, reach_));
+      kind_(kind) {
+  session_.Greet(credentials_.RealmAt(listener, kind_));
   Flush();
 }
 
 Link::Link(const Address& address, Credentials credentials)
-    : session_(Role::kDialer, credentials.caller),
+    : session_(Role::kDialer, credentials.dialer),
       credentials_(std::move(credentials)),
       dialed_(address),
       socket_(DialLocally(address)),
-      reach_(Reach::kOwnUser) {
+      kind_(LinkKind::kUnix) {
   // EAGAIN means that the local listener is there, but busy.
   if (!socket_ && errno != EAGAIN) {
-    reach_ = address.loopback() ? Reach::kLoopback : Reach::kNetwork;
+    kind_ = address.loopback() ? LinkKind::kLoopback : LinkKind::kNetwork;
     socket_ = address.Dial();
   }
   if (socket_) {
-    session_.Greet(credentials_.RealmAt(address, reach_));
+    session_.Greet(credentials_.RealmAt(address, kind_));
     Flush();
     return;
   }
@@ -49,9 +50,9 @@ Link::Link(const Address& address, Credentials credentials)
   // An IPv6 address that this host has no use for gives the same error as a lack of ports.
   const bool lacks_ipv6 = error == EADDRNOTAVAIL && address.ToString().starts_with('[');
   if (const auto shortage = lacks_ipv6 ? std::nullopt : NoteShortage(error)) {
-    own_fault_.emplace(PLAIT_ERROR_LIMIT, *shortage);
+    local_fault_.emplace(PLAIT_ERROR_LIMIT, *shortage);
   }
-  session_.End(error == ECONNREFUSED ? Ending::kRefused : Ending::kInterrupted);
+  session_.End(error == ECONNREFUSED ? CloseReason::kRefused : CloseReason::kInterrupted);
 }
 
 void Link::ResetOnClose(bool reset) const {
@@ -83,9 +84,10 @@ void Link::Flush() {
       blocked_ = true;
       return;
     } else {
-      // Any other error is left for a read to find, after the peer's last words.
-      if (errno == ECONNREFUSED) session_.End(Ending::kRefused);
-      if (errno != EPIPE && errno != ECONNRESET && !heard_) session_.End(Ending::kInterrupted);
+      // Any other error is left for a read to find, after the last bytes that the peer sent.
+      if (errno == ECONNREFUSED) session_.End(CloseReason::kRefused);
+      if (errno != EPIPE && errno != ECONNRESET && !received_any_)
+        session_.End(CloseReason::kInterrupted);
       break;
     }
   }
@@ -96,63 +98,63 @@ void Link::Flush() {
 
 void Link::Pump(std::vector<std::string>& frames) {
   std::array<char, 16384> buffer;
-  // Bounded, so that one busy peer cannot starve the others.
-  for (int reads = 0; reads < 64 && ending() == Ending::kNone; ++reads) {
+  for (int reads = 0; reads < kMaxReadsPerPump && close_reason() == CloseReason::kNone; ++reads) {
     const ssize_t got = recv(fd(), buffer.data(), buffer.size(), 0);
     if (got > 0) {
-      if (!heard_ && SwitchToLocal()) break;
-      if (!std::exchange(heard_, true)) ChooseSecret();
+      if (!received_any_ && SwitchToLocal()) break;
+      if (!std::exchange(received_any_, true)) ChooseSecret();
       session_.Receive({buffer.data(), static_cast<size_t>(got)}, frames);
     } else if (got < 0 && errno == EAGAIN) {
       break;
     } else {
-      session_.End(got == 0                ? Ending::kClosed
-                   : errno == ECONNRESET   ? Ending::kReset
-                   : errno == ECONNREFUSED ? Ending::kRefused
-                                           : Ending::kInterrupted);
+      session_.End(got == 0                ? CloseReason::kClosed
+                   : errno == ECONNRESET   ? CloseReason::kReset
+                   : errno == ECONNREFUSED ? CloseReason::kRefused
+                                           : CloseReason::kInterrupted);
     }
   }
   Flush();
 }
 
-// The listener may have opened between the two tries of the dial.
+// The listener may have opened after the Unix dial failed and before the TCP one.
 bool Link::SwitchToLocal() {
-  if (!dialed_ || reach_ == Reach::kOwnUser) return false;
+  if (!dialed_ || kind_ == LinkKind::kUnix) return false;
   Descriptor local = DialLocally(*dialed_);
   if (!local) return false;
   socket_ = std::move(local);
-  reach_ = Reach::kOwnUser;
-  session_.Greet(credentials_.RealmAt(*dialed_, reach_));
+  kind_ = LinkKind::kUnix;
+  session_.Greet(credentials_.RealmAt(*dialed_, kind_));
   written_ = 0;
   return true;
 }
 
 void Link::ChooseSecret() {
   try {
-    session_.SetSecret(credentials_.secret.For(reach_));
+    session_.SetSecret(credentials_.secret.For(kind_));
   } catch (const Error& error) {
-    own_fault_ = error;
+    local_fault_ = error;
     // The handshake still runs, so that the peer hears of a refusal and does not wait.
     session_.SetSecret(RandomBytes(kSignatureBytes));
   }
 }
 
-void Link::CheckOwnSide() const {
-  if (own_fault_ && ending() != Ending::kNone) Fail(own_fault_->status(), own_fault_->what());
+void Link::ThrowIfLocalFault() const {
+  if (local_fault_ && close_reason() != CloseReason::kNone)
+    Fail(local_fault_->status(), local_fault_->what());
 }
 
 bool Link::PumpUntil(Time deadline) {
-  if (ending() != Ending::kNone || !AwaitReady(fd(), events(), deadline)) return false;
+  if (close_reason() != CloseReason::kNone || !AwaitReady(fd(), events(), deadline)) return false;
   std::vector<std::string> frames;
   Pump(frames);
   std::ranges::move(frames, std::back_inserter(arrived_));
   return true;
 }
 
-bool Link::AwaitProof(Time deadline) {
-  while (!proven() && PumpUntil(deadline)) {
+bool Link::AwaitHandshake(Time deadline) {
+  while (!authenticated() && PumpUntil(deadline)) {
   }
-  return proven();
+  return authenticated();
 }
 
 std::optional<std::string> Link::AwaitFrame(Time deadline) {
@@ -165,18 +167,18 @@ std::optional<std::string> Link::AwaitFrame(Time deadline) {
 }
 
 std::string Link::Explain() const {
-  if (own_fault_) return own_fault_->what();
-  switch (ending()) {
-    case Ending::kNone:
+  if (local_fault_) return local_fault_->what();
+  switch (close_reason()) {
+    case CloseReason::kNone:
       return "it does not answer";
-    case Ending::kRefused:
+    case CloseReason::kRefused:
       return "nothing listens there";
-    case Ending::kStranger:
+    case CloseReason::kStranger:
       return "it is another program or another job; check the port";
-    case Ending::kOtherVersion:
+    case CloseReason::kOtherVersion:
       return "it speaks another version of Plait's protocol; use one release on every rank";
-    case Ending::kWrongSecret:
-      return reach_ == Reach::kLoopback
+    case CloseReason::kWrongSecret:
+      return kind_ == LinkKind::kLoopback
                  ? "it is another user's; choose another port or, to share a job, set "
                    "PLAIT_JOB_SECRET to the same long random text on every rank"
                  : Cat("the two have no secret in common; ", kSecretAdvice);

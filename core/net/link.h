@@ -15,44 +15,44 @@
 namespace plait::core {
 
 struct Credentials {
-  // The realm for a connection to the listener at `address`.
-  std::string RealmAt(const Address& address, Reach reach) const;
+  // What the handshake signs for a connection to the listener at `address`.
+  std::string RealmAt(const Address& address, LinkKind kind) const;
 
   std::string realm;  // What the listener serves. Sets jobs apart even where they share a secret.
   Secret secret{};
-  Caller caller{};
+  DialerId dialer{};
   // Whether dialers may know the listener by another address than its own, as through a NAT.
   bool any_address = false;
 };
 
 class Link {
  public:
-  Link(Descriptor accepted, Reach reach, const Address& listener, Credentials credentials);
+  Link(Descriptor accepted, LinkKind kind, const Address& listener, Credentials credentials);
   Link(const Address& address, Credentials credentials);
 
   void Send(std::string_view frame);
   // Moves whatever bytes it can, and appends the frames that have arrived.
   void Pump(std::vector<std::string>& frames);
-  void Drop() { session_.End(Ending::kStranger); }
+  void Drop() { session_.End(CloseReason::kStranger); }
   // Whether closing it, or dying, sends a RST in place of a FIN.
   void ResetOnClose(bool reset) const;
 
   // For a link that has a thread to itself. These give up at the deadline or when the link ends.
-  bool AwaitProof(Time deadline);
+  bool AwaitHandshake(Time deadline);
   std::optional<std::string> AwaitFrame(Time deadline);
   // Throws if the link ended for a fault on this side: no secret, descriptor or port to be had.
-  void CheckOwnSide() const;
+  void ThrowIfLocalFault() const;
 
   int fd() const { return socket_.get(); }
   short events() const;
-  Reach reach() const { return reach_; }
+  LinkKind kind() const { return kind_; }
   // Whether the two kernels have made the connection.
   bool connected() const;
-  bool proven() const { return session_.proven(); }
+  bool authenticated() const { return session_.authenticated(); }
   bool flushed() const { return session_.flushed(); }
-  Ending ending() const { return session_.ending(); }
-  const Caller& caller() const { return session_.caller(); }
-  // Why it ended or has not answered, and what to do about it.
+  CloseReason close_reason() const { return session_.close_reason(); }
+  const DialerId& dialer() const { return session_.dialer(); }
+  // Why the link ended or has not answered, and what to do about it.
   std::string Explain() const;
 
  private:
@@ -63,13 +63,13 @@ class Link {
 
   Session session_;
   Credentials credentials_;
-  std::optional<Address> dialed_;
+  std::optional<Address> dialed_;  // Nothing for a link that was accepted.
   Descriptor socket_;
-  Reach reach_;
-  bool heard_ = false;
+  LinkKind kind_;
+  bool received_any_ = false;
   size_t written_ = 0;
-  bool blocked_ = false;
-  std::optional<Error> own_fault_;
+  bool blocked_ = false;  // The socket's buffer is full.
+  std::optional<Error> local_fault_;
   std::deque<std::string> arrived_;
 };
 

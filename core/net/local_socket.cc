@@ -1,63 +1,60 @@
 #include "core/net/local_socket.h"
 
+#include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
+
+#include <cerrno>
+#include <string>
 
 namespace plait::core {
 namespace {
 
-class LocalName {
- public:
-  LocalName(const Address& address, bool wildcard) {
-    const std::string name =
-        Cat("plait/", wildcard ? Cat("*:", address.host_port().port) : address.ToString());
-    const size_t bytes = name.copy(&name_.sun_path[1], sizeof(name_.sun_path) - 1);
-    length_ = offsetof(sockaddr_un, sun_path) + 1 + bytes;
-  }
+// `attach` is bind or connect.
+Descriptor OpenUnix(std::string_view name, int (*attach)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t bytes = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  const socklen_t length = offsetof(sockaddr_un, sun_path) + 1 + bytes;
+  Descriptor socket(
+      [] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
+  if (socket && attach(socket.get(), reinterpret_cast<sockaddr*>(&address), length) != 0) return {};
+  return socket;
+}
 
-  // `attach` is bind or connect.
-  Descriptor Open(int (*attach)(int, const sockaddr*, socklen_t)) const {
-    Descriptor socket(
-        [] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
-    if (socket && attach(socket.get(), reinterpret_cast<const sockaddr*>(&name_), length_) != 0) {
-      const int error = errno;
-      socket = {};
-      errno = error;
-    }
-    return socket;
-  }
-
- private:
-  sockaddr_un name_{.sun_family = AF_UNIX};
-  socklen_t length_;
-};
+std::string TwinName(const Address& address, bool wildcard) {
+  return Cat("plait/", wildcard ? Cat("*:", address.host_port().port) : address.ToString());
+}
 
 }  // namespace
 
+Descriptor ListenUnix(std::string_view name) {
+  Descriptor socket = OpenUnix(name, bind);
+  if (socket && listen(socket.get(), SOMAXCONN) != 0) return {};
+  return socket;
+}
+
+Descriptor DialUnix(std::string_view name) {
+  Descriptor socket = OpenUnix(name, connect);
+  if (!socket || PeerIsOwnUser(socket)) return socket;
+  errno = ECONNREFUSED;
+  return {};
+}
+
 Descriptor ListenLocally(const Address& address) {
-  Descriptor socket = LocalName(address, address.wildcard()).Open(bind);
+  Descriptor socket = ListenUnix(TwinName(address, address.wildcard()));
   if (!socket && errno == EADDRINUSE) FailToListen(address);
-  if (!socket || listen(socket.get(), SOMAXCONN) != 0) {
-    FailWithErrno("cannot listen on a Unix socket");
-  }
+  if (!socket) FailWithErrno("cannot listen on a Unix socket");
   return socket;
 }
 
 Descriptor DialLocally(const Address& address) {
-  Descriptor socket = LocalName(address, false).Open(connect);
-  if (!socket && errno == ECONNREFUSED) {
-    socket = LocalName(address, true).Open(connect);
-    // Asking costs more than connecting, and a listener ignores a caller that says nothing.
-    if (socket && !address.own()) {
-      socket = {};
-      errno = ECONNREFUSED;
-    }
-  }
-  if (socket && !PeerIsOwnUser(socket)) {
-    socket = {};
-    errno = ECONNREFUSED;
-  }
-  return socket;
+  Descriptor socket = DialUnix(TwinName(address, false));
+  if (socket || errno != ECONNREFUSED) return socket;
+  socket = DialUnix(TwinName(address, true));
+  // Dial first, since own() costs more. A listener ignores a connection that says nothing.
+  if (!socket || address.own()) return socket;
+  errno = ECONNREFUSED;
+  return {};
 }
 
 bool PeerIsOwnUser(const Descriptor& socket) {

@@ -1,17 +1,22 @@
-// Every TCP listener has a twin: a Unix socket, in Linux's abstract namespace, that is named after
-// its address. Processes of one host and user talk through that. The kernel vouches for the peer's
-// user, so they need no secret, and no network can close their connection.
+// Unix sockets in Linux's abstract namespace, for processes of one host and user. The kernel
+// vouches for the peer's user, so they need no secret, and no network can close their connection.
 #pragma once
 
+#include <string_view>
+
 #include "core/net/address.h"
+#include "core/os/descriptor.h"
 
 namespace plait::core {
 
-Descriptor ListenLocally(const Address& address);
-
-// Empty, with errno set, on a failure. ECONNREFUSED means that this user has no such listener here.
-Descriptor DialLocally(const Address& address);
-
+// The descriptors are empty, with errno set, on a failure. For a dial, ECONNREFUSED means that this
+// user has no such listener here.
+Descriptor ListenUnix(std::string_view name);
+Descriptor DialUnix(std::string_view name);
 bool PeerIsOwnUser(const Descriptor& socket);
+
+// Every TCP listener has a twin Unix socket, which is named after its address.
+Descriptor ListenLocally(const Address& address);
+Descriptor DialLocally(const Address& address);
 
 }  // namespace plait::core

@@ -79,19 +79,19 @@ void MakeKeyFile(const std::string& directory, const std::string& path) {
 Secret::Secret(bool required)
     : required_(required), given_(required ? Environment("PLAIT_JOB_SECRET").value_or("") : "") {}
 
-std::string Secret::For(Reach reach) const {
-  if (chosen() || reach == Reach::kOwnUser) return given_;
+std::string Secret::For(LinkKind kind) const {
+  if (chosen() || kind == LinkKind::kUnix) return given_;
   try {
     const std::string directory = KeyDirectory();
     const std::string path = directory + "/secret";
     std::optional<std::string> key = ReadKeyFile(path);
-    if (!key && reach == Reach::kNetwork) {
+    if (!key && kind == LinkKind::kNetwork) {
       MakeKeyFile(directory, path);
       key = ReadKeyFile(path);
       if (!key)
         Fail(PLAIT_ERROR_INVALID, Quote(path), " is a link that leads nowhere, so remove it");
     }
-    // With no secret, prove one that nobody has.
+    // With no key file, use a secret that nobody has, so that the handshake fails.
     return key.value_or(RandomBytes(kSignatureBytes));
   } catch (const Error& error) {
     Fail(error.status(), "a job across hosts needs a secret, but ", error.what(),

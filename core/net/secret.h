@@ -7,9 +7,9 @@
 
 namespace plait::core {
 
-// Where the other end of a connection is.
-enum class Reach : uint8_t {
-  kOwnUser,   // On this host, and the kernel says that it is this user's. Needs no secret.
+// How a connection is made, which decides the secret that it needs.
+enum class LinkKind : uint8_t {
+  kUnix,      // On this host, and the kernel says that it is this user's. Needs no secret.
   kLoopback,  // Over TCP, perhaps another user's. Reads the key file, but never makes it.
   kNetwork,
 };
@@ -20,7 +20,7 @@ class Secret {
   explicit Secret(bool required = true);
 
   // PLAIT_JOB_SECRET, or else the user's key file. Throws if that cannot be used.
-  std::string For(Reach reach) const;
+  std::string For(LinkKind kind) const;
   // Whether the user has set the variable, or turned authentication off.
   bool chosen() const { return !required_ || !given_.empty(); }
 
@@ -35,7 +35,7 @@ constexpr std::string_view kSecretAdvice =
 
 // HMAC-SHA-256.
 std::string Sign(std::string_view key, std::string_view message);
-// Takes the same time wherever `signature` is wrong.
+// In constant time.
 bool Verify(std::string_view key, std::string_view message, std::string_view signature);
 constexpr size_t kSignatureBytes = 32;
 

@@ -33,12 +33,12 @@ class KeyFile : public ::testing::Test {
 };
 
 TEST_F(KeyFile, IsMadeOnlyForTheNetwork) {
-  EXPECT_EQ(Secret().For(Reach::kOwnUser), "");
-  EXPECT_NE(Secret().For(Reach::kLoopback), Secret().For(Reach::kLoopback));
+  EXPECT_EQ(Secret().For(LinkKind::kUnix), "");
+  EXPECT_NE(Secret().For(LinkKind::kLoopback), Secret().For(LinkKind::kLoopback));
   EXPECT_TRUE(std::filesystem::is_empty(home));
-  const std::string key = Secret().For(Reach::kNetwork);
+  const std::string key = Secret().For(LinkKind::kNetwork);
   EXPECT_GT(key.size(), 48U);
-  EXPECT_EQ(Secret().For(Reach::kLoopback), key);
+  EXPECT_EQ(Secret().For(LinkKind::kLoopback), key);
   using std::filesystem::perms;
   EXPECT_EQ(std::filesystem::status(path).permissions(), perms::owner_read | perms::owner_write);
 }
@@ -46,14 +46,15 @@ TEST_F(KeyFile, IsMadeOnlyForTheNetwork) {
 TEST_F(KeyFile, IsTheSameForAllThatMakeItAtOnce) {
   std::vector<pid_t> makers;
   for (int i = 0; i < 16; ++i) {
-    makers.push_back(testing::Fork(
-        [&] { std::ofstream(home + "/" + std::to_string(i)) << Secret().For(Reach::kNetwork); }));
+    makers.push_back(testing::Fork([&] {
+      std::ofstream(home + "/" + std::to_string(i)) << Secret().For(LinkKind::kNetwork);
+    }));
   }
   for (int i = 0; i < 16; ++i) {
     EXPECT_EQ(testing::Reap(makers[i]), 0);
     std::string key;
     std::getline(std::ifstream(home + "/" + std::to_string(i)), key);
-    EXPECT_EQ(key, Secret().For(Reach::kNetwork));
+    EXPECT_EQ(key, Secret().For(LinkKind::kNetwork));
   }
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(home + "/.plait"), {}), 1);
 }
@@ -61,19 +62,19 @@ TEST_F(KeyFile, IsTheSameForAllThatMakeItAtOnce) {
 TEST_F(KeyFile, ReadsTheSameHoweverItWasSaved) {
   for (const char* text : {"key", "key\n", " key\r\n\r\n", "\xEF\xBB\xBFkey\r\n"}) {
     Write(text);
-    EXPECT_EQ(Secret().For(Reach::kNetwork), "key");
+    EXPECT_EQ(Secret().For(LinkKind::kNetwork), "key");
   }
 }
 
 TEST_F(KeyFile, YieldsToTheVariableAndToTheOption) {
   Write("key");
   setenv("PLAIT_JOB_SECRET", "given", 1);
-  EXPECT_EQ(Secret().For(Reach::kNetwork), "given");
-  EXPECT_EQ(Secret(false).For(Reach::kNetwork), "");
+  EXPECT_EQ(Secret().For(LinkKind::kNetwork), "given");
+  EXPECT_EQ(Secret(false).For(LinkKind::kNetwork), "");
 }
 
 TEST_F(KeyFile, IsRefusedIfItIsNoSecret) {
-  const auto use = [] { Secret().For(Reach::kNetwork); };
+  const auto use = [] { Secret().For(LinkKind::kNetwork); };
   Write("key", 0644);
   EXPECT_TRUE(FailsWith(use, PLAIT_ERROR_INVALID, {path, "chmod 600"}));
   Write("\n");

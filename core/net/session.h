@@ -15,15 +15,15 @@ namespace plait::core {
 constexpr uint8_t kCoreWireVersion = 2;
 constexpr uint64_t kMaxFrameBytes = (uint64_t{129} << 20);
 
-// Who a dialer says that it is. It proves nothing, and serves only to explain a refusal.
-struct Caller {
+// Who a dialer claims to be. It is not authenticated, and serves only to explain a wrong secret.
+struct DialerId {
   uint64_t job = 0;  // A hash of what the ranks of a job have in common.
   uint64_t rank = 0;
 };
 
 enum class Role : uint8_t { kDialer = 'd', kListener = 'l' };
 
-enum class Ending : uint8_t {
+enum class CloseReason : uint8_t {
   kNone,
   kRefused,       // Nothing listens there, or a firewall says so.
   kStranger,      // It is not Plait, is another job, or broke the protocol.
@@ -34,38 +34,39 @@ enum class Ending : uint8_t {
   kReset,         // With a RST, from the peer or from a firewall.
 };
 
-// Something answers there, but is not the peer.
-constexpr bool IsMismatch(Ending ending) {
-  return ending == Ending::kStranger || ending == Ending::kOtherVersion ||
-         ending == Ending::kWrongSecret;
+// Something answers at that address, but is not the peer.
+constexpr bool IsMismatch(CloseReason reason) {
+  return reason == CloseReason::kStranger || reason == CloseReason::kOtherVersion ||
+         reason == CloseReason::kWrongSecret;
 }
 // The peer may well answer another dial.
-constexpr bool IsBreak(Ending ending) {
-  return ending == Ending::kInterrupted || ending == Ending::kClosed || ending == Ending::kReset;
+constexpr bool IsTransient(CloseReason reason) {
+  return reason == CloseReason::kInterrupted || reason == CloseReason::kClosed ||
+         reason == CloseReason::kReset;
 }
 
 class Session {
  public:
-  explicit Session(Role role, Caller caller = {}) : role_(role), caller_(caller) {}
+  explicit Session(Role role, DialerId dialer = {}) : role_(role), dialer_(dialer) {}
 
   // Call these before the first Receive. `realm` is what the listener serves. Greeting again begins
   // anew, for another socket.
   void Greet(std::string realm);
   void SetSecret(std::string secret) { secret_ = std::move(secret); }
 
-  // Held back until the peer has proven itself.
+  // Held back until the peer is authenticated.
   void Send(std::string_view frame);
   // Takes bytes from the peer, and appends the frames that they complete.
   void Receive(std::string_view bytes, std::vector<std::string>& frames);
-  void End(Ending ending);
+  void End(CloseReason reason);
 
-  // For the peer. The caller removes what it has written.
+  // The bytes to write to the peer. The caller removes what it has written.
   std::string& output() { return output_; }
   bool flushed() const { return output_.empty() && held_.empty(); }
-  bool proven() const { return stage_ == Stage::kFrames; }
-  Ending ending() const { return ending_; }
+  bool authenticated() const { return stage_ == Stage::kFrames; }
+  CloseReason close_reason() const { return close_reason_; }
   // On a listener, once the dialer has greeted it.
-  const Caller& caller() const { return caller_; }
+  const DialerId& dialer() const { return dialer_; }
 
  private:
   enum class Stage : uint8_t { kGreeting, kProof, kFrames };
@@ -79,10 +80,10 @@ class Session {
 
   Role role_;
   std::string realm_;
-  Caller caller_;
+  DialerId dialer_;
   std::string secret_;
   Stage stage_ = Stage::kGreeting;
-  Ending ending_ = Ending::kNone;
+  CloseReason close_reason_ = CloseReason::kNone;
   std::string nonce_;
   std::string peer_nonce_;
   std::string input_;

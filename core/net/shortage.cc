@@ -1,22 +1,20 @@
 #include "core/net/shortage.h"
 
-#include <mutex>
+#include <cerrno>
 
 #include "core/net/address.h"
 #include "core/os/per_process.h"
+#include "core/settings/settings.h"
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 namespace {
 
-// Tries come more often than this while a shortage goes on.
-constexpr auto kShortageGap = 500ms;
-constexpr auto kShortagePatience = 1s;
-
 struct Shortage {
-  std::mutex mutex;
-  Time first;
-  Time last;
-  std::string description;
+  Mutex mutex;
+  Time first PLAIT_GUARDED_BY(mutex);
+  Time last PLAIT_GUARDED_BY(mutex);
+  std::string description PLAIT_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -24,7 +22,7 @@ struct Shortage {
 std::optional<std::string> NoteShortage(int error) {
   if (error != EMFILE && error != ENFILE && error != EADDRNOTAVAIL) return std::nullopt;
   Shortage& shortage = PerProcess<Shortage>();
-  const std::lock_guard lock(shortage.mutex);
+  const MutexLock lock(shortage.mutex);
   const Time now = Clock::now();
   if (now - shortage.last > kShortageGap) shortage.first = now;
   shortage.last = now;
@@ -35,8 +33,8 @@ std::optional<std::string> NoteShortage(int error) {
 
 std::optional<std::string> LastingShortage() {
   Shortage& shortage = PerProcess<Shortage>();
-  const std::lock_guard lock(shortage.mutex);
-  if (shortage.last - shortage.first < kShortagePatience) return std::nullopt;
+  const MutexLock lock(shortage.mutex);
+  if (shortage.last - shortage.first < kLastingShortage) return std::nullopt;
   if (Clock::now() - shortage.last > kShortageGap) return std::nullopt;
   return shortage.description;
 }

@@ -10,7 +10,7 @@ namespace plait::core {
 // Records a failure to make or accept a connection. Nothing unless `error` means a shortage.
 std::optional<std::string> NoteShortage(int error);
 
-// Describes one that has gone on for a while, and still does.
+// Describes a shortage that has gone on for a while, and still does.
 std::optional<std::string> LastingShortage();
 
 }  // namespace plait::core

@@ -65,8 +65,8 @@ TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
       EXPECT_TRUE(IsDropped(Say(address, "PLAIT\n\2d" + std::string(500, '\xff')).get()));
       for (const Credentials& other_job : {Credentials{"store", theirs, {}, true}, {"mesh 1"}}) {
         Link link(address, other_job);
-        EXPECT_FALSE(link.AwaitProof(After(30000)));
-        EXPECT_TRUE(IsMismatch(link.ending()));
+        EXPECT_FALSE(link.AwaitHandshake(After(30000)));
+        EXPECT_TRUE(IsMismatch(link.close_reason()));
       }
       // More than a listener keeps, so the oldest goes without waiting out its time.
       const Descriptor oldest = Say(address, "");
@@ -82,7 +82,7 @@ TEST(Trust, OversizedOrMalformedFrameEndsOnlyItsConnection) {
   Store store = Store::Serve("tcp://127.0.0.1:0");
   for (const std::string& bytes : {Encode(kMaxFrameBytes + 1), Encode("too short")}) {
     Link link(Address::Parse(store.url().substr(6)), {.realm = "store", .any_address = true});
-    ASSERT_TRUE(link.AwaitProof(After(30000)));
+    ASSERT_TRUE(link.AwaitHandshake(After(30000)));
     ASSERT_EQ(send(link.fd(), bytes.data(), bytes.size(), 0), std::ssize(bytes));
     EXPECT_TRUE(IsDropped(link.fd()));
   }
@@ -127,7 +127,7 @@ TEST(Handshake, CannotBeReplayedAndHidesTheSecret) {
 
   Session replayed = Knowing(Role::kListener, secret);
   replayed.Receive(transcript, frames);
-  EXPECT_EQ(replayed.ending(), Ending::kWrongSecret);
+  EXPECT_EQ(replayed.close_reason(), CloseReason::kWrongSecret);
   EXPECT_EQ(frames.size(), 1U);
 }
 
@@ -137,7 +137,7 @@ TEST(Handshake, TellsAnImpostorNothing) {
   dialer.Send("payload");
   std::vector<std::string> frames;
   EXPECT_EQ(Converse(dialer, impostor, frames).find("payload"), std::string::npos);
-  EXPECT_EQ(dialer.ending(), Ending::kWrongSecret);
+  EXPECT_EQ(dialer.close_reason(), CloseReason::kWrongSecret);
 }
 
 // Listens on loopback, and passes the bytes of one connection to and from `target`.
@@ -167,18 +167,20 @@ class Relay {
 };
 
 TEST(Handshake, CannotBeRelayedFromAnotherAddress) {
-  struct : Hub::Handler {
+  struct Listener final : Hub {
+    explicit Listener(const Credentials& credentials) : Hub(Address::Parse("127.0.0.1:0")) {
+      Start(credentials);
+    }
+    ~Listener() { Stop(); }
     void OnFrame(LinkId /*link*/, std::string_view /*frame*/) override {}
-    void OnEnd(LinkId /*id*/, const Link& /*link*/) override {}
-  } handler;
+  };
   setenv("PLAIT_JOB_SECRET", "ours", 1);
   // A store may be reached that way, since nothing in it is trusted.
   for (const bool is_store : {true, false}) {
     const Credentials credentials{.realm = "realm", .any_address = is_store};
-    Hub hub(Address::Parse("127.0.0.1:0"));
-    hub.Start(credentials, handler);
+    const Listener hub(credentials);
     const Relay relay(hub.address());
-    EXPECT_EQ(Link(relay.address(), credentials).AwaitProof(After(30000)), is_store);
+    EXPECT_EQ(Link(relay.address(), credentials).AwaitHandshake(After(30000)), is_store);
   }
   unsetenv("PLAIT_JOB_SECRET");
 }

@@ -9,7 +9,11 @@ plait_cc_library(
         exclude = ["*_test.cc"],
     ),
     hdrs = glob(["*.h"]),
-    deps = ["//core/text"],
+    deps = [
+        "//core:plugin_header",
+        "//core/settings",
+        "//core/text",
+    ],
 )
 
 plait_cc_test(

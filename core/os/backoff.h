@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/os/clock.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
@@ -17,13 +18,13 @@ class Backoff {
     const Time now = Clock::now();
     if (now >= deadline_) return false;
     std::this_thread::sleep_until(std::min(now + pause_, deadline_));
-    pause_ = std::min<Clock::duration>(pause_ * 3 / 2, 50ms);
+    pause_ = std::min(pause_ * 3 / 2, kMaxBackoff);
     return true;
   }
 
  private:
   Time deadline_;
-  Clock::duration pause_ = 500us;
+  Clock::duration pause_ = kMinBackoff;
 };
 
 }  // namespace plait::core

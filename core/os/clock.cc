@@ -1,41 +1,39 @@
 #include "core/os/clock.h"
 
+#include <pthread.h>
+
 #include <condition_variable>
-#include <mutex>
 #include <thread>
+#include <utility>
 
 #include "core/os/per_process.h"
 #include "core/os/process.h"
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 namespace {
 
-constexpr Clock::duration kSlowTick = 1s;
-constexpr Clock::duration kFastTick = 100ms;
-// How late a tick may be on a busy machine before the clock waits for it.
-constexpr Clock::duration kTickSlack = 150ms;
-
 struct Ticker {
-  std::mutex lifetime;  // Guards `keepers` and `thread`.
-  int keepers = 0;
-  std::thread thread;
+  Mutex lifetime;  // Taken before `mutex`.
+  int keepers PLAIT_GUARDED_BY(lifetime) = 0;
+  std::thread thread PLAIT_GUARDED_BY(lifetime);
 
-  std::mutex mutex;  // Guards `stopping`, and writes to the clock.
+  Mutex mutex;  // Also held for writes to the clock.
   std::condition_variable changed;
-  bool stopping = false;
+  bool stopping PLAIT_GUARDED_BY(mutex) = false;
 };
 
 }  // namespace
 
 void Clock::TickFasterUntil(Time end) {
   // With a margin, so that a loop of calls comes here rarely.
-  short_until_ = std::max(short_until_.load(), end + kSlowTick);
+  short_until_ = std::max(short_until_.load(), end + kSlowClockTick);
   if (ceiling_.load() == kNever) return;
   Ticker& ticker = PerProcess<Ticker>();
-  const std::lock_guard lock(ticker.mutex);
-  // At once, since a suspension may come before the thread gets a core.
+  const MutexLock lock(ticker.mutex);
+  // Lower the ceiling at once, since a suspension may come before the thread gets a core.
   if (const Time ceiling = ceiling_.load(); ceiling != kNever) {
-    ceiling_ = std::min(ceiling, now() + kFastTick + kTickSlack);
+    ceiling_ = std::min(ceiling, now() + kFastClockTick + kClockTickSlack);
   }
   ticker.changed.notify_all();
 }
@@ -45,12 +43,11 @@ ClockKeeper::ClockKeeper() {
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] { Clock::ceiling_ = kNever; });
   Ticker& ticker = PerProcess<Ticker>();
-  const std::lock_guard lock(ticker.lifetime);
+  const MutexLock lock(ticker.lifetime);
   if (ticker.keepers == 0) {
-    ticker.stopping = false;
     ticker.thread = StartThread("plait-clock", Tick);
     // A suspension may come before the thread first runs.
-    std::unique_lock start_lock(ticker.mutex);
+    MutexLock start_lock(ticker.mutex);
     ticker.changed.wait(start_lock, [] { return Clock::ceiling_.load() != kNever; });
   }
   ++ticker.keepers;
@@ -58,10 +55,10 @@ ClockKeeper::ClockKeeper() {
 
 ClockKeeper::~ClockKeeper() {
   Ticker& ticker = PerProcess<Ticker>();
-  const std::lock_guard lock(ticker.lifetime);
+  const MutexLock lock(ticker.lifetime);
   if (--ticker.keepers > 0) return;
   {
-    const std::lock_guard stop_lock(ticker.mutex);
+    const MutexLock stop_lock(ticker.mutex);
     ticker.stopping = true;
   }
   ticker.changed.notify_all();
@@ -70,14 +67,14 @@ ClockKeeper::~ClockKeeper() {
 
 void ClockKeeper::Tick() {
   Ticker& ticker = PerProcess<Ticker>();
-  std::unique_lock lock(ticker.mutex);
+  MutexLock lock(ticker.mutex);
   for (;;) {
     const Time uncapped = Clock::Uncapped();
     const Time now = std::min(uncapped, Clock::ceiling_.load());
     Clock::suspended_ = Clock::suspended_.load() + (uncapped - now);
-    if (ticker.stopping) break;
-    const Clock::duration tick = now < Clock::short_until_.load() ? kFastTick : kSlowTick;
-    Clock::ceiling_ = now + tick + kTickSlack;
+    if (std::exchange(ticker.stopping, false)) break;
+    const Clock::duration tick = now < Clock::short_until_.load() ? kFastClockTick : kSlowClockTick;
+    Clock::ceiling_ = now + tick + kClockTickSlack;
     ticker.changed.notify_all();
     ticker.changed.wait_for(lock, tick);
   }

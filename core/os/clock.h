@@ -10,9 +10,9 @@
 #include <climits>
 #include <cstdint>
 
-namespace plait::core {
+#include "core/settings/settings.h"
 
-using namespace std::chrono_literals;
+namespace plait::core {
 
 // Monotonic. While a ClockKeeper exists, it stands still when the process is suspended.
 class Clock {
@@ -30,10 +30,10 @@ class Clock {
   }
   // NOLINTEND(readability-identifier-naming)
 
-  // A short timeout needs a suspension to be noticed sooner.
+  // Makes the clock notice a suspension sooner, if the timeout is short.
   static void NoteTimeout(uint64_t ms, time_point end) {
-    constexpr uint64_t kShortMs = 20'000;
-    if (ms < kShortMs && end > short_until_.load(std::memory_order_relaxed)) TickFasterUntil(end);
+    if (ms < kShortTimeoutMs && end > short_until_.load(std::memory_order_relaxed))
+      TickFasterUntil(end);
   }
 
  private:
@@ -50,8 +50,7 @@ class Clock {
   static inline std::atomic<time_point> short_until_ = time_point::min();
 };
 
-// All keepers in a process share one thread, which wakes once a second, or ten times while a short
-// timeout runs.
+// Keeps alive the thread that raises the ceiling. All keepers in a process share that thread.
 class ClockKeeper {
  public:
   ClockKeeper();
@@ -76,14 +75,14 @@ inline Time After(Time start, uint64_t ms) {
 }
 inline Time After(uint64_t ms) { return After(Clock::now(), ms); }
 
-// As poll() takes it: rounded up, and -1 for never.
+// A timeout for poll(): rounded up, and -1 for never.
 inline int MillisecondsUntil(Time deadline) {
   if (deadline == kNever) return -1;
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
   return static_cast<int>(std::clamp<int64_t>(left.count(), 0, INT_MAX));
 }
 
-// As the API takes it: never 0, which would mean the default.
+// A timeout for the public API: never 0, which would mean the default.
 inline uint64_t TimeoutUntil(Time deadline) {
   return deadline == kNever ? UINT64_MAX : std::max(1, MillisecondsUntil(deadline));
 }

@@ -1,4 +1,4 @@
-// Whether a thread shares its core, as its yields show.
+// Tells whether a thread shares its core with others, from how long its yields take.
 #pragma once
 
 #include <sys/resource.h>
@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/os/clock.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
@@ -18,18 +19,14 @@ inline int64_t TimesSwitchedOut() {
 
 class Crowding {
  public:
-  // A yield that is quicker ran no other thread.
-  static constexpr auto kSlowYield = 1500ns;
-  static constexpr int kSlowYieldsPerCount = 16;
-
   bool crowded() const { return crowded_; }
 
-  // Where system calls are dear, every yield is slow. So the kernel's count is asked now and then.
+  // Where system calls are expensive every yield is slow, so this also samples `count_switches`.
   void NoteYield(Clock::duration took, int64_t (*count_switches)()) {
     const bool slow = took > kSlowYield;
-    if (slow && ++slow_yields_ == kSlowYieldsPerCount) {
+    if (slow && ++slow_yields_ == kSlowYieldsPerCheck) {
       const int64_t before = std::exchange(switches_, count_switches());
-      slow_means_switched_ = switches_ - before >= kSlowYieldsPerCount / 2;
+      slow_means_switched_ = switches_ - before >= kSlowYieldsPerCheck / 2;
       slow_yields_ = 0;
     }
     crowded_ = slow && slow_means_switched_;

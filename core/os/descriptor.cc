@@ -1,27 +1,30 @@
 #include "core/os/descriptor.h"
 
-#include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <mutex>
+#include <algorithm>
 #include <system_error>
 #include <unordered_set>
+
+#include "core/settings/settings.h"
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 namespace {
 
 struct OpenDescriptors {
-  std::mutex mutex;
-  std::unordered_set<int> fds;
+  Mutex mutex;
+  std::unordered_set<int> fds PLAIT_GUARDED_BY(mutex);
 };
 
 OpenDescriptors& Open() {
   static OpenDescriptors* const open = [] {
-    pthread_atfork([] { Open().mutex.lock(); }, [] { Open().mutex.unlock(); },
-                   [] {
+    pthread_atfork([]() PLAIT_ACQUIRES(Open().mutex) { Open().mutex.lock(); },
+                   []() PLAIT_RELEASES(Open().mutex) { Open().mutex.unlock(); },
+                   []() PLAIT_RELEASES(Open().mutex) {
                      for (const int fd : Open().fds) close(fd);
                      Open().fds.clear();
                      ++fork_generation;
@@ -35,16 +38,18 @@ OpenDescriptors& Open() {
 }  // namespace
 
 Descriptor::Descriptor(const std::function<int()>& open) {
-  const std::lock_guard lock(Open().mutex);
+  const MutexLock lock(Open().mutex);
   fd_ = open();
   if (fd_ >= 0) Open().fds.insert(fd_);
 }
 
 Descriptor::~Descriptor() {
   if (!*this) return;
-  const std::lock_guard lock(Open().mutex);
+  const int error = errno;
+  const MutexLock lock(Open().mutex);
   Open().fds.erase(fd_);
   close(fd_);
+  errno = error;
 }
 
 Doorbell::Doorbell() : event_([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }) {
@@ -60,8 +65,8 @@ void Doorbell::Clear() const {
 
 void PollUntil(std::span<pollfd> descriptors, Time deadline) {
   const int64_t left = std::max<int64_t>(0, (deadline - Clock::now()) / 1ns);
-  const timespec patience{left / 1'000'000'000, left % 1'000'000'000};
-  ppoll(descriptors.data(), descriptors.size(), deadline == kNever ? nullptr : &patience, nullptr);
+  const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
+  ppoll(descriptors.data(), descriptors.size(), deadline == kNever ? nullptr : &timeout, nullptr);
 }
 
 bool AwaitReady(int fd, short events, Time deadline) {
@@ -87,11 +92,10 @@ std::string ErrorText(int error) {
 }
 
 void RaiseDescriptorLimit() {
-  // Some programs close every possible descriptor before an exec, so a huge limit is not free.
-  constexpr rlim_t kEnough = rlim_t{1} << 18;
   rlimit files{};
   if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = std::max(files.rlim_cur, std::min(files.rlim_max, kEnough));
+  files.rlim_cur =
+      std::max(files.rlim_cur, std::min<rlim_t>(files.rlim_max, kWantedDescriptorLimit));
   setrlimit(RLIMIT_NOFILE, &files);
 }
 

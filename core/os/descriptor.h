@@ -17,6 +17,7 @@ namespace plait::core {
 // Changes in a forked child, where the parent's threads, descriptors and groups are gone.
 inline int fork_generation = 0;
 
+// Closing leaves errno as it was, so a failed call's descriptor can be dropped before the report.
 // A forked child closes its copy, so that it neither hides its parent's death nor holds its locks.
 class Descriptor {
  public:
@@ -47,7 +48,7 @@ class Doorbell {
   void Ring() const;
   void Clear() const;
   int fd() const { return event_.get(); }
-  bool inherited() const { return !event_; }
+  bool inherited() const { return !event_; }  // From the parent of a fork, and so closed.
 
  private:
   Descriptor event_;
@@ -61,7 +62,7 @@ bool AwaitReady(int fd, short events, Time deadline);
 // Raises the soft limit toward the hard one. Linux's default of 1,024 is too low for a large job.
 void RaiseDescriptorLimit();
 
-// Names the limit, if the error means that one was reached.
+// As strerror(), with the limit to raise if the error means that one was reached.
 std::string ErrorText(int error);
 
 template <typename... Parts>

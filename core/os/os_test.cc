@@ -39,7 +39,7 @@ TEST(LightMutex, CannotBeTriedWhileHeld) {
   EXPECT_TRUE(mutex.try_lock());
 }
 
-TEST(Crowding, TellsDearYieldsFromSharedCores) {
+TEST(Crowding, TellsExpensiveYieldsFromSharedCores) {
   static int64_t switches = 0;
   Crowding crowding;
   const auto is_crowded_after = [&](int yields, Clock::duration each, int switches_each) {
@@ -49,7 +49,7 @@ TEST(Crowding, TellsDearYieldsFromSharedCores) {
     }
     return crowding.crowded();
   };
-  constexpr int kCount = Crowding::kSlowYieldsPerCount;
+  constexpr int kCount = kSlowYieldsPerCheck;
   EXPECT_TRUE(is_crowded_after(1, 3us, 1));
   EXPECT_FALSE(is_crowded_after(1, 300ns, 0));
   EXPECT_FALSE(is_crowded_after(kCount, 3us, 0));
@@ -60,7 +60,7 @@ TEST(RecentTime, IsNeverMoreThanAStrideBehind) {
   RecentTime recent;
   for (int stride = 0; stride < 1000; ++stride) {
     const Time before = Clock::now();
-    for (uint32_t read = 1; read < RecentTime::kStride; ++read) recent.Read();
+    for (uint32_t read = 1; read < kRecentTimeStride; ++read) recent.Read();
     const Time last = recent.Read();
     ASSERT_GE(last, before);
     ASSERT_LE(last, Clock::now());
@@ -76,7 +76,7 @@ TEST(RecentTime, IsExactAgainAfterABurst) {
     return tick.tv_nsec;
   };
   for (const auto tick = coarse(); coarse() == tick;) std::this_thread::yield();
-  for (uint32_t read = 0; read < RecentTime::kExactPerTick; ++read) {
+  for (uint32_t read = 0; read < kExactReadsPerTick; ++read) {
     const Time before = Clock::now();
     ASSERT_GE(recent.Read(), before);
   }

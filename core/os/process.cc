@@ -7,8 +7,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <memory>
 #include <system_error>
+#include <utility>
 
 #include "core/os/descriptor.h"
 #include "core/text/text.h"
@@ -21,11 +23,30 @@ std::optional<std::string> Environment(const char* name) {
   return std::string(value);
 }
 
+std::vector<std::vector<std::string>> ReadAncestry(const char* file) {
+  std::vector<std::vector<std::string>> ancestry;
+  for (std::string process = "self"; process != "0";) {
+    std::ifstream words(Cat("/proc/", process, "/", file));
+    if (!words) break;
+    std::vector<std::string>& read = ancestry.emplace_back();
+    for (std::string word; std::getline(words, word, '\0');) read.push_back(std::move(word));
+    std::ifstream status(Cat("/proc/", std::exchange(process, "0"), "/status"));
+    for (std::string line; std::getline(status, line);) {
+      if (line.starts_with("PPid:")) process = Trim(line.substr(line.find(':') + 1));
+    }
+  }
+  return ancestry;
+}
+
 void Warn(std::string_view message) { std::fputs(Cat("plait: ", message, "\n").c_str(), stderr); }
 
-void Debug(std::string_view message) {
+bool DebugEnabled() {
   static const bool enabled = Environment("PLAIT_DEBUG").value_or("0") != "0";
-  if (enabled) Warn(message);
+  return enabled;
+}
+
+void Debug(std::string_view message) {
+  if (DebugEnabled()) Warn(message);
 }
 
 std::thread StartThread(const char* name, std::function<void()> body) {

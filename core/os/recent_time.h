@@ -1,19 +1,17 @@
-// The time, for notes on calls that may cost no more than reading the clock does.
+// A cheap clock for timestamps, on calls so short that reading the real clock would slow them.
 #pragma once
 
 #include <ctime>
 
 #include "core/os/clock.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
-// Exact, except within a burst of reads, where it may be as old as kStride reads or one tick of the
-// kernel's coarse clock, whichever is less. Not thread-safe.
+// Exact, except within a burst of reads, where it may lag by kRecentTimeStride reads or one tick of
+// the kernel's coarse clock, whichever is less. Not thread-safe.
 class RecentTime {
  public:
-  static constexpr uint32_t kExactPerTick = 256;
-  static constexpr uint32_t kStride = 16;
-
   Time Read() {
     timespec tick;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &tick);
@@ -23,7 +21,7 @@ class RecentTime {
       reads_ = 0;
     }
     ++reads_;
-    if (reads_ <= kExactPerTick || reads_ % kStride == 0) time_ = Clock::now();
+    if (reads_ <= kExactReadsPerTick || reads_ % kRecentTimeStride == 0) time_ = Clock::now();
     return time_;
   }
 

@@ -14,15 +14,19 @@ plait_cc_library(
     ),
     hdrs = glob(["*.h"]),
     deps = [
+        "//core:plugin_header",
         "//core/abi:boundary",
         "//core/kernels",
         "//core/memory",
         "//core/operation",
+        "//core/operation:traits",
         "//core/os",
+        "//core/text",
     ],
 )
 
 plait_api_test(
     name = "registry_test",
     data = ["//core:libplait.so"],
+    deps = ["//core:plugin_header"],
 )

@@ -8,7 +8,7 @@
 namespace plait::core {
 
 Backend::Backend(plait_plugin_entry_function entry, std::string path) : path_(std::move(path)) {
-  // Its first call allocates, and it must not throw once a plugin calls it.
+  // reduce_kernel allocates on its first call. Make that call here, where it may still throw.
   kHost.reduce_kernel(PLAIT_FLOAT32, PLAIT_SUM);
   try {
     const plait_plugin* table = nullptr;
@@ -17,25 +17,25 @@ Backend::Backend(plait_plugin_entry_function entry, std::string path) : path_(st
       return table != nullptr ? PLAIT_OK : PLAIT_ERROR_UNAVAILABLE;
     });
     ReadTable(table);
-    CheckPromises();
+    Validate();
   } catch (const Error& error) {
     Fail(PLAIT_ERROR_UNAVAILABLE, "cannot use the plugin",
          path_.empty() ? "" : Cat(" ", Quote(path_)), ": ", error.what());
   }
 }
 
-Backend::Backend(const Backend& near, const Backend* far)
-    : path_(far != nullptr ? far->path_ : near.path_),
-      name_(far != nullptr ? Cat(near.name_, "+", far->name_) : "auto"),
-      near_(&near),
-      far_(far),
-      plugin_(far != nullptr ? far->plugin_ : near.plugin_) {
+Backend::Backend(const Backend& intra_host, const Backend* inter_host)
+    : path_(inter_host != nullptr ? inter_host->path_ : intra_host.path_),
+      name_(inter_host != nullptr ? Cat(intra_host.name_, "+", inter_host->name_) : "auto"),
+      intra_host_(&intra_host),
+      inter_host_(inter_host),
+      plugin_(inter_host != nullptr ? inter_host->plugin_ : intra_host.plugin_) {
   // The core checks and builds the collectives, whatever the parts can do alone.
   plugin_.capabilities &= ~PLAIT_CAPABILITY_SELF_CHECKING;
   plugin_.capabilities |=
       PLAIT_CAPABILITY_NAN_WINS | PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS;
   plugin_.supports = nullptr;
-  for (const Backend* part : {&near, far}) {
+  for (const Backend* part : {&intra_host, inter_host}) {
     if (part == nullptr) continue;
     const auto own = std::span(part->options_).first(part->options_.size() - CoreOptions().size());
     options_.insert(options_.end(), own.begin(), own.end());
@@ -74,7 +74,7 @@ void Backend::ListOptions() {
   option_pointers_.push_back(nullptr);
 }
 
-void Backend::CheckPromises() const {
+void Backend::Validate() const {
   if (name_.empty() || name_ == "auto" ||
       name_.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
     Fail(PLAIT_ERROR_INVALID, "its name is ", Quote(name_),
@@ -139,14 +139,14 @@ plait_backend_info Backend::Describe() const {
                           .options = option_pointers_.data(),
                           .abi_major = plugin_.abi_major,
                           .abi_minor = plugin_.abi_minor};
-  for (plait_kind kind = PLAIT_BARRIER; core::Has(kKinds, kind); ++kind) {
+  for (plait_kind kind = 1; core::Has(kKinds, kind); ++kind) {  // 0 is no kind.
     if (RunsNatively(kind)) info.native_kinds |= uint64_t{1} << kind;
   }
   return info;
 }
 
 void Backend::Probe() const {
-  if (near_ != nullptr && !automatic()) near_->Probe();
+  if (intra_host_ != nullptr && !automatic()) intra_host_->Probe();
   if (plugin_.probe == nullptr) return;
   CallPlugin(Cat("the backend ", name_, " cannot run here: "), [&] {
     const plait_status status = plugin_.probe();

@@ -17,7 +17,7 @@ void Log(plait_log_level level, const char* message) {
   Guard([&] { (level == PLAIT_LOG_WARNING ? Warn : Debug)(OrEmpty(message)); });
 }
 
-[[gnu::cold, gnu::noinline]] void CompleteUnusually(Task& task, const plait_outcome* given) {
+[[gnu::cold, gnu::noinline]] void CompleteSlowPath(Task& task, const plait_outcome* given) {
   plait_outcome outcome{};
   if (Guard([&] { outcome = ReadSized(given, "plait_outcome", UnknownFields::kIgnore); }) !=
       PLAIT_OK) {
@@ -27,7 +27,7 @@ void Log(plait_log_level level, const char* message) {
   task.owner->OnComplete(task, outcome);
 }
 
-[[gnu::noinline]] void CompleteInFull(Task& receive) {
+[[gnu::noinline]] void CompleteWholeReceive(Task& receive) {
   const plait_task& view = receive.view;
   receive.owner->OnComplete(receive, {.peer = view.peer, .bytes = view.count * view.element_bytes});
 }
@@ -36,11 +36,11 @@ void Complete(const plait_task* view, const plait_outcome* outcome) {
   Task& task = Task::Of(view);
   static constexpr plait_outcome kSuccess{};
   if (outcome == nullptr) {
-    view->kind == PLAIT_RECV ? CompleteInFull(task) : task.owner->OnComplete(task, kSuccess);
+    view->kind == PLAIT_RECV ? CompleteWholeReceive(task) : task.owner->OnComplete(task, kSuccess);
   } else if (outcome->struct_size == sizeof(plait_outcome) && outcome->status == PLAIT_OK) {
     task.owner->OnComplete(task, *outcome);
   } else {
-    CompleteUnusually(task, outcome);
+    CompleteSlowPath(task, outcome);
   }
 }
 

@@ -13,7 +13,7 @@
 namespace plait::core {
 
 std::span<const plait_option> CoreOptions();
-// Its value in PLAIT_OPTIONS, or its default, for what has no group.
+// An option's value in PLAIT_OPTIONS, or its default, for callers that have no group.
 uint64_t CoreOptionFromEnvironment(std::string_view name);
 // The third value of the switch `check`.
 constexpr uint64_t kStrictCheck = 2;

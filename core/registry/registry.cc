@@ -25,26 +25,35 @@ constexpr std::string_view kSuffix = ".so";
 constexpr const char* kWithinHosts = "shm";
 
 struct Registry {
-  std::recursive_mutex mutex;  // A plugin's entry point may load another.
   std::map<plait_plugin_entry_function, std::unique_ptr<Backend>> by_entry;
   std::map<std::string, const Backend*> registered;
-  // By name and search path. A process that is out of descriptors could not look again.
+  // By name and search path. Cached, since a process that is out of descriptors cannot search.
   std::map<std::pair<std::string, std::vector<std::string>>, const Backend*> found;
   std::map<std::pair<const Backend*, const Backend*>, Backend> combined;
 };
 
-Registry& GetRegistry() {
-  static auto* const registry = new Registry;
-  return *registry;
-}
+// The only way to reach the registry. The thread-safety analysis cannot follow its lock, which is
+// recursive since a plugin's entry point may load another plugin.
+class LockedRegistry {
+ public:
+  Registry* operator->() const {
+    static auto* const registry = new Registry;
+    return registry;
+  }
 
-const Backend& Adopt(plait_plugin_entry_function entry, const std::string& path) {
-  std::unique_ptr<Backend>& backend = GetRegistry().by_entry[entry];
+ private:
+  static inline std::recursive_mutex mutex_;
+  std::lock_guard<std::recursive_mutex> lock_{mutex_};
+};
+
+const Backend& BackendOf(plait_plugin_entry_function entry, const std::string& path) {
+  const LockedRegistry registry;
+  std::unique_ptr<Backend>& backend = registry->by_entry[entry];
   if (!backend) backend = std::make_unique<Backend>(entry, path);
   return *backend;
 }
 
-// Found when the library loads, since its path may be relative and the process may then move.
+// Resolved when the library loads, since its path may be relative and the directory may change.
 std::array<char, PATH_MAX> core_path{};
 [[gnu::constructor]] void FindCore() {
   Dl_info info{};
@@ -97,15 +106,13 @@ const Backend& LoadFile(const fs::path& given) {
     Fail(PLAIT_ERROR_UNAVAILABLE, Quote(path),
          " is not a Plait plugin: it must export plait_plugin_entry, as plait/plugin.h declares");
   }
-  return Adopt(reinterpret_cast<plait_plugin_entry_function>(entry), path);
+  return BackendOf(reinterpret_cast<plait_plugin_entry_function>(entry), path);
 }
 
-// Among those that move device memory.
 template <typename Predicate>
-const Backend* FindLoaded(Predicate matches) {
-  Registry& registry = GetRegistry();
-  const std::lock_guard lock(registry.mutex);
-  for (const auto& [entry, backend] : registry.by_entry) {
+const Backend* FindLoadedDeviceBackend(Predicate matches) {
+  const LockedRegistry registry;
+  for (const auto& [entry, backend] : registry->by_entry) {
     if (backend && backend->Has(PLAIT_CAPABILITY_ON_DEVICE) && matches(*backend)) return &*backend;
   }
   return nullptr;
@@ -113,27 +120,30 @@ const Backend* FindLoaded(Predicate matches) {
 
 }  // namespace
 
-const Backend& UnderShm(const Backend* far) {
-  const std::lock_guard lock(GetRegistry().mutex);
-  const Backend& near = LoadBackend(kWithinHosts);
-  if (far != nullptr && (far == &near || far->near() != nullptr)) {
-    Fail(PLAIT_ERROR_INVALID, Quote(Cat(kWithinHosts, "+", far->name())),
+const Backend& CombineWithShm(const Backend* inter_host) {
+  const LockedRegistry registry;
+  const Backend& intra_host = LoadBackend(kWithinHosts);
+  if (inter_host != nullptr && (inter_host == &intra_host || inter_host->intra_host() != nullptr)) {
+    Fail(PLAIT_ERROR_INVALID, Quote(Cat(kWithinHosts, "+", inter_host->name())),
          " is not a backend; after the plus, name one plugin that spans hosts, as in shm+ucx");
   }
-  if (far != nullptr && far->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
-    Fail(PLAIT_ERROR_INVALID, Quote(Cat(kWithinHosts, "+", far->name())),
-         " is not a backend, since ", far->name(),
+  if (inter_host != nullptr && inter_host->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
+    Fail(PLAIT_ERROR_INVALID, Quote(Cat(kWithinHosts, "+", inter_host->name())),
+         " is not a backend, since ", inter_host->name(),
          " moves only device memory; for both kinds of memory, use auto");
   }
-  return GetRegistry().combined.try_emplace({&near, far}, near, far).first->second;
+  return registry->combined.try_emplace({&intra_host, inter_host}, intra_host, inter_host)
+      .first->second;
 }
 
 const Backend* FindDeviceBackend(const plait_memory_provider* provider) {
-  return FindLoaded([&](const Backend& backend) { return backend.provider() == provider; });
+  return FindLoadedDeviceBackend(
+      [&](const Backend& backend) { return backend.provider() == provider; });
 }
 
 const Backend& LoadDeviceBackend(const std::string& name) {
-  const Backend* found = FindLoaded([&](const Backend& backend) { return backend.name() == name; });
+  const Backend* found =
+      FindLoadedDeviceBackend([&](const Backend& backend) { return backend.name() == name; });
   if (found == nullptr && ListBackends().contains(name)) found = &LoadBackend(name);
   if (found == nullptr || !found->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
     Fail(PLAIT_ERROR_NOT_FOUND, "there is no device backend ", Quote(name),
@@ -143,13 +153,12 @@ const Backend& LoadDeviceBackend(const std::string& name) {
 }
 
 const Backend& LoadBackend(std::string_view backend) {
-  Registry& registry = GetRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const LockedRegistry registry;
   backend = Trim(backend);
-  if (Fold(backend) == "auto") return UnderShm(nullptr);
+  if (Fold(backend) == "auto") return CombineWithShm(nullptr);
   if (const size_t plus = backend.find('+');
       plus != std::string_view::npos && Fold(backend.substr(0, plus)) == kWithinHosts) {
-    return UnderShm(&LoadBackend(backend.substr(plus + 1)));
+    return CombineWithShm(&LoadBackend(backend.substr(plus + 1)));
   }
   if (backend.find('/') != std::string_view::npos || backend.ends_with(kSuffix)) {
     return LoadFile(backend);
@@ -159,16 +168,16 @@ const Backend& LoadBackend(std::string_view backend) {
     Fail(PLAIT_ERROR_INVALID, Quote(backend),
          " is not a backend; two levels are written shm+NAME, with shm first");
   }
-  if (const auto found = registry.registered.find(name); found != registry.registered.end()) {
+  if (const auto found = registry->registered.find(name); found != registry->registered.end()) {
     return *found->second;
   }
   const auto search = std::pair(name, SearchPath());
-  if (const auto found = registry.found.find(search); found != registry.found.end()) {
+  if (const auto found = registry->found.find(search); found != registry->found.end()) {
     return *found->second;
   }
   const std::map<std::string, fs::path> files = PluginFiles();
   if (const auto file = files.find(name); file != files.end()) {
-    return *registry.found.emplace(search, &LoadFile(file->second)).first->second;
+    return *registry->found.emplace(search, &LoadFile(file->second)).first->second;
   }
   const std::set<std::string> known = ListBackends();
   Fail(PLAIT_ERROR_NOT_FOUND, "unknown backend ", Quote(backend), ": there is no ", kPrefix, name,
@@ -178,20 +187,18 @@ const Backend& LoadBackend(std::string_view backend) {
 }
 
 void RegisterBackend(plait_plugin_entry_function entry) {
-  Registry& registry = GetRegistry();
-  const std::lock_guard lock(registry.mutex);
-  const Backend& backend = Adopt(entry, "");
-  if (registry.registered.emplace(backend.name(), &backend).first->second != &backend) {
+  const LockedRegistry registry;
+  const Backend& backend = BackendOf(entry, "");
+  if (registry->registered.emplace(backend.name(), &backend).first->second != &backend) {
     Fail(PLAIT_ERROR_INVALID, "another backend is registered as ", Quote(backend.name()),
          "; give this one its own name");
   }
 }
 
 std::set<std::string> ListBackends() {
-  Registry& registry = GetRegistry();
-  const std::lock_guard lock(registry.mutex);
+  const LockedRegistry registry;
   std::set<std::string> names;
-  for (const auto& [name, backend] : registry.registered) names.insert(name);
+  for (const auto& [name, backend] : registry->registered) names.insert(name);
   for (const auto& [name, path] : PluginFiles()) names.insert(name);
   return names;
 }

@@ -26,7 +26,7 @@ TEST(Registry, FindsBackendsByNameOrPath) {
   unsetenv("PLAIT_BACKEND");
 }
 
-TEST(Registry, PutsShmUnderAnyOtherPlugin) {
+TEST(Registry, CombinesShmWithAnyOtherPlugin) {
   EXPECT_EQ(Alone(" SHM + Example ", "inline_bytes=1K").backend(), "shm+example");
   EXPECT_EQ(Alone("shm+plugins/example/libplait_example.so").backend(), "shm+example");
   for (const char* backend : {"shm+shm", "shm+auto", "shm+shm+example", "example+shm"}) {
@@ -133,7 +133,7 @@ TEST(Registry, TakesPluginsFromTheProgramWithOlderOrNewerTables) {
             0);
 }
 
-TEST(Registry, RefusesATableThatBreaksItsPromises) {
+TEST(Registry, RefusesATableThatIsInvalid) {
   const auto refuses = [](const std::function<void(plait_plugin&)>& flaw, const char* words) {
     const auto adjust = [&](plait_plugin& table) { flaw(table = Table().plugin); };
     return FailsWith([&] { Register<3>(adjust); }, PLAIT_ERROR_UNAVAILABLE, {words});

@@ -11,30 +11,39 @@ plait_cc_library(
         "slurm.h",
     ],
     hdrs = ["launcher.h"],
-    # The commands that join a launcher's job read its variables as the library does.
+    # The CLI's subcommands that join a launcher's job read its variables as the library does.
     visibility = [
         "//core:__subpackages__",
         "//tools/support:__pkg__",
     ],
-    deps = ["//core/net"],
+    deps = [
+        "//core/net",
+        "//core/os",
+        "//core/text",
+    ],
 )
 
 plait_cc_library(
     name = "rendezvous",
     srcs = [
-        "desk.cc",
-        "join.cc",
-        "join_protocol.h",
-        "mover.cc",
+        "client.cc",
+        "move_request.cc",
+        "server.cc",
     ],
     hdrs = [
         "join.h",
-        "mover.h",
-        "ticket.h",
+        "move_request.h",
+        "protocol.h",
     ],
     deps = [
         ":launcher",
+        "//core/net",
+        "//core/net:wire",
+        "//core/operation:traits",
+        "//core/os",
+        "//core/settings",
         "//core/store",
+        "//core/text",
     ],
 )
 
@@ -53,7 +62,7 @@ plait_api_test(
 )
 
 plait_api_test(
-    name = "mover_test",
+    name = "move_request_test",
     deps = [":rendezvous"],
 )
 
@@ -61,4 +70,5 @@ plait_api_test(
     name = "traffic_test",
     size = "medium",
     tags = ["no-sanitizer"],
+    deps = ["//core:plugin_header"],
 )

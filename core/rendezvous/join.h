@@ -1,10 +1,10 @@
-// How the ranks of a new job find each other. Rank 0 leaves a ticket in the store, which says where
-// its desk listens. The others check in there, the list of addresses spreads down a tree, and rank
-// 0 takes the ticket back. So the store holds a key only for a moment, and can be used again; and a
-// ticket that a dead job left behind leads nowhere.
+// How the ranks of a new job find each other. Rank 0 runs a rendezvous server, and publishes its
+// address in the store. The others check in there, the list of addresses spreads down a tree, and
+// rank 0 removes its record. So the store holds a key only for a moment, and can be used again; and
+// a record that a dead job left behind leads nowhere.
 //
 // Every job starts on loopback. A rank that finds itself on another host says so through the store,
-// and rank 0 moves to the network. The store may be open to anyone, so that call is signed.
+// and rank 0 moves to the network. The store may be open to anyone, so the request is signed.
 #pragma once
 
 #include <cstdint>
@@ -36,12 +36,12 @@ struct JoinRequest {
   // Makes this rank's mesh listen on a host, in place of any earlier one. Returns the address.
   std::function<Address(const Address& host)> listen;
   std::shared_ptr<Store> store;
-  // Optional. A store that rank 0 serves only during a join may be an earlier join's, and close.
+  // Optional. Opens the store again if it closes, as one left from rank 0's previous join will.
   std::function<std::shared_ptr<Store>()> reopen;
 };
 
 // Names this rank to the listeners that it dials.
-Caller CallerOf(std::string_view name, const Launch& launch);
+DialerId DialerIdOf(std::string_view name, const Launch& launch);
 
 Job JoinJob(JoinRequest request);
 

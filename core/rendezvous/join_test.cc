@@ -157,7 +157,7 @@ TEST_P(Join, DeathOfAFollowerIsNamed) {
   EXPECT_EQ(Reap(leader.pid), 0);
 }
 
-TEST_P(Join, DeathOfRankZeroIsNamedAndItsTicketIsHarmless) {
+TEST_P(Join, DeathOfRankZeroIsNamedAndItsRecordIsHarmless) {
   WatchedLeader victim(url, Joins);
   const pid_t follower =
       Start(url, 1, 3, Expects(PLAIT_ERROR_PEER_LOST, "rank 0 died during start-up"));

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <span>
 
-#include "core/os/ancestry.h"
 #include "core/os/process.h"
 #include "core/rendezvous/slurm.h"
 #include "core/text/hash.h"
@@ -43,8 +41,6 @@ std::string HydraJobId() {
   return "";
 }
 
-std::string SlurmJobId() { return Cat(Text("SLURM_JOB_ID"), ".", Text("SLURM_STEP_ID")); }
-
 struct Launcher {
   const char* rank;
   const char* size;
@@ -53,7 +49,7 @@ struct Launcher {
   std::string (*job_id)();
 };
 
-// Those that usually run inside another come first.
+// Launchers that usually run inside another come first.
 constexpr auto kLaunchers = std::to_array<Launcher>({
     {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", TorchrunJobId},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -65,7 +61,7 @@ constexpr auto kLaunchers = std::to_array<Launcher>({
 constexpr const Launcher* kPlain = &kLaunchers.front();
 constexpr const Launcher* kSlurm = &kLaunchers.back();
 
-// What one launcher's variables say.
+// The rank and size that one launcher's variables claim for this process.
 struct Claim {
   const Launcher* launcher;
   const char* size_name;
@@ -98,7 +94,8 @@ void SortByAge(std::vector<Claim>& claims) {
   std::ranges::stable_sort(claims, {}, &Claim::age);
 }
 
-// The innermost first. That matters even if they agree, since an outer one names another job.
+// Every launcher's claim, the innermost first. The order matters even if they agree, since an outer
+// launcher names another job.
 std::vector<Claim> Claims() {
   std::vector<Claim> claims;
   for (const Launcher& launcher : kLaunchers) {
@@ -117,8 +114,7 @@ bool Agree(std::span<const Claim> claims) {
 }
 
 // Leaves the innermost launcher first, and others only if they agree or nothing tells them apart.
-std::vector<Claim> InnermostClaims() {
-  std::vector<Claim> claims = Claims();
+std::vector<Claim> InnermostClaims(std::vector<Claim> claims) {
   const auto drop = [&](auto is_outer) {
     if (!std::ranges::all_of(claims, is_outer)) std::erase_if(claims, is_outer);
   };
@@ -165,19 +161,6 @@ Launch Describe(Launch launch, std::span<const Claim> claims) {
   return launch;
 }
 
-// Then Slurm's lists of nodes, which are sorted, need not begin with task 0's.
-bool HasArbitraryLayout() { return Text("SLURM_DISTRIBUTION").starts_with("arbitrary"); }
-
-// A line of the file is "HOSTS[*COUNT] [# COMMENT]".
-std::optional<std::string> FirstInSlurmHostfile() {
-  std::ifstream file(Text("SLURM_HOSTFILE"));
-  for (std::string line; std::getline(file, line);) {
-    const std::string_view hosts = Trim(std::string_view(line).substr(0, line.find_first_of("*#")));
-    if (!hosts.empty()) return std::string(hosts);
-  }
-  return std::nullopt;
-}
-
 // Below the range from which Linux picks ports for connections.
 uint16_t PortFor(std::string_view job) { return 20000 + Hash(job) % 9000; }
 
@@ -211,7 +194,8 @@ void CheckPlace(int64_t rank, int64_t size, const char* rank_name, const char* s
 }
 
 Launch LaunchFromEnvironment() {
-  std::vector<Claim> claims = InnermostClaims();
+  const std::vector<Claim> all = Claims();
+  std::vector<Claim> claims = InnermostClaims(all);
   if (claims.empty() && Environment(kSlurm->rank)) {
     const std::string tasks = Environment("SLURM_NTASKS").value_or("1");
     if (tasks == "1") return Describe({{0, 1}, true}, {});
@@ -230,7 +214,7 @@ Launch LaunchFromEnvironment() {
   }
   // A script may have computed RANK from the variables of the launcher around it.
   claims = {innermost};
-  std::ranges::copy_if(Claims(), std::back_inserter(claims), [&](const Claim& claim) {
+  std::ranges::copy_if(all, std::back_inserter(claims), [&](const Claim& claim) {
     return claim.size() == size && !claim.set_by_hand();
   });
   return Describe({{static_cast<int>(rank), static_cast<int>(size)}, true}, claims);
@@ -246,9 +230,10 @@ Launch LaunchAt(Place place) {
 
 std::optional<int> LocalRankFromEnvironment() {
   // A script may set RANK from the variables of the launcher around it, and leave LOCAL_RANK out.
-  const std::vector<Claim> innermost = InnermostClaims();
+  const std::vector<Claim> all = Claims();
+  const std::vector<Claim> innermost = InnermostClaims(all);
   std::vector<Claim> claims = innermost;
-  std::ranges::copy_if(Claims(), std::back_inserter(claims), [&](const Claim& claim) {
+  std::ranges::copy_if(all, std::back_inserter(claims), [&](const Claim& claim) {
     return Agree(std::array{innermost.front(), claim});
   });
   for (const Claim& claim : claims) {
@@ -261,17 +246,9 @@ std::optional<int> LocalRankFromEnvironment() {
 bool StartedByLauncher() { return !Claims().empty(); }
 
 std::optional<std::string> MasterHost() {
-  if (auto host = Environment("MASTER_ADDR")) {
-    const bool bracketed = host->starts_with('[') && host->ends_with(']');
-    return bracketed ? host->substr(1, host->size() - 2) : *host;
-  }
+  if (const auto host = Environment("MASTER_ADDR")) return std::string(WithoutBrackets(*host));
   // Under mpirun the step is that of its daemons, which leaves out its own host.
-  const bool by_mpirun = Environment("OMPI_COMM_WORLD_RANK") || Environment("MPI_LOCALNRANKS");
-  std::optional<std::string> list = by_mpirun ? std::nullopt : Environment("SLURM_STEP_NODELIST");
-  if (list && HasArbitraryLayout()) list = FirstInSlurmHostfile().value_or(*list);
-  if (!list) list = Environment("SLURM_JOB_NODELIST");
-  if (!list) return std::nullopt;
-  return FirstSlurmHost(*list);
+  return FirstSlurmHost(!Environment("OMPI_COMM_WORLD_RANK") && !Environment("MPI_LOCALNRANKS"));
 }
 
 HostPort StoreFromEnvironment(const Launch& launch) {
@@ -282,7 +259,7 @@ HostPort StoreFromEnvironment(const Launch& launch) {
     Fail(PLAIT_ERROR_INVALID, "MASTER_ADDR is not set; set it to the host of rank 0, which is ",
          "127.0.0.1 if all ranks are on this one");
   }
-  if (launch.place.rank == 0 && launch.hosts == HostCount::kSeveral && HasArbitraryLayout() &&
+  if (launch.place.rank == 0 && launch.hosts == HostCount::kSeveral && HasArbitrarySlurmLayout() &&
       !Environment("MASTER_ADDR") && Environment("SLURMD_NODENAME").value_or(*host) != *host) {
     Fail(PLAIT_ERROR_INVALID, "with --distribution=arbitrary the other ranks cannot tell where ",
          "rank 0 is; set MASTER_ADDR=", Text("SLURMD_NODENAME"));

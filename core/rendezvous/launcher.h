@@ -30,14 +30,14 @@ constexpr int kMaxRanks = 65536;
 // `rank_name` and `size_name` say where the two came from.
 void CheckPlace(int64_t rank, int64_t size, const char* rank_name, const char* size_name);
 
-// The innermost launcher's. Throws if there is none, or if it cannot be told.
+// From the innermost launcher. Throws if there is none, or if it is unclear which one that is.
 Launch LaunchFromEnvironment();
-// For a program that gives its own rank and size. Only a launcher that agrees has a say.
+// For a program that gives its own rank and size. Only a launcher that agrees is used.
 Launch LaunchAt(Place place);
 
-// Among the ranks of this host.
+// This process's rank among those of its host.
 std::optional<int> LocalRankFromEnvironment();
-// False in Slurm's batch scripts and shells, which have a rank's variables but no fellows.
+// False in Slurm's batch scripts and shells, which have a rank's variables but no other ranks.
 bool StartedByLauncher();
 
 // The host of rank 0, if the environment names it.

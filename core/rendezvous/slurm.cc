@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 
-#include "core/os/ancestry.h"
 #include "core/os/descriptor.h"
 #include "core/os/process.h"
 
@@ -32,17 +32,18 @@ bool IsInInteractiveShell() {
          Descriptor([] { return open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK); });
 }
 
-}  // namespace
-
-bool IsSlurmTask() {
-  const std::optional<std::string> step = Environment("SLURM_STEP_ID");
-  if (!step) return Environment("SLURM_STEP_NUM_TASKS") || Environment("SLURM_STEP_NODELIST");
-  // The batch and interactive steps have the highest numbers, which may be printed as negative.
-  const int64_t number = ParseInteger(*step).value_or(-1);
-  return number >= 0 && number < INT32_MAX && !IsInInteractiveShell();
+// A line of the file is "HOSTS[*COUNT] [# COMMENT]".
+std::optional<std::string> FirstInHostfile() {
+  std::ifstream file(Environment("SLURM_HOSTFILE").value_or(""));
+  for (std::string line; std::getline(file, line);) {
+    const std::string_view hosts = Trim(std::string_view(line).substr(0, line.find_first_of("*#")));
+    if (!hosts.empty()) return std::string(hosts);
+  }
+  return std::nullopt;
 }
 
-std::string FirstSlurmHost(std::string_view list) {
+// "gpu[07-09,12]-ib,login" begins with "gpu07-ib".
+std::string FirstInList(std::string_view list) {
   std::string host;
   bool bracketed = false;
   bool skipping = false;
@@ -59,6 +60,32 @@ std::string FirstSlurmHost(std::string_view list) {
     }
   }
   return host;
+}
+
+}  // namespace
+
+bool IsSlurmTask() {
+  const std::optional<std::string> step = Environment("SLURM_STEP_ID");
+  if (!step) return Environment("SLURM_STEP_NUM_TASKS") || Environment("SLURM_STEP_NODELIST");
+  // The batch and interactive steps have the highest numbers, which may be printed as negative.
+  const int64_t number = ParseInteger(*step).value_or(-1);
+  return number >= 0 && number < INT32_MAX && !IsInInteractiveShell();
+}
+
+std::string SlurmJobId() {
+  return Cat(Environment("SLURM_JOB_ID").value_or(""), ".",
+             Environment("SLURM_STEP_ID").value_or(""));
+}
+
+bool HasArbitrarySlurmLayout() {
+  return Environment("SLURM_DISTRIBUTION").value_or("").starts_with("arbitrary");
+}
+
+std::optional<std::string> FirstSlurmHost(bool use_step) {
+  std::optional<std::string> list = use_step ? Environment("SLURM_STEP_NODELIST") : std::nullopt;
+  if (list && HasArbitrarySlurmLayout()) list = FirstInHostfile().value_or(*list);
+  if (!list) list = Environment("SLURM_JOB_NODELIST");
+  return list ? std::optional(FirstInList(*list)) : std::nullopt;
 }
 
 }  // namespace plait::core

@@ -1,15 +1,19 @@
 // What Slurm's variables mean.
 #pragma once
 
+#include <optional>
 #include <string>
-#include <string_view>
 
 namespace plait::core {
 
 // False in a batch script or an interactive shell, which has a task's variables but runs alone.
 bool IsSlurmTask();
 
-// "gpu[07-09,12]-ib,login" begins with "gpu07-ib".
-std::string FirstSlurmHost(std::string_view list);
+// "JOB.STEP", with either part empty if it is unset.
+std::string SlurmJobId();
+// Whether the tasks were placed by hand, so that Slurm's sorted lists need not begin with task 0's.
+bool HasArbitrarySlurmLayout();
+// The first host of this step, if there is one and `use_step` is set, or else of the job.
+std::optional<std::string> FirstSlurmHost(bool use_step);
 
 }  // namespace plait::core

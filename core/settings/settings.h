@@ -17,6 +17,100 @@ using namespace std::chrono_literals;
 
 // ---- Membership
 
+// A rank may die just after doing its part, so its death fails nothing for this long. A rank that
+// waits behind another waits twice, and must still name the death within 100 ms.
+constexpr auto kDeathGrace = 40ms;
+// A rank that left in good order has sent all that it meant to, but a network can be slow.
+constexpr auto kLeaveGrace = 500ms;
+// After any rank times out, a rank that has not answered by then is reported as not responding.
+constexpr auto kTimeoutReplyWait = 300ms;
+// Before connecting around a lost member, so that a job which is ending makes no new connections.
+constexpr auto kRingRepairDelay = 200ms;
+// A member may have finished creating a subgroup just before it began to shrink the parent.
+constexpr auto kParentShrinkGrace = 200ms;
+// How long a plugin's "peer lost" at opening waits for the event that names the real cause.
+constexpr auto kOpenFailureCauseWait = 500ms;
+// How long creation waits for the sentinels, so that a death just after it can be proven.
+constexpr auto kSentinelSetupTimeout = 2s;
+// How long a shrink with no majority waits for proof that an unreachable rank has died.
+constexpr auto kDeathProofWait = 500ms;
+// The kernel closes a process's sockets one by one. Sentinels that end further apart show no exit.
+constexpr auto kMaxSentinelEndGap = 500ms;
+// After the sentinels show an exit, how long a dial may still get through and disprove it.
+constexpr auto kExitDisproofWait = 20ms;
+// How long dials may be rejected while a sentinel stands: the peer lives, or will prove dead.
+constexpr auto kRejectedDialTimeout = 1s;
+// Calls with no deadline must not wait forever for a silent host. With kTcpUserTimeout, this makes
+// the default deadline.
+constexpr auto kSilentPeerTimeout = 9min;
+// Dials in a row that are accepted and then closed, as a proxy does when the peer is gone.
+constexpr int kMaxBrokenRedials = 6;
+// The pause between dials doubles. It starts short, since a dying process breaks connections too.
+constexpr auto kMinRedialPause = 1ms, kMaxRedialPause = 100ms;
+// The same for sentinels, which carry no messages and so can wait longer.
+constexpr std::chrono::nanoseconds kMinSentinelPause = 20ms, kMaxSentinelPause = 5s;
+// Messages for an unknown group are kept, unless it is among the last few groups to end.
+constexpr size_t kMaxEarlyMessages = 65536, kRememberedGroups = 256;
+// Longer messages on the mesh go in fragments, so that no frame nears the protocol's limit.
+constexpr size_t kMeshFragmentBytes = size_t{1} << 20;
+// A receiver with no reply to carry its acknowledgement sends one after this many bytes.
+constexpr size_t kMeshAcknowledgeBytes = 16384;
+// The most ranks that shm takes. A larger host counts as several.
+constexpr int kMaxRanksPerHost = 256;
+
 // ---- Rendezvous, stores and connections
+
+// How long rank 0 stays after a failure, for latecomers to hear of it, or after its deadline, for a
+// last rank that came just in time.
+constexpr auto kRendezvousLinger = 500ms;
+// How often a rank looks at its second source of news: the store for rank 0, rank 0 for the others.
+constexpr auto kRendezvousPollInterval = 50ms;
+// How long a rank has to reconnect to rank 0 after a proxy breaks its connection.
+constexpr auto kRendezvousReconnectTimeout = 1s;
+// The store's record of rank 0 may be stale, so it is read again after this much silence.
+constexpr auto kRendezvousDialTimeout = 2s;
+// How long rank 0, which knows the most, has to explain a failed relay, or a rank's timeout.
+constexpr auto kRelayFailureCauseWait = 500ms, kGiveUpReplyWait = 1000ms;
+// A dialer with the wrong secret may be a stranger, so the rank that it claimed may still come.
+constexpr auto kAuthFailureGrace = 8s;
+// Bounds the memory that strangers can make a store's server use.
+constexpr size_t kRememberedAuthFailures = 256;
+// How long one of a store's addresses may stay silent before the next is tried.
+constexpr auto kStoreDialTimeout = 3s;
+// Between look-ups of a name that does not exist yet, so as not to flood the resolver.
+constexpr auto kNameLookupPause = 250ms;
+// The server times a store's wait. The client allows this much more, for a server that has stopped.
+constexpr auto kStoreWaitMargin = 2s;
+// A proxy may break new connections. After this many in a row the store counts as lost.
+constexpr int kMaxBrokenStoreDials = 8;
+// Strangers must not hold descriptors: a connection has this long to authenticate, among this many.
+constexpr auto kHandshakeTimeout = 10s;
+constexpr int kMaxPendingHandshakes = 256;
+// How long a closing listener waits for its last frames to leave. A stopped peer takes none.
+constexpr auto kHubFlushTimeout = 1s;
+// After running out of descriptors or memory, so that a lasting shortage does not spin a core.
+constexpr auto kAcceptRetryPause = 50ms, kHubRetryPause = 100ms;
+// A shortage is reported once it has lasted this long, with no gap this long between failed tries.
+constexpr auto kLastingShortage = 1000ms, kShortageGap = 500ms;
+// Reads from one connection in a row, so that a busy peer cannot starve the others.
+constexpr int kMaxReadsPerPump = 64;
+// Often enough that a firewall or NAT does not forget an idle connection.
+constexpr auto kTcpKeepalive = 15s;
+// A connection whose data or keepalives go unanswered for so long ends, and is made again.
+constexpr auto kTcpUserTimeout = 60s;
+// Backoff's pause grows between these: quick for a rank that is nearly there, cheap for a late one.
+constexpr std::chrono::nanoseconds kMinBackoff = 500us, kMaxBackoff = 50ms;
+// Some programs close every possible descriptor before an exec, so a higher limit is not free.
+constexpr uint64_t kWantedDescriptorLimit = uint64_t{1} << 18;
+// The clock's thread ticks slowly to spare an idle process, and fast while a short timeout runs.
+constexpr std::chrono::nanoseconds kSlowClockTick = 1s, kFastClockTick = 100ms;
+constexpr uint64_t kShortTimeoutMs = 20'000;
+// How late a tick may be, on a busy machine, before the process counts as suspended.
+constexpr auto kClockTickSlack = 150ms;
+// A quicker yield ran no other thread. After this many slower ones, the kernel is asked to confirm.
+constexpr auto kSlowYield = 1500ns;
+constexpr int kSlowYieldsPerCheck = 16;
+// RecentTime is exact for this many reads in a tick of the coarse clock, then on one in a stride.
+constexpr uint32_t kExactReadsPerTick = 256, kRecentTimeStride = 16;
 
 }  // namespace plait::core

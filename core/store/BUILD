@@ -11,8 +11,12 @@ plait_cc_library(
     ),
     hdrs = glob(["*.h"]),
     deps = [
+        "//core:plugin_header",
         "//core/net",
-        "//core/operation",
+        "//core/net:wire",
+        "//core/operation:traits",
+        "//core/os",
+        "//core/settings",
     ],
 )
 

@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <mutex>
 
 #include "core/net/wire.h"
 #include "core/os/backoff.h"
 #include "core/os/process.h"
 #include "core/store/table.h"
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 namespace {
@@ -24,6 +24,7 @@ class FileStore : public Store {
  public:
   FileStore(const std::string& path, uint64_t timeout_ms)
       : path_(std::filesystem::absolute(path)), timeout_ms_(timeout_ms) {
+    const MutexLock lock(mutex_);
     CatchUp(OpenLocked());
   }
 
@@ -33,24 +34,24 @@ class FileStore : public Store {
   StoreReply Perform(const StoreRequest& request) override {
     if (request.verb != StoreRequest::Verb::kWait) return Transact(request);
     Backoff backoff(After(request.timeout_ms));
-    while (!Transact(request).yes) {
+    while (!Transact(request).ok) {
       if (!backoff.Pause()) return {false};
     }
     return {};
   }
 
   StoreReply Transact(const StoreRequest& request) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const Descriptor file = OpenLocked();
     CatchUp(file);
     StoreReply reply = table_.Apply(request);
-    if (!reply.yes || request.verb == StoreRequest::Verb::kGet ||
+    if (!reply.ok || request.verb == StoreRequest::Verb::kGet ||
         request.verb == StoreRequest::Verb::kWait) {
       return reply;
     }
     const std::optional<std::string_view> value = table_.Find(request.key);
     if (table_.empty()) {
-      StartAfresh(file);
+      Reset(file);
     } else {
       Append(file, Encode(Encode(request.key, value.has_value(), value.value_or(""))));
     }
@@ -86,7 +87,7 @@ class FileStore : public Store {
   }
 
   // Replaces whatever follows the last whole record.
-  void Append(const Descriptor& file, std::string_view data) {
+  void Append(const Descriptor& file, std::string_view data) PLAIT_REQUIRES(mutex_) {
     bool written = ftruncate(file.get(), static_cast<off_t>(end_)) == 0;
     while (written && !data.empty()) {
       const ssize_t bytes = pwrite(file.get(), data.data(), data.size(), static_cast<off_t>(end_));
@@ -99,20 +100,20 @@ class FileStore : public Store {
     FailWithErrno("cannot write the store file ", Quote(path_));
   }
 
-  void StartAfresh(const Descriptor& file) {
+  void Reset(const Descriptor& file) PLAIT_REQUIRES(mutex_) {
     table_ = {};
     end_ = 0;
     header_ = Cat(kFormat, RandomBytes(kHeaderBytes - kFormat.size()));
     Append(file, header_);
   }
 
-  void CatchUp(const Descriptor& file) {
+  void CatchUp(const Descriptor& file) PLAIT_REQUIRES(mutex_) {
     struct stat status{};
     if (fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode)) {
       Fail(PLAIT_ERROR_INVALID, Quote(path_), " is not a regular file; name a new file");
     }
     const uint64_t size = status.st_size;
-    if (size == 0) return StartAfresh(file);
+    if (size == 0) return Reset(file);
     const std::string header = Read(file, 0, std::min(size, kHeaderBytes));
     if (header.size() < kHeaderBytes || !header.starts_with(kFormat)) {
       Fail(PLAIT_ERROR_INVALID, Quote(path_),
@@ -128,7 +129,7 @@ class FileStore : public Store {
     Replay(Read(file, end_, size - end_));
   }
 
-  void Replay(std::string_view log) {
+  void Replay(std::string_view log) PLAIT_REQUIRES(mutex_) {
     while (log.size() >= sizeof(uint64_t)) {
       Reader reader(log);
       const uint64_t bytes = reader.Number();
@@ -148,11 +149,11 @@ class FileStore : public Store {
 
   std::string path_;
   uint64_t timeout_ms_;
-  std::mutex mutex_;
-  // The log under `header_`, as far as byte `end_`.
-  Table table_;
-  std::string header_;
-  uint64_t end_ = 0;
+  Mutex mutex_;
+  // The result of replaying the log that begins with `header_`, as far as byte `end_`.
+  Table table_ PLAIT_GUARDED_BY(mutex_);
+  std::string header_ PLAIT_GUARDED_BY(mutex_);
+  uint64_t end_ PLAIT_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

@@ -14,14 +14,14 @@ class Prefixed : public Store {
 
   std::string url() const override { return base_->url(); }
   std::optional<Address> route() const override { return base_->route(); }
-  std::vector<Refusal> refusals() const override { return base_->refusals(); }
+  std::vector<AuthFailure> auth_failures() const override { return base_->auth_failures(); }
 
  private:
   StoreReply Perform(const StoreRequest& request) override {
     const std::string key = Cat(prefix_, request.key);
     StoreRequest prefixed = request;
     prefixed.key = key;
-    return base_->Ask(prefixed);
+    return base_->Execute(prefixed);
   }
 
   std::shared_ptr<Store> base_;
@@ -37,7 +37,7 @@ void CheckValueSize(uint64_t bytes) {
   }
 }
 
-StoreReply Store::Ask(const StoreRequest& request) {
+StoreReply Store::Execute(const StoreRequest& request) {
   if (request.key.empty()) Fail(PLAIT_ERROR_INVALID, "the store key is empty; give it a name");
   if (request.key.size() > kMaxKeyBytes) {
     Fail(PLAIT_ERROR_LIMIT, "a store key of ", request.key.size(),
@@ -47,28 +47,28 @@ StoreReply Store::Ask(const StoreRequest& request) {
   return Perform(request);
 }
 
-void Store::Set(std::string_view key, std::string_view value) { Ask({Verb::kSet, key, value}); }
+void Store::Set(std::string_view key, std::string_view value) { Execute({Verb::kSet, key, value}); }
 
 std::optional<std::string> Store::Get(std::string_view key) {
-  StoreReply reply = Ask({Verb::kGet, key});
-  if (!reply.yes) return std::nullopt;
+  StoreReply reply = Execute({Verb::kGet, key});
+  if (!reply.ok) return std::nullopt;
   return std::move(reply.value);
 }
 
 int64_t Store::Add(std::string_view key, int64_t amount) {
-  return Ask({.verb = Verb::kAdd, .key = key, .amount = amount}).total;
+  return Execute({.verb = Verb::kAdd, .key = key, .amount = amount}).total;
 }
 
 bool Store::CompareSet(std::string_view key, std::optional<std::string_view> expected,
                        std::string_view value) {
-  return Ask({Verb::kCompareSet, key, value, expected}).yes;
+  return Execute({Verb::kCompareSet, key, value, expected}).ok;
 }
 
 bool Store::Wait(std::string_view key, uint64_t timeout_ms) {
-  return Ask({.verb = Verb::kWait, .key = key, .timeout_ms = timeout_ms}).yes;
+  return Execute({.verb = Verb::kWait, .key = key, .timeout_ms = timeout_ms}).ok;
 }
 
-void Store::Remove(std::string_view key) { Ask({Verb::kRemove, key}); }
+void Store::Remove(std::string_view key) { Execute({Verb::kRemove, key}); }
 
 StoreUrl StoreUrl::Parse(std::string_view url) {
   url = Trim(url);

@@ -28,20 +28,21 @@ struct StoreRequest {
 };
 
 struct StoreReply {
-  bool yes = true;  // The key was found, swapped, or came in time.
+  bool ok = true;  // The key was found, swapped, or came in time.
   std::string value{};
   int64_t total = 0;
 };
 
-// A caller that a listener turned away for its secret.
-struct Refusal {
-  // Nothing unless that is why `link` ended. Other users of this host are never of the job.
-  static std::optional<Refusal> Of(const Link& link) {
-    if (link.ending() != Ending::kWrongSecret || link.reach() == Reach::kLoopback) return {};
-    return Refusal{link.caller(), Clock::now(), link.Explain()};
+// A dialer that a listener rejected for having the wrong secret.
+struct AuthFailure {
+  // Nothing unless that is why `link` ended. Loopback means another user, who is never a rank.
+  static std::optional<AuthFailure> Of(const Link& link) {
+    if (link.close_reason() != CloseReason::kWrongSecret || link.kind() == LinkKind::kLoopback)
+      return {};
+    return AuthFailure{link.dialer(), Clock::now(), link.Explain()};
   }
 
-  Caller caller;
+  DialerId dialer;
   Time time;
   std::string reason;
 };
@@ -61,13 +62,13 @@ class Store {
   void Remove(std::string_view key);
 
   // Checks the limits, then carries the request out.
-  StoreReply Ask(const StoreRequest& request);
+  StoreReply Execute(const StoreRequest& request);
 
   virtual std::string url() const { return {}; }
   // The address of this host on its way to the store, if the store is on the network.
   virtual std::optional<Address> route() const { return std::nullopt; }
   // The latest few, if this process serves the store.
-  virtual std::vector<Refusal> refusals() const { return {}; }
+  virtual std::vector<AuthFailure> auth_failures() const { return {}; }
 
  private:
   virtual StoreReply Perform(const StoreRequest& request) = 0;
@@ -89,7 +90,7 @@ struct StoreSettings {
   // Whether other hosts must reach a store that is served at "localhost".
   bool serve_everywhere = false;
   Secret secret{};
-  Caller caller{};
+  DialerId dialer{};
 };
 
 std::shared_ptr<Store> OpenStore(const StoreUrl& url, const StoreSettings& settings);

@@ -17,7 +17,7 @@ class Table {
   StoreReply Apply(const StoreRequest& request);
 
   std::optional<std::string_view> Find(std::string_view key) const;
-  // No value removes the key.
+  // A `value` of nullopt removes the key.
   void Assign(std::string_view key, std::optional<std::string_view> value);
   bool empty() const { return entries_.empty(); }
 

@@ -10,8 +10,8 @@
 
 namespace plait::core {
 
-inline Credentials StoreCredentials(const Secret& secret, Caller caller = {}) {
-  return {"store", secret, caller, /*any_address=*/true};
+inline Credentials StoreCredentials(const Secret& secret, DialerId dialer = {}) {
+  return {"store", secret, dialer, /*any_address=*/true};
 }
 
 inline std::string EncodeRequest(const StoreRequest& request) {
@@ -34,7 +34,7 @@ inline StoreRequest DecodeRequest(std::string_view frame) {
 }
 
 inline std::string EncodeReply(const StoreReply& reply) {
-  return Encode(PLAIT_OK, reply.value, reply.yes, reply.total);
+  return Encode(PLAIT_OK, reply.value, reply.ok, reply.total);
 }
 
 inline std::string EncodeReply(const Error& error) { return Encode(error.status(), error.what()); }

@@ -1,15 +1,13 @@
 #include "core/store/tcp_server.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "core/os/per_process.h"
+#include "core/settings/settings.h"
 #include "core/store/tcp_protocol.h"
 
 namespace plait::core {
 namespace {
-
-constexpr size_t kRememberedRefusals = 256;
 
 struct Servers {
   struct Entry {
@@ -17,8 +15,8 @@ struct Servers {
     int users = 0;
   };
   // Held while a server closes too, or the next one could find its port still in use.
-  std::mutex mutex;
-  std::map<std::string, Entry> by_address;
+  Mutex mutex;
+  std::map<std::string, Entry> by_address PLAIT_GUARDED_BY(mutex);
 };
 
 // The first of the name's addresses that is this host's, or else every address.
@@ -26,7 +24,7 @@ Address AddressToServe(const HostPort& name, bool everywhere) {
   const std::vector<Address> addresses = Address::Resolve(name);
   // Many hosts map their own name to loopback. What other hosts map it to cannot be known here.
   everywhere |= !name.literal() && std::ranges::any_of(addresses, &Address::loopback);
-  // None is this host's if the name is that of a Service or a NAT in front of it.
+  // No address is this host's if the name is that of a Service or a NAT in front of it.
   const auto own = std::ranges::find_if(addresses, &Address::own);
   if (!everywhere && own != addresses.end()) return *own;
   return everywhere || !addresses.front().loopback() ? Address::Any(name.port) : addresses.front();
@@ -38,7 +36,7 @@ std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name, const StoreSet
   RaiseDescriptorLimit();
   const Address address = AddressToServe(name, settings.serve_everywhere);
   Servers& servers = PerProcess<Servers>();
-  std::unique_lock lock(servers.mutex);
+  MutexLock lock(servers.mutex);
   auto entry = servers.by_address.find(address.ToString());
   if (entry == servers.by_address.end()) {
     auto server = std::make_unique<TcpServer>(address, settings.secret);
@@ -48,24 +46,24 @@ std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name, const StoreSet
   ++entry->second.users;
   lock.unlock();
   return {entry->second.server.get(), [&servers, entry](TcpServer* /*server*/) {
-            const std::lock_guard lock(servers.mutex);
+            const MutexLock lock(servers.mutex);
             if (--entry->second.users == 0) servers.by_address.erase(entry);
           }};
 }
 
-TcpServer::TcpServer(const Address& address, const Secret& secret) : hub_(address) {
-  hub_.Start(StoreCredentials(secret), *this);
+TcpServer::TcpServer(const Address& address, const Secret& secret) : Hub(address) {
+  Start(StoreCredentials(secret));
 }
 
-std::vector<Refusal> TcpServer::refusals() {
-  const auto lock = hub_.Lock();
-  return {refusals_.begin(), refusals_.end()};
+std::vector<AuthFailure> TcpServer::auth_failures() {
+  const MutexLock lock(mutex);
+  return {auth_failures_.begin(), auth_failures_.end()};
 }
 
-void TcpServer::OnEnd(LinkId id, const Link& link) {
+void TcpServer::OnClose(LinkId id, const Link& link) {
   waiters_.erase(id);
-  if (std::optional<Refusal> refusal = Refusal::Of(link)) refusals_.push_back(*std::move(refusal));
-  if (refusals_.size() > kRememberedRefusals) refusals_.pop_front();
+  if (auto failure = AuthFailure::Of(link)) auth_failures_.push_back(*std::move(failure));
+  if (auth_failures_.size() > kRememberedAuthFailures) auth_failures_.pop_front();
 }
 
 void TcpServer::OnFrame(LinkId link, std::string_view frame) {
@@ -75,22 +73,22 @@ void TcpServer::OnFrame(LinkId link, std::string_view frame) {
     return;
   }
   try {
-    hub_.Send(link, EncodeReply(table_.Apply(request)));
+    SendFrame(link, EncodeReply(table_.Apply(request)));
   } catch (const Error& error) {
-    hub_.Send(link, EncodeReply(error));
+    SendFrame(link, EncodeReply(error));
   }
 }
 
 Time TcpServer::OnTick(Time now) {
   Time wake = kNever;
-  std::erase_if(waiters_, [&](const auto& item) {
+  std::erase_if(waiters_, [&](const auto& item) PLAIT_REQUIRES(mutex) {
     const auto& [link, waiter] = item;
     const bool found = table_.Find(waiter.key).has_value();
     if (!found && now < waiter.deadline) {
       wake = std::min(wake, waiter.deadline);
       return false;
     }
-    hub_.Send(link, EncodeReply(StoreReply{found}));
+    SendFrame(link, EncodeReply(StoreReply{found}));
     return true;
   });
   return wake;

@@ -11,16 +11,15 @@
 
 namespace plait::core {
 
-class TcpServer final : Hub::Handler {
+class TcpServer final : public Hub {
  public:
-  // Those who ask for the same address in one process share a server.
+  // Callers in one process that ask for the same address share a server.
   static std::shared_ptr<TcpServer> Serve(const HostPort& name, const StoreSettings& settings);
 
   TcpServer(const Address& address, const Secret& secret);
-  ~TcpServer() { hub_.Stop(); }
+  ~TcpServer() { Stop(); }
 
-  const Address& address() const { return hub_.address(); }
-  std::vector<Refusal> refusals();
+  std::vector<AuthFailure> auth_failures();
 
  private:
   struct Waiter {
@@ -28,14 +27,13 @@ class TcpServer final : Hub::Handler {
     Time deadline;
   };
 
-  void OnFrame(LinkId link, std::string_view frame) override;
-  void OnEnd(LinkId id, const Link& link) override;
-  Time OnTick(Time now) override;
+  void OnFrame(LinkId link, std::string_view frame) override PLAIT_REQUIRES(mutex);
+  void OnClose(LinkId id, const Link& link) override PLAIT_REQUIRES(mutex);
+  Time OnTick(Time now) override PLAIT_REQUIRES(mutex);
 
-  Table table_;
-  std::map<LinkId, Waiter> waiters_;
-  std::deque<Refusal> refusals_;
-  Hub hub_;
+  Table table_ PLAIT_GUARDED_BY(mutex);
+  std::map<LinkId, Waiter> waiters_ PLAIT_GUARDED_BY(mutex);
+  std::deque<AuthFailure> auth_failures_ PLAIT_GUARDED_BY(mutex);
 };
 
 }  // namespace plait::core

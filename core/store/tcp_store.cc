@@ -1,28 +1,24 @@
-// The client of a TCP store. Each call borrows a connection, so that a wait holds up no other.
-#include <mutex>
+// The client of a TCP store. Each call borrows a connection, so that a wait delays no other call.
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "core/os/backoff.h"
 #include "core/os/process.h"
+#include "core/settings/settings.h"
 #include "core/store/tcp_protocol.h"
 #include "core/store/tcp_server.h"
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 namespace {
-
-// How long one address may stay silent before the next is tried.
-constexpr auto kDialPatience = 3s;
-constexpr auto kLookUpPause = 250ms;
-// How many new connections in a row may break before the store counts as lost.
-constexpr int kMostBrokenDials = 8;
 
 class TcpStore : public Store {
  public:
   TcpStore(HostPort name, const StoreSettings& settings)
       : name_(std::move(name)),
         timeout_ms_(settings.timeout_ms),
-        credentials_(StoreCredentials(settings.secret, settings.caller)) {
+        credentials_(StoreCredentials(settings.secret, settings.dialer)) {
     if (settings.serve) {
       server_ = TcpServer::Serve(name_, settings);
       name_.port = server_->address().host_port().port;
@@ -41,15 +37,15 @@ class TcpStore : public Store {
     const auto own = std::ranges::find_if(addresses, &Address::own);
     return own != addresses.end() && !own->wildcard() ? *own : Address::OfInterface("127.0.0.1");
   }
-  std::vector<Refusal> refusals() const override {
-    return server_ ? server_->refusals() : std::vector<Refusal>();
+  std::vector<AuthFailure> auth_failures() const override {
+    return server_ ? server_->auth_failures() : std::vector<AuthFailure>();
   }
 
  private:
   // Under Kubernetes a name exists only once its pod runs. Elsewhere an unknown one is a mistake.
   std::vector<Address> Resolve() const {
     const bool may_appear = !server_ && Environment("KUBERNETES_SERVICE_HOST");
-    for (const Time deadline = After(timeout_ms_);; std::this_thread::sleep_for(kLookUpPause)) {
+    for (const Time deadline = After(timeout_ms_);; std::this_thread::sleep_for(kNameLookupPause)) {
       try {
         return Address::Resolve(name_);
       } catch (const Error&) {
@@ -66,14 +62,15 @@ class TcpStore : public Store {
       std::optional<std::string> mismatch;
       for (const Address& address : addresses) {
         Link link(address, credentials_);
-        if (link.AwaitProof(std::min(deadline, Clock::now() + kDialPatience))) {
+        if (link.AwaitHandshake(std::min(deadline, Clock::now() + kStoreDialTimeout))) {
           address_ = address;
+          const MutexLock lock(mutex_);
           idle_.push_back(std::move(link));
           return;
         }
-        link.CheckOwnSide();
-        if (link.ending() != Ending::kNone) problem = link.Explain();
-        if (IsMismatch(link.ending())) mismatch = problem;
+        link.ThrowIfLocalFault();
+        if (link.close_reason() != CloseReason::kNone) problem = link.Explain();
+        if (IsMismatch(link.close_reason())) mismatch = problem;
       }
       if (mismatch) Fail(PLAIT_ERROR_MISMATCH, "cannot use the store at ", url(), ": ", *mismatch);
     } while (backoff.Pause());
@@ -83,11 +80,11 @@ class TcpStore : public Store {
   }
 
   Link Borrow() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     while (!idle_.empty()) {
       Link link = std::move(idle_.back());
       idle_.pop_back();
-      // A proxy may have closed it.
+      // An idle link is readable only if it has been closed, as by a proxy.
       if (!AwaitReady(link.fd(), POLLIN, Clock::now())) return link;
     }
     return {*address_, credentials_};
@@ -96,28 +93,28 @@ class TcpStore : public Store {
   StoreReply Perform(const StoreRequest& request) override {
     const bool waits = request.verb == StoreRequest::Verb::kWait;
     const Time end = After(waits ? request.timeout_ms : timeout_ms_);
-    // The server times a wait. The margin is for a server that has stopped.
-    const Time deadline = waits && end != kNever ? end + 2s : end;
+    const Time deadline = waits && end != kNever ? end + kStoreWaitMargin : end;
     StoreRequest rest = request;
     Backoff backoff(deadline);
     for (int broken_dials = 0;; rest.timeout_ms = TimeoutUntil(end)) {
       Link link = Borrow();
       link.Send(EncodeRequest(rest));
       if (const std::optional<std::string> reply = link.AwaitFrame(deadline)) {
-        const std::lock_guard lock(mutex_);
+        const MutexLock lock(mutex_);
         idle_.push_back(std::move(link));
         return DecodeReply(*reply);
       }
-      link.CheckOwnSide();
-      broken_dials = link.proven() ? 0 : broken_dials + 1;
+      link.ThrowIfLocalFault();
+      broken_dials = link.authenticated() ? 0 : broken_dials + 1;
       // A request that changes the store may have been carried out, unless it was never sent.
-      const bool repeatable = !link.proven() || (link.reach() != Reach::kOwnUser &&
-                                                 (waits || rest.verb == StoreRequest::Verb::kGet));
-      if (IsBreak(link.ending()) && repeatable && broken_dials < kMostBrokenDials &&
+      const bool repeatable =
+          !link.authenticated() ||
+          (link.kind() != LinkKind::kUnix && (waits || rest.verb == StoreRequest::Verb::kGet));
+      if (IsTransient(link.close_reason()) && repeatable && broken_dials < kMaxBrokenStoreDials &&
           backoff.Pause()) {
         continue;
       }
-      Fail(link.ending() == Ending::kNone ? PLAIT_ERROR_TIMEOUT : PLAIT_ERROR_PEER_LOST,
+      Fail(link.close_reason() == CloseReason::kNone ? PLAIT_ERROR_TIMEOUT : PLAIT_ERROR_PEER_LOST,
            "lost the store at ", url(), ": ", link.Explain());
     }
   }
@@ -128,8 +125,8 @@ class TcpStore : public Store {
   Credentials credentials_;
   std::shared_ptr<TcpServer> server_;
   std::optional<Address> address_;
-  std::mutex mutex_;
-  std::vector<Link> idle_;
+  Mutex mutex_;
+  std::vector<Link> idle_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace

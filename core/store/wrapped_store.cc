@@ -50,7 +50,7 @@ class Wrapped : public Store {
         int32_t swapped = 0;
         const plait_status status = call_.compare_set(self_, key, expected.data(), expected.size(),
                                                       value.data(), value.size(), &swapped);
-        reply.yes = swapped != 0;
+        reply.ok = swapped != 0;
         return status;
       }
       case StoreRequest::Verb::kWait:

@@ -1,4 +1,4 @@
-#include "core/rendezvous/mover.h"
+#include "core/rendezvous/move_request.h"
 
 #include <cstdlib>
 
@@ -9,14 +9,14 @@ namespace {
 
 constexpr uint64_t kJob = 7;
 
-class Mover : public ::testing::Test {
+class MoveRequests : public ::testing::Test {
  protected:
-  Mover() {
+  MoveRequests() {
     setenv("PLAIT_JOB_SECRET", "ours", 1);
     request.secret = Secret();
   }
 
-  Visit LookAt(MoveRequest move, const std::string& secret) const {
+  MoveLookup LookAt(MoveRequest move, const std::string& secret) const {
     move.signature = Sign(secret, move.Signed());
     request.store->Set(MoveRequest::Key(request.name), move.Text());
     return LookForMoveRequest(request, kJob);
@@ -29,19 +29,19 @@ class Mover : public ::testing::Test {
                       .store = OpenFileStore(testing::FreshPath(), 30000)};
 };
 
-TEST_F(Mover, HeedsOnlyASignedRequestToThisDesk) {
-  EXPECT_TRUE(LookAt({kJob, {}, "far", {}}, "ours").move);
-  EXPECT_FALSE(LookAt({kJob + 1, {}, "far", {}}, "ours").move);
-  const Visit strangers = LookAt({kJob, {}, "far", {}}, "theirs");
+TEST_F(MoveRequests, HeedsOnlyASignedRequestToThisServer) {
+  EXPECT_TRUE(LookAt({kJob, {}, "remote", {}}, "ours").move);
+  EXPECT_FALSE(LookAt({kJob + 1, {}, "remote", {}}, "ours").move);
+  const MoveLookup strangers = LookAt({kJob, {}, "remote", {}}, "theirs");
   EXPECT_FALSE(strangers.move);
-  EXPECT_TRUE(strangers.refusal);
+  EXPECT_TRUE(strangers.auth_failure);
   EXPECT_FALSE(request.store->Get(MoveRequest::Key(request.name))) << "it would block the next";
   request.store->Set(MoveRequest::Key(request.name), Encode(kJob, "junk"));
   EXPECT_FALSE(LookForMoveRequest(request, kJob).move);
 }
 
-TEST_F(Mover, IgnoresARankOfThisHostThatAForgedTicketMisled) {
-  AskToMove(request, {kJob, Address::Parse("127.0.0.1:1"), "far"});
+TEST_F(MoveRequests, IgnoresARankOfThisHostThatAForgedRecordMisled) {
+  AskToMove(request, {kJob, Address::Parse("127.0.0.1:1"), "remote"});
   ASSERT_TRUE(request.store->Get(MoveRequest::Key(request.name)));
   EXPECT_FALSE(LookForMoveRequest(request, kJob).move);
 }

@@ -1,0 +1,52 @@
+#include "core/membership/survivors.h"
+
+#include <gmock/gmock.h>
+
+#include "core/membership/test_mesh.h"
+
+namespace plait::core {
+namespace {
+
+using ::testing::Each;
+using ::testing::HasSubstr;
+
+std::vector<std::string> Shrink(TestJob& job, const std::vector<int>& ranks,
+                                uint64_t timeout_ms = 30000) {
+  return job.Run(ranks,
+                 [&](int rank) { return Join(AgreeOnSurvivors(*job.world[rank], timeout_ms)); });
+}
+
+TEST(Survivors, AgreeThoughEachBeginsWithDifferentNews) {
+  TestJob job(6);
+  job.Lose(1, 0);
+  job.Lose(4, 5);
+  // Each first proposal is made before any news has spread.
+  job.world[0]->AnnounceRanks(Event::Kind::kProposal, 0, {0, 2, 3, 4, 5});
+  job.world[5]->AnnounceRanks(Event::Kind::kProposal, 0, {0, 1, 2, 3, 5});
+  EXPECT_THAT(Shrink(job, {0, 2, 3, 5}), Each("0, 2, 3, 5"));
+}
+
+TEST(Survivors, OneRankGoesOnIfAllTheOthersAreProvenDead) {
+  TestJob job(3);
+  for (const int rank : {1, 2}) job.Lose(rank, 0);
+  EXPECT_THAT(Shrink(job, {0}), Each("0"));
+}
+
+TEST(Survivors, HalfDoesNotGoOnWithoutAHalfThatMayBeAlive) {
+  TestJob job(4);
+  for (const int rank : {2, 3}) job.Lose(rank, 0, PeerState::kUnreachable);
+  EXPECT_THAT(Shrink(job, {0, 1}), Each(HasSubstr("needs a majority")));
+}
+
+TEST(Survivors, ARankThatCallsLateIsLeftOut) {
+  TestJob job(3);
+  // Ranks 0 and 1 have both proposed, so they wait for rank 2 alone.
+  for (const int rank : {0, 1})
+    job.world[rank]->AnnounceRanks(Event::Kind::kProposal, 0, {0, 1, 2});
+  job.Deliver();
+  EXPECT_THAT(Shrink(job, {0, 1}, 1000), Each("0, 1"));
+  EXPECT_THAT(Shrink(job, {2}), Each(HasSubstr("went on without this one")));
+}
+
+}  // namespace
+}  // namespace plait::core
