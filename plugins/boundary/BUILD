@@ -1,11 +1,32 @@
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//plugins:__subpackages__"])
 
 plait_cc_library(
     name = "boundary",
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["matcher.h"],
+    ),
     deps = ["//core:plugin_header"],
+)
+
+plait_cc_library(
+    name = "matcher",
+    hdrs = ["matcher.h"],
+    deps = [
+        "//core:plugin_header",
+        "//plugins/kit:matcher",
+    ],
+)
+
+plait_cc_test(
+    name = "matcher_test",
+    srcs = ["matcher_test.cc"],
+    deps = [
+        ":matcher",
+        "//third_party:gtest_main",
+    ],
 )
 
 exports_files(["missing.cc"])

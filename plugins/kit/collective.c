@@ -8,7 +8,7 @@
 
 typedef struct Part {
   plait_task task;
-  Transfer transfer;
+  P2pOp op;
 } Part;
 
 /* The first failure is the one that is reported. */
@@ -44,7 +44,8 @@ static void run_round(Group* group) {
   const plait_status status =
       group->backend.collective((plait_transport*)group, collective->task, collective->round++);
   collective->is_last_round = status != PLAIT_PENDING;
-  if (status > PLAIT_PENDING) fail_collective(group, status, -1, "the plugin's collective failed");
+  if (status == PLAIT_OK || status == PLAIT_PENDING) return;
+  fail_collective(group, status, -1, "the plugin's collective failed");
 }
 
 void kit_advance_collective(Group* group) {
@@ -71,9 +72,9 @@ static void start_part(Group* group, plait_task task) {
   part->task = task;
   part->task.channel = PART_CHANNEL;
   part->task.element_bytes = 1;
-  part->task.scratch = &part->transfer;
+  part->task.scratch = &part->op;
   ++group->collective.parts;
-  kit_post_transfer(group, &part->task, true);
+  kit_post_p2p(group, &part->task, true);
 }
 
 void plait_kit_send(plait_transport* transport, int32_t peer, const void* data, uint64_t bytes) {

@@ -9,7 +9,7 @@
 
 #include "group.h"
 
-enum { TOKEN_BYTES = 16, MOST_STRANGERS = 64, CHECK_EVERY_MS = 5 };
+enum { TOKEN_BYTES = 16, MAX_STRANGERS = 64, CHECK_EVERY_MS = 5 };
 
 typedef struct Endpoint {
   plait_kit_address address;
@@ -132,7 +132,7 @@ static void hear_caller(Connector* self, int32_t index) {
 static plait_status accept_caller(Connector* self) {
   Caller caller = {.stream = NO_STREAM};
   if (self->backend->accept(&self->listener, &caller.stream) == 0) {
-    if (self->caller_count >= self->unanswered + MOST_STRANGERS) drop_caller(self, 0);
+    if (self->caller_count >= self->unanswered + MAX_STRANGERS) drop_caller(self, 0);
     self->callers[self->caller_count++] = caller;
     return PLAIT_OK;
   }
@@ -195,8 +195,8 @@ plait_status plait_kit_open(const plait_host* host, const plait_kit_backend* bac
                     .endpoints = calloc(size, sizeof(Endpoint)),
                     .streams = calloc(size, sizeof(plait_kit_stream)),
                     .unanswered = setup->size - 1 - setup->rank,
-                    .callers = calloc(size + MOST_STRANGERS, sizeof(Caller)),
-                    .polled = calloc(size + MOST_STRANGERS, sizeof(struct pollfd))};
+                    .callers = calloc(size + MAX_STRANGERS, sizeof(Caller)),
+                    .polled = calloc(size + MAX_STRANGERS, sizeof(struct pollfd))};
   const plait_status status = self.endpoints && self.streams && self.callers && self.polled
                                   ? connect_ranks(&self, transport)
                                   : host->fail(PLAIT_ERROR_LIMIT, "out of memory");

@@ -1,4 +1,4 @@
-/* Ending the transfers with a peer, or with all of them. */
+/* Ending the sends and receives with a peer, or with all of them. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE /* NOLINT: the strerror_r that returns its text. */
 #endif
@@ -48,14 +48,14 @@ void kit_drop_messages(Group* group, const Peer* peer, bool keeps_whole_ones) {
 static void fail_unmatched(Group* group, int32_t source, plait_status status, const char* reason) {
   for (plait_link *link = group->matcher.receives.first, *next; link; link = next) {
     next = link->next;
-    Transfer* receive = transfer_at(link);
+    P2pOp* receive = op_at(link);
     if (receive->peer != source) continue;
     plait_matcher_remove_receive(&group->matcher, &receive->posted);
     kit_finish(group, receive, status, reason);
   }
 }
 
-/* Fails the peer's transfers, pending and new. */
+/* Fails the peer's sends and receives, pending and new. */
 static void end_peer(Group* group, Peer* peer, plait_status status, const char* reason) {
   peer->status = status;
   snprintf(peer->reason, sizeof(peer->reason), "%s", reason);
@@ -67,7 +67,7 @@ static void end_peer(Group* group, Peer* peer, plait_status status, const char* 
   if (peer->input.receive) kit_finish(group, peer->input.receive, status, peer->reason);
   peer->input = (Input){0};
   for (plait_link* link = peer->offered.first; link; link = link->next) {
-    plait_table_remove(&group->offers, &transfer_at(link)->posted.entry);
+    plait_table_remove(&group->offers, &op_at(link)->posted.entry);
   }
   plait_list* const lists[] = {&peer->finishing, &peer->streaming, &peer->offered, &peer->accepted,
                                &peer->outbox};
@@ -93,12 +93,12 @@ void kit_lose_peer(Group* group, Peer* peer, int error) {
 
 void kit_reject_peer(Group* group, Peer* peer, plait_status status, const char* reason) {
   disconnect(group, peer, status, reason);
-  /* The core tells these of a lost rank, but it cannot know of this failure. */
+  /* The core fails receives from any source when a rank is lost, but cannot know of this. */
   fail_unmatched(group, PLAIT_ANY_SOURCE, status, peer->reason);
 }
 
 void kit_fail_peer(Group* group, Peer* peer) {
-  end_peer(group, peer, PLAIT_ERROR_ABORTED, "the transfers with this peer were aborted");
+  end_peer(group, peer, PLAIT_ERROR_ABORTED, "the sends and receives with this peer were aborted");
   kit_drop_messages(group, peer, false);
   kit_close_stream(&group->backend, &peer->stream);
 }

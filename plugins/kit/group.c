@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { DEFAULT_EAGER_BYTES = 512 << 10, DEFAULT_WINDOW_BYTES = 4 << 20, CLOSE_PATIENCE_MS = 1000 };
+enum { DEFAULT_EAGER_BYTES = 512 << 10, DEFAULT_WINDOW_BYTES = 4 << 20, CLOSE_TIMEOUT_MS = 1000 };
 
 static bool make_descriptors(Group* group) {
   struct epoll_event event = {.events = EPOLLIN};
@@ -63,9 +63,8 @@ static bool has_sends_in_flight(const Group* group, Peer* peer) {
 
 void plait_kit_close(plait_transport* transport) {
   Group* group = (Group*)transport;
-  /* A completed send has been sent, so this waits for the network and not for the peer's process.
-   */
-  const int64_t deadline = now_ms() + CLOSE_PATIENCE_MS;
+  /* A completed send has left, so this waits for the network and not for the peer's process. */
+  const int64_t deadline = now_ms() + CLOSE_TIMEOUT_MS;
   for (Peer* peer = group->peers; peer < group->peers + group->size; ++peer) {
     while (has_sends_in_flight(group, peer) && now_ms() < deadline) poll(NULL, 0, 1);
     kit_close_stream(&group->backend, &peer->stream);
@@ -85,30 +84,30 @@ static uint64_t* pending_with(Group* group, int32_t peer) {
   return peer == PLAIT_ANY_SOURCE ? &group->any_source_receives : &group->peers[peer].pending;
 }
 
-void kit_finish(Group* group, Transfer* transfer, plait_status status, const char* reason) {
+void kit_finish(Group* group, P2pOp* op, plait_status status, const char* reason) {
   const plait_outcome outcome = {.struct_size = sizeof(outcome),
                                  .status = status,
-                                 .peer = transfer->peer,
-                                 .bytes = transfer->length,
+                                 .peer = op->peer,
+                                 .bytes = op->length,
                                  .message = reason};
-  --*pending_with(group, transfer->peer);
-  if (transfer->is_part) {
-    kit_finish_part(group, transfer->task, &outcome);
+  --*pending_with(group, op->peer);
+  if (op->is_part) {
+    kit_finish_part(group, op->task, &outcome);
   } else {
-    group->host->complete(transfer->task, &outcome);
+    group->host->complete(op->task, &outcome);
   }
 }
 
-void kit_post_transfer(Group* group, const plait_task* task, bool is_part) {
-  Transfer* transfer = task->scratch;
-  *transfer = (Transfer){.task = task, .peer = task->peer, .is_part = is_part};
+void kit_post_p2p(Group* group, const plait_task* task, bool is_part) {
+  P2pOp* op = task->scratch;
+  *op = (P2pOp){.task = task, .peer = task->peer, .is_part = is_part};
   ++*pending_with(group, task->peer);
   if (group->aborted) {
-    kit_finish(group, transfer, PLAIT_ERROR_ABORTED, "the group was aborted");
+    kit_finish(group, op, PLAIT_ERROR_ABORTED, "the group was aborted");
   } else if (task->kind == PLAIT_SEND) {
-    kit_post_send(group, transfer);
+    kit_post_send(group, op);
   } else {
-    kit_post_receive(group, transfer);
+    kit_post_receive(group, op);
   }
 }
 
@@ -126,7 +125,7 @@ static bool carry_out_abort(Group* group) {
   return true;
 }
 
-static bool is_transfer(const plait_task* task) {
+static bool is_p2p(const plait_task* task) {
   return task->kind == PLAIT_SEND || task->kind == PLAIT_RECV;
 }
 
@@ -134,8 +133,8 @@ void plait_kit_post(plait_transport* transport, const plait_task* const* tasks, 
   Group* group = (Group*)transport;
   carry_out_abort(group);
   for (uint64_t i = 0; i < count; ++i) {
-    if (is_transfer(tasks[i])) {
-      kit_post_transfer(group, tasks[i], false);
+    if (is_p2p(tasks[i])) {
+      kit_post_p2p(group, tasks[i], false);
     } else {
       kit_post_collective(group, tasks[i]);
     }
@@ -183,14 +182,14 @@ int32_t plait_kit_arm(plait_transport* transport) {
 
 void plait_kit_cancel(plait_transport* transport, const plait_task* task) {
   Group* group = (Group*)transport;
-  Transfer* transfer = task->scratch;
-  if (!is_transfer(task) || transfer->state == UNDER_WAY) return;
-  if (transfer->state == SEND_QUEUED) {
-    plait_list_remove(&group->peers[transfer->peer].outbox, &transfer->posted.link);
+  P2pOp* op = task->scratch;
+  if (!is_p2p(task) || op->state == UNDER_WAY) return;
+  if (op->state == SEND_QUEUED) {
+    plait_list_remove(&group->peers[op->peer].outbox, &op->posted.link);
   } else {
-    plait_matcher_remove_receive(&group->matcher, &transfer->posted);
+    plait_matcher_remove_receive(&group->matcher, &op->posted);
   }
-  kit_finish(group, transfer, PLAIT_ERROR_ABORTED, "cancelled");
+  kit_finish(group, op, PLAIT_ERROR_ABORTED, "cancelled");
 }
 
 void plait_kit_fail_peer(plait_transport* transport, int32_t peer) {

@@ -15,10 +15,10 @@ typedef enum {
   SEND_QUEUED,       /* In the peer's outbox. */
   RECEIVE_UNMATCHED, /* In the matcher. */
   UNDER_WAY          /* The peer knows of it, or it has matched. It cannot be cancelled. */
-} TransferState;
+} P2pState;
 
 /* A send or a receive. It lies in its task's scratch space. */
-typedef struct Transfer {
+typedef struct P2pOp {
   /* A send, and a receive that has matched, use its link for the lists of their Peer. An offered
    * send uses its entry for Group.offers. */
   plait_posted posted;
@@ -29,11 +29,11 @@ typedef struct Transfer {
   uint64_t id;      /* Of its offer. */
   uint64_t ends_at; /* Where a send's last frame ends in the stream. */
   int32_t peer;     /* PLAIT_ANY_SOURCE until such a receive has matched. */
-  TransferState state;
+  P2pState state;
   bool is_part; /* Of the plugin's own collective. */
-} Transfer;
+} P2pOp;
 
-typedef char TransferFitsInScratch[sizeof(Transfer) <= PLAIT_TASK_SCRATCH_BYTES ? 1 : -1];
+typedef char P2pOpFitsInScratch[sizeof(P2pOp) <= PLAIT_TASK_SCRATCH_BYTES ? 1 : -1];
 
 /* An eager message or an offer that no receive has matched yet. */
 typedef struct Message {
@@ -41,7 +41,7 @@ typedef struct Message {
   uint64_t length;
   uint64_t id;
   bool is_offer;
-  bool is_lost; /* If the connection ends. */
+  bool is_lost; /* It cannot be received once the connection ends. */
   char data[];
 } Message;
 
@@ -51,9 +51,9 @@ typedef struct Input {
   size_t header_bytes; /* Read so far. */
   uint64_t left;       /* Of the payload. */
   char* to;
-  uint64_t room;     /* At `to`. The payload past this is dropped. */
-  Transfer* receive; /* Complete at the end of this frame. */
-  Message* message;  /* Set if the payload is unexpected. */
+  uint64_t room;    /* At `to`. The payload past this is dropped. */
+  P2pOp* receive;   /* Complete at the end of this frame. */
+  Message* message; /* Set if the payload is unexpected. */
 } Input;
 
 /* The frame that is being written. */
@@ -70,7 +70,7 @@ typedef struct Peer {
   plait_status status; /* Once this is a failure, the stream is neither read nor written. */
   char reason[96];
   int write_error;  /* What the peer had sent is still read, before this fails it. */
-  uint64_t pending; /* Transfers with this peer. */
+  uint64_t pending; /* Sends and receives with this peer. */
   uint32_t watched; /* The events that the group's epoll has for the stream. */
 
   Input input;
@@ -97,7 +97,7 @@ typedef struct Peer {
 typedef struct Collective {
   const plait_task* task;
   int round;
-  uint64_t parts; /* Pending transfers of this round. */
+  uint64_t parts; /* Pending sends and receives of this round. */
   bool is_last_round;
   plait_outcome outcome;
   void* workspace;
@@ -133,14 +133,12 @@ static inline bool is_open(const plait_kit_stream* stream) {
   return stream->descriptor >= 0 || stream->context;
 }
 
-static inline Transfer* transfer_at(plait_link* link) {
-  return PLAIT_OWNER(link, Transfer, posted.link);
-}
+static inline P2pOp* op_at(plait_link* link) { return PLAIT_OWNER(link, P2pOp, posted.link); }
 
-static inline Transfer* take_first(plait_list* list) {
-  Transfer* transfer = transfer_at(list->first);
-  if (transfer) plait_list_remove(list, list->first);
-  return transfer;
+static inline P2pOp* take_first(plait_list* list) {
+  P2pOp* op = op_at(list->first);
+  if (op) plait_list_remove(list, list->first);
+  return op;
 }
 
 static inline plait_key offer_key(const Peer* peer, uint64_t id) {
@@ -148,16 +146,16 @@ static inline plait_key offer_key(const Peer* peer, uint64_t id) {
 }
 
 /* group.c */
-void kit_post_transfer(Group* group, const plait_task* task, bool is_part);
-/* Hands the task back. The transfer must be in no list, and is gone afterwards. */
-void kit_finish(Group* group, Transfer* transfer, plait_status status, const char* reason);
+void kit_post_p2p(Group* group, const plait_task* task, bool is_part);
+/* Hands the task back. The op must be in no list, and is gone afterwards. */
+void kit_finish(Group* group, P2pOp* op, plait_status status, const char* reason);
 
 /* input.c. Reading and writing return whether anything happened. */
-void kit_post_receive(Group* group, Transfer* receive);
+void kit_post_receive(Group* group, P2pOp* receive);
 bool kit_read(Group* group, Peer* peer);
 
 /* output.c */
-void kit_post_send(Group* group, Transfer* send);
+void kit_post_send(Group* group, P2pOp* send);
 bool kit_has_output(const Group* group, const Peer* peer);
 bool kit_write(Group* group, Peer* peer);
 bool kit_finish_sent(Group* group, Peer* peer);

@@ -6,7 +6,7 @@
 
 /* ---- Matching -------------------------------------------------------------------------------- */
 
-static void bind_receive(Group* group, Transfer* receive, Peer* peer, uint64_t length) {
+static void bind_receive(Group* group, P2pOp* receive, Peer* peer, uint64_t length) {
   if (receive->peer == PLAIT_ANY_SOURCE) {
     --group->any_source_receives;
     ++peer->pending;
@@ -17,19 +17,19 @@ static void bind_receive(Group* group, Transfer* receive, Peer* peer, uint64_t l
   receive->wanted = smaller_of(length, bytes_of(receive->task));
 }
 
-static void accept_offer(Peer* peer, Transfer* receive, uint64_t id) {
+static void accept_offer(Peer* peer, P2pOp* receive, uint64_t id) {
   receive->id = id;
   plait_list_append(&peer->outbox, &receive->posted.link);
 }
 
 /* Sends the rest of the frame's payload to the receive's buffer, from `offset` on. */
-static void read_into(Input* input, const Transfer* receive, uint64_t offset) {
+static void read_into(Input* input, const P2pOp* receive, uint64_t offset) {
   input->room = offset < receive->wanted ? receive->wanted - offset : 0;
   input->to = input->room ? (char*)receive->task->output + offset : NULL;
 }
 
 /* The message may still be arriving. */
-static void claim_eager(Group* group, Peer* peer, Transfer* receive, const Message* message) {
+static void claim_eager(Group* group, Peer* peer, P2pOp* receive, const Message* message) {
   Input* input = &peer->input;
   const bool is_whole = message != input->message;
   const uint64_t arrived = is_whole ? message->length : message->length - input->left;
@@ -45,7 +45,7 @@ static void claim_eager(Group* group, Peer* peer, Transfer* receive, const Messa
   }
 }
 
-void kit_post_receive(Group* group, Transfer* receive) {
+void kit_post_receive(Group* group, P2pOp* receive) {
   const plait_key key = {receive->peer, receive->task->channel, receive->task->tag};
   Message* message =
       PLAIT_OWNER(plait_matcher_take_message(&group->matcher, key), Message, unexpected);
@@ -96,8 +96,7 @@ static bool on_message(Group* group, Peer* peer, const FrameHeader* header) {
     peer->input.left = header->bytes;
   }
   const plait_key key = {peer->rank, header->channel, header->tag};
-  Transfer* receive =
-      PLAIT_OWNER(plait_matcher_take_receive(&group->matcher, key), Transfer, posted);
+  P2pOp* receive = PLAIT_OWNER(plait_matcher_take_receive(&group->matcher, key), P2pOp, posted);
   if (!receive) {
     keep_unexpected(group, peer, header, key);
     return true;
@@ -115,7 +114,7 @@ static bool on_message(Group* group, Peer* peer, const FrameHeader* header) {
 
 static bool on_accept(Group* group, Peer* peer, const FrameHeader* header) {
   plait_entry* entry = plait_table_find(&group->offers, offer_key(peer, header->id));
-  Transfer* send = PLAIT_OWNER(entry, Transfer, posted.entry);
+  P2pOp* send = PLAIT_OWNER(entry, P2pOp, posted.entry);
   if (!send || header->bytes > send->length) return false;
   plait_table_remove(&group->offers, entry);
   plait_list_remove(&peer->offered, &send->posted.link);
@@ -125,7 +124,7 @@ static bool on_accept(Group* group, Peer* peer, const FrameHeader* header) {
 }
 
 static bool on_data(Peer* peer, const FrameHeader* header) {
-  Transfer* receive = transfer_at(peer->accepted.first);
+  P2pOp* receive = op_at(peer->accepted.first);
   if (!receive || header->bytes > receive->wanted - receive->framed) return false;
   peer->input.left = header->bytes;
   read_into(&peer->input, receive, receive->framed);
@@ -159,7 +158,7 @@ static void pass_payload(Group* group, Input* input, uint64_t bytes) {
   input->room -= kept;
   input->left -= bytes;
   if (input->left > 0) return;
-  Transfer* receive = input->receive;
+  P2pOp* receive = input->receive;
   *input = (Input){0};
   if (receive) kit_finish(group, receive, PLAIT_OK, NULL);
 }

@@ -2,15 +2,15 @@
 #include "group.h"
 
 /* Other frames go between those of a long message, and so need not wait for all of it. */
-enum { MOST_DATA_BYTES = 1 << 20 };
+enum { MAX_DATA_BYTES = 1 << 20 };
 /* Bounds the work of one call. */
-enum { MOST_FRAMES_AT_ONCE = 16 };
+enum { MAX_FRAMES_AT_ONCE = 16 };
 
-static bool lacks_credit(const Group* group, const Peer* peer, const Transfer* send) {
+static bool lacks_credit(const Group* group, const Peer* peer, const P2pOp* send) {
   return peer->credit_spent + credit_for(send->length) > group->backend.window_bytes;
 }
 
-static bool is_small(const Group* group, const Transfer* send) {
+static bool is_small(const Group* group, const P2pOp* send) {
   return send->length <= group->backend.eager_bytes;
 }
 
@@ -20,7 +20,7 @@ bool kit_has_output(const Group* group, const Peer* peer) {
           peer->streaming.first || peer->credit_owed > group->backend.window_bytes / 4);
 }
 
-void kit_post_send(Group* group, Transfer* send) {
+void kit_post_send(Group* group, P2pOp* send) {
   Peer* peer = &group->peers[send->peer];
   send->length = bytes_of(send->task);
   if (peer->status != PLAIT_OK) {
@@ -37,7 +37,7 @@ void kit_post_send(Group* group, Transfer* send) {
 
 /* ---- Choosing the next frame ----------------------------------------------------------------- */
 
-static void attach_payload(Peer* peer, Transfer* send, uint64_t bytes) {
+static void attach_payload(Peer* peer, P2pOp* send, uint64_t bytes) {
   Output* output = &peer->output;
   output->header.bytes = bytes;
   output->bytes += bytes;
@@ -46,7 +46,7 @@ static void attach_payload(Peer* peer, Transfer* send, uint64_t bytes) {
   send->ends_at = peer->written + output->bytes;
 }
 
-static void frame_send(Group* group, Peer* peer, Transfer* send) {
+static void frame_send(Group* group, Peer* peer, P2pOp* send) {
   FrameHeader* header = &peer->output.header;
   header->channel = send->task->channel;
   header->tag = send->task->tag;
@@ -65,7 +65,7 @@ static void frame_send(Group* group, Peer* peer, Transfer* send) {
   }
 }
 
-static void frame_accept(Peer* peer, Transfer* receive) {
+static void frame_accept(Peer* peer, P2pOp* receive) {
   FrameHeader* header = &peer->output.header;
   header->kind = FRAME_ACCEPT;
   header->id = receive->id;
@@ -73,9 +73,9 @@ static void frame_accept(Peer* peer, Transfer* receive) {
   plait_list_append(&peer->accepted, &receive->posted.link);
 }
 
-static void frame_data(Peer* peer, Transfer* send) {
+static void frame_data(Peer* peer, P2pOp* send) {
   peer->output.header.kind = FRAME_DATA;
-  attach_payload(peer, send, smaller_of(send->wanted - send->framed, MOST_DATA_BYTES));
+  attach_payload(peer, send, smaller_of(send->wanted - send->framed, MAX_DATA_BYTES));
   if (send->framed < send->wanted) return;
   plait_list_remove(&peer->streaming, &send->posted.link);
   plait_list_append(&peer->finishing, &send->posted.link);
@@ -90,13 +90,13 @@ static void begin_frame(Group* group, Peer* peer) {
   const bool streams = peer->streaming.first && (peer->streams_next || !peer->outbox.first);
   peer->streams_next = !streams;
   if (streams) {
-    frame_data(peer, transfer_at(peer->streaming.first));
+    frame_data(peer, op_at(peer->streaming.first));
   } else if (peer->outbox.first) {
-    Transfer* transfer = take_first(&peer->outbox);
-    if (transfer->state == SEND_QUEUED) {
-      frame_send(group, peer, transfer);
+    P2pOp* op = take_first(&peer->outbox);
+    if (op->state == SEND_QUEUED) {
+      frame_send(group, peer, op);
     } else {
-      frame_accept(peer, transfer);
+      frame_accept(peer, op);
     }
   }
 }
@@ -127,14 +127,14 @@ static bool write_frame(Group* group, Peer* peer) {
 
 /* Completes the sends that would arrive even if this rank closed the group now. */
 bool kit_finish_sent(Group* group, Peer* peer) {
-  const Transfer* oldest = transfer_at(peer->finishing.first);
+  const P2pOp* oldest = op_at(peer->finishing.first);
   if (!oldest || oldest->ends_at > peer->written) return false;
   const int64_t unsent = peer->may_lose_output ? group->backend.unsent(&peer->stream) : -1;
   peer->may_lose_output = unsent >= 0;
   const uint64_t sent =
       peer->written - smaller_of(unsent > 0 ? (uint64_t)unsent : 0, peer->written);
   bool any = false;
-  while ((oldest = transfer_at(peer->finishing.first)) != NULL && oldest->ends_at <= sent) {
+  while ((oldest = op_at(peer->finishing.first)) != NULL && oldest->ends_at <= sent) {
     peer->last_send_end = oldest->ends_at;
     kit_finish(group, take_first(&peer->finishing), PLAIT_OK, NULL);
     any = true;
@@ -145,7 +145,7 @@ bool kit_finish_sent(Group* group, Peer* peer) {
 bool kit_write(Group* group, Peer* peer) {
   Output* output = &peer->output;
   bool moved = false;
-  for (int frames = 0; frames < MOST_FRAMES_AT_ONCE && kit_has_output(group, peer); ++frames) {
+  for (int frames = 0; frames < MAX_FRAMES_AT_ONCE && kit_has_output(group, peer); ++frames) {
     if (output->written == output->bytes) begin_frame(group, peer);
     moved |= write_frame(group, peer);
     if (output->written < output->bytes) break;

@@ -203,7 +203,7 @@ TEST(Cancel, TakesBackOnlyWhatThePeerDoesNotKnowOf) {
   EXPECT_TRUE(matched.data == Pattern(kLarge));
 }
 
-TEST(FailPeer, EndsThatPeersTransfersAndDiscardsItsWholeMessages) {
+TEST(FailPeer, EndsThatPeersTasksAndDiscardsItsWholeMessages) {
   RanksInMemory ranks(3);
   const Task& any = ranks.Receive(0, PLAIT_ANY_SOURCE, 2, 4);
   const std::array doomed{&ranks.Receive(0, 1, kIdleTag, 1), &ranks.Send(0, 1, 1, Pattern(kLarge))};
@@ -336,7 +336,7 @@ plait_status Rotate(plait_transport* self, const plait_task* task, int round) {
   return PLAIT_PENDING;
 }
 
-TEST(Collective, RunsInRoundsApartFromTransfers) {
+TEST(Collective, RunsInRoundsApartFromPointToPoint) {
   RanksInMemory ranks(3, 1, Rotate);
   const Task& bystander = ranks.Receive(0, PLAIT_ANY_SOURCE, 0, kLarge);
   for (const size_t bytes : {size_t{1}, kLarge}) {
@@ -353,7 +353,7 @@ TEST(Collective, RunsInRoundsApartFromTransfers) {
   EXPECT_TRUE(bystander.pending());
 }
 
-TEST(Collective, FailsWithItsTransfers) {
+TEST(Collective, FailsWithItsSendsAndReceives) {
   RanksInMemory ranks(2, 1, Rotate);
   const Task& uneven = ranks.Post(0, PLAIT_BROADCAST, 0, 0, "ab");
   ranks.Post(1, PLAIT_BROADCAST, 0, 0, "a");
@@ -370,7 +370,7 @@ TEST(Collective, FailsWithItsTransfers) {
   EXPECT_EQ(RanksInMemory(1).Post(0, PLAIT_BARRIER, 0, 0, "").status, PLAIT_ERROR_UNSUPPORTED);
 }
 
-TEST(Collective, EndsWithItsOwnStatusOnceItsLastTransfersHave) {
+TEST(Collective, EndsWithItsOwnStatusOnceItsLastSendsAndReceivesHave) {
   RanksInMemory ranks(2, 1, [](plait_transport* self, const plait_task* task, int /*round*/) {
     if (plait_kit_rank(self) == 0) plait_kit_send(self, 1, task->input, task->count);
     if (plait_kit_rank(self) == 1) plait_kit_receive(self, 0, task->output, task->count);

@@ -23,8 +23,8 @@ int plait_kit_socket_open(plait_kit_stream* stream, int family) {
   const int fd = stream->descriptor = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   if (fd < 0) return -1;
   if (family != AF_INET && family != AF_INET6) return 0;
-  /* With the second, it polls as writable only when nothing is unsent. A listener passes both on.
-   */
+  /* With TCP_NOTSENT_LOWAT, the socket polls as writable only when nothing is unsent. Accepted
+   * sockets inherit both options from their listener. */
   const int one = 1;
   if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &one, sizeof(one)) != 0) return -1;
   return setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &one, sizeof(one));

@@ -35,9 +35,9 @@ class Sockets : public ::testing::TestWithParam<plait_plugin_entry_function> {
     return plugin_->open(&first, &ranks_[0]);
   }
 
-  bool Wakes(int rank, int patience_ms) {
+  bool Wakes(int rank, int timeout_ms) {
     pollfd armed{plait_kit_arm(ranks_[rank]), POLLIN, 0};
-    return armed.fd < 0 || poll(&armed, 1, patience_ms) > 0;
+    return armed.fd < 0 || poll(&armed, 1, timeout_ms) > 0;
   }
 
   void Await(int rank, const Task& task) {

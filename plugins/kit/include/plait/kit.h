@@ -68,8 +68,9 @@ typedef struct plait_kit_backend {
   int64_t (*unacknowledged)(plait_kit_stream* stream);
 
   /* Runs a collective that your `supports` has claimed, in rounds from 0. A round may start
-   * transfers with plait_kit_send and plait_kit_receive. Return PLAIT_PENDING to get another round
-   * when they have all succeeded, or else the task's status. The kit completes the task. */
+   * sends and receives with plait_kit_send and plait_kit_receive. Return PLAIT_PENDING to get
+   * another round when they have all succeeded, or else the task's status. The kit completes the
+   * task. */
   plait_status (*collective)(plait_transport* transport, const plait_task* task, int round);
 
   /* Flow control, on which all ranks must agree. A message of up to `eager_bytes` leaves at once,
@@ -104,7 +105,7 @@ int32_t plait_kit_rank(const plait_transport* transport);
 int32_t plait_kit_size(const plait_transport* transport);
 
 /* Only within `collective`, and with another rank. These match in order by peer, and never match
- * the core's or the user's transfers. */
+ * the core's or the user's messages. */
 void plait_kit_send(plait_transport* transport, int32_t peer, const void* data, uint64_t bytes);
 void plait_kit_receive(plait_transport* transport, int32_t peer, void* data, uint64_t bytes);
 /* Memory that lasts until the collective ends. Every round gets the same, so each must ask for the

@@ -43,6 +43,8 @@ typedef struct plait_matcher {
 
 /* For a new receive: removes and returns its message, or returns null. */
 plait_unexpected* plait_matcher_take_message(plait_matcher* matcher, plait_key receive);
+/* As plait_matcher_take_message, but leaves the message in the matcher. */
+plait_unexpected* plait_matcher_find_message(plait_matcher* matcher, plait_key receive);
 void plait_matcher_add_receive(plait_matcher* matcher, plait_posted* receive, plait_key key);
 void plait_matcher_remove_receive(plait_matcher* matcher, plait_posted* receive);
 
