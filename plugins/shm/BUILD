@@ -2,6 +2,13 @@ load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test")
 load("//tools/build:cc.bzl", "plait_cc_plugin", "plait_cc_test")
 
+DEPS = [
+    "//core/engine:shm_extension",
+    "//core/operation:traits",
+    "//plugins/boundary",
+    "//plugins/boundary:matcher",
+]
+
 plait_cc_plugin(
     name = "shm",
     srcs = glob(
@@ -9,13 +16,10 @@ plait_cc_plugin(
             "*.cc",
             "*.h",
         ],
-        exclude = ["*_test.cc"],
+        exclude = ["*test*"],
     ),
     visibility = ["//visibility:public"],
-    deps = [
-        "//core/engine:shm_extension",
-        "//plugins/boundary",
-    ],
+    deps = DEPS,
 )
 
 conformance_test(
@@ -61,17 +65,42 @@ plait_api_test(
     ],
 )
 
+# The real protocols, without the sources that reach the operating system.
+plait_cc_test(
+    name = "memory_order_test",
+    size = "medium",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = [
+            "*_test.cc",
+            "attach.cc",
+            "peer_*.cc",
+        ],
+    ) + ["memory_order_test.cc"],
+    local_defines = ["PLAIT_SHM_MEMORY_MODEL"],
+    deps = DEPS + [
+        "//core:plugin_header",
+        "//third_party:gtest_main",
+    ],
+)
+
 plait_cc_test(
     name = "attach_test",
     srcs = [
+        "atomic.h",
         "attach.cc",
         "attach.h",
         "attach_test.cc",
+        "layout.h",
         "system.h",
     ],
     # The sandbox has only one user.
     tags = ["no-sandbox"],
     deps = [
+        "//core:plugin_header",
         "//plugins/boundary",
         "//third_party:gtest_main",
     ],

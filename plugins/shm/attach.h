@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "plugins/boundary/socket.h"
@@ -12,18 +13,28 @@ namespace plait::shm {
 
 // What a rank tells the others about itself.
 struct Contact {
-  SocketName bell;
-  SocketName desk;  // Rank 0's is where the descriptors are exchanged.
+  SocketName doorbell;
+  SocketName listener;  // Rank 0's is where the descriptors are exchanged.
   int64_t pid;
   uint64_t token;
   uint64_t token_address;  // For checking that cross-memory attach reaches this very process.
-  uint64_t cache_bytes;    // Of its core's level 2, or 0 if that is unknown.
+  uint64_t cache_bytes;    // Of its core's level-2 cache, or 0 if that is unknown.
+};
+
+// Datagram sockets, on which the ranks sleep.
+struct Doorbell {
+  void Ring(int rank) const;
+  // Forgets the rings that this rank has had.
+  void Clear() const;
+
+  File socket;
+  std::vector<SocketName> names;  // By rank.
 };
 
 struct Attachment {
   std::vector<Contact> contacts;
-  File bell;  // A datagram here wakes this rank.
-  File segment;
+  Doorbell doorbell;
+  std::shared_ptr<std::byte> segment;
   std::vector<File> heaps;
 };
 

@@ -16,11 +16,11 @@ constexpr uint64_t kToken = 1234;
 constexpr uid_t kNobody = 65534;
 
 // Asks as rank 1 would. Exits with 0 if it is given anything.
-[[noreturn]] void Ask(const SocketName& desk, uint64_t token) {
+[[noreturn]] void Ask(const SocketName& listener, uint64_t token) {
   const int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-  if (connect(fd, desk.address(), sizeof(desk.name)) != 0) _exit(2);
-  std::array<uint64_t, 2> greeting{token, 1};
-  iovec part{greeting.data(), sizeof(greeting)};
+  if (connect(fd, listener.address(), sizeof(listener.name)) != 0) _exit(2);
+  std::array<uint64_t, 2> hello{token, 1};
+  iovec part{hello.data(), sizeof(hello)};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   const msghdr header{.msg_iov = &part,
                       .msg_iovlen = 1,
@@ -30,7 +30,7 @@ constexpr uid_t kNobody = 65534;
   const int own_heap = memfd_create("heap", 0);
   std::memcpy(CMSG_DATA(CMSG_FIRSTHDR(&header)), &own_heap, sizeof(int));
   sendmsg(fd, &header, MSG_NOSIGNAL);
-  _exit(recv(fd, greeting.data(), sizeof(greeting), 0) > 0 ? 0 : 1);
+  _exit(recv(fd, hello.data(), sizeof(hello), 0) > 0 ? 0 : 1);
 }
 
 struct Core : plait_setup {
@@ -58,7 +58,7 @@ bool IsAdmitted(uid_t user, uint64_t token) {
     self.caller = fork();
     if (self.caller != 0) return PLAIT_OK;
     if (setuid(self.user) != 0) _exit(2);
-    Ask(static_cast<const Contact*>(blob)->desk, self.token);
+    Ask(static_cast<const Contact*>(blob)->listener, self.token);
   };
   core.check = [](const plait_setup* setup) -> plait_status {
     Core& self = Core::Of(setup);

@@ -27,12 +27,12 @@ Collectives::Collectives(Segment& segment, PeerMemory& peers, const Settings& se
   }
 }
 
-// No later call is left to report a disagreement in the last one.
+// If this rank went ahead in its last call, no later call is left to report a mismatch in it.
 Collectives::~Collectives() {
   if (broken_ || agreed_ == calls_) return;
   for (int rank = 0; rank < size_; ++rank) {
     const Cell& cell = CellOf(rank);
-    if (cell.stamp.load(std::memory_order_acquire) != calls_ ||
+    if (cell.sequence.load(std::memory_order_acquire) != calls_ ||
         Same(cell.fingerprint, fingerprints_[calls_ % 2])) {
       continue;
     }
@@ -46,41 +46,41 @@ Collectives::~Collectives() {
   }
 }
 
-// The cell is free. Every rank has opened the call two before this one, so it has finished the one
-// before that, in which at the latest it read the cell.
-void Collectives::Open(Cell& cell, const plait_task& task) {
+// Call N reuses the cell of call N - 4, which is free. This rank has seen every other start N - 2,
+// so they have finished N - 3, and even a rank that goes ahead has read N - 4's cells by then.
+void Collectives::PublishCell(Cell& cell, const plait_task& task) {
   const plait_fingerprint fingerprint = *task.fingerprint;
   const uint64_t call = ++calls_;
   fingerprints_[call % 2] = fingerprint;
   cell.fingerprint = fingerprint;
-  cell.stamp.store(call, std::memory_order_release);
-  segment_.TouchAll();
+  cell.sequence.store(call, std::memory_order_release);
+  segment_.MarkAllForWake();
 }
 
 void Collectives::StartLarge(const plait_task& task) {
   task_ = &task;
   route_ = Route::kUndecided;  // Already, so that an exception fails the task.
-  plan_ = Plan(task, task.kind, size_);
+  plan_ = Plan(task, core::kKinds[task.kind], size_);
   Cell& cell = CellOf(rank_, calls_ + 1);
   DescribeBuffers(cell.buffers);
   PlanPieces();
-  // A rank with ordinary buffers knows the route already, and starts before it meets the others.
+  // A rank with ordinary buffers knows the route already, and fills slots before the others come.
   route_ = cell.buffers.mapped != 0 ? Route::kUndecided : Route::kStaged;
   advance_ = [](Collectives& self) { return self.AdvanceLarge(); };
-  Open(cell, task);
+  PublishCell(cell, task);
   AdvanceLarge();
 }
 
 void Collectives::DescribeBuffers(Cell::Buffers& buffers) const {
   const auto* input = static_cast<const std::byte*>(plan_.task().input);
   uint64_t input_bytes = 0;
-  for (int taker = 0; taker < size_; ++taker) {
-    const ConstBytes block = plan_.BlockFor(taker);
+  for (int receiver = 0; receiver < size_; ++receiver) {
+    const ConstBytes block = plan_.BlockFor(receiver);
     const uint64_t start = block.empty() ? 0 : block.data() - input;
-    if (plan_.task().input_offsets != nullptr) buffers.block_starts[taker] = start;
+    if (plan_.task().input_offsets != nullptr) buffers.block_starts[receiver] = start;
     input_bytes = std::max(input_bytes, start + block.size());
   }
-  const Bytes shared_output = plan_.shares() ? plan_.output() : Bytes();
+  const Bytes shared_output = plan_.shares_result() ? plan_.output() : Bytes();
   buffers.input = Locate(input, input_bytes);
   const bool in_place = shared_output.data() == input && shared_output.size() == input_bytes;
   buffers.output = in_place ? buffers.input : Locate(shared_output.data(), shared_output.size());
@@ -94,36 +94,36 @@ bool Collectives::AdvanceLarge() {
   bool moved = false;
   if (agreed_ < calls_) {
     while (route_ == Route::kStaged && TryFill()) moved = true;
-    if (!Meet(calls_)) return moved || route_ == Route::kIdle;
+    if (!CompareFingerprints(calls_)) return moved || route_ == Route::kIdle;
     ChooseRoute();
     moved = true;
   }
   return (route_ == Route::kMapped ? AdvanceMapped() : AdvanceStaged()) || moved;
 }
 
-// Whether every rank has opened the calls up to this one, and with the same fingerprints.
-bool Collectives::Meet(uint64_t call) {
+// Whether every rank has started the calls up to this one, and with the same fingerprints.
+bool Collectives::CompareFingerprints(uint64_t call) {
   for (uint64_t next = agreed_ + 1; next <= call; agreed_ = next++) {
     const plait_fingerprint& own = fingerprints_[next % 2];
-    for (const Area* const& other : std::span(others_).subspan(std::exchange(met_, 0))) {
+    for (const Area* const& other : std::span(others_).subspan(std::exchange(compared_, 0))) {
       const Cell& cell = other->cells[next % Area::kCells];
       // So that the second line of a payload is not a second trip.
       if (next == calls_) __builtin_prefetch(reinterpret_cast<const std::byte*>(&cell) + 64);
-      const bool opened = cell.stamp.load(std::memory_order_acquire) == next;
-      if (opened && Same(cell.fingerprint, own)) [[likely]] {
+      const bool started = cell.sequence.load(std::memory_order_acquire) == next;
+      if (started && Same(cell.fingerprint, own)) [[likely]] {
         continue;
       }
-      met_ = &other - others_.data();
-      if (opened) Disagree(next);
+      compared_ = &other - others_.data();
+      if (started) FailWithMismatch(next);
       return false;
     }
   }
   return true;
 }
 
-void Collectives::Disagree(uint64_t call) {
+void Collectives::FailWithMismatch(uint64_t call) {
   broken_ = true;
-  const int peer = static_cast<int>(met_) + (std::cmp_less(met_, rank_) ? 0 : 1);
+  const int peer = static_cast<int>(compared_) + (std::cmp_less(compared_, rank_) ? 0 : 1);
   const plait_outcome outcome{.struct_size = sizeof(plait_outcome),
                               .status = PLAIT_ERROR_MISMATCH,
                               .peer = peer,
@@ -143,7 +143,7 @@ void Collectives::ChooseRoute() {
   if (mapped) {
     MapBuffers();
   } else {
-    pieces_ = std::max<uint64_t>(1, (longest_block_ + lane_bytes_ - 1) / lane_bytes_);
+    pieces_ = std::max<uint64_t>(1, (longest_block_ + chunk_bytes_ - 1) / chunk_bytes_);
   }
 }
 
@@ -166,7 +166,7 @@ bool Collectives::AllReached(Counter counter, uint64_t target) const {
 
 void Collectives::Publish(Counter counter, uint64_t value) {
   (segment_.area(rank_).counters.*counter).store(value, std::memory_order_release);
-  segment_.TouchAll();
+  segment_.MarkAllForWake();
 }
 
 void Collectives::Finish(const plait_outcome* outcome) {
@@ -175,12 +175,12 @@ void Collectives::Finish(const plait_outcome* outcome) {
   host->complete(task_, outcome);
 }
 
-void Collectives::GiveUp(plait_status status, const char* why, int culprit) {
+void Collectives::Fail(plait_status status, const char* why, int culprit) {
   broken_ = true;
   if (route_ == Route::kIdle) return;
-  // Before the caller can change its buffers.
-  segment_.area(rank_).counters.gave_up.store(1);
-  std::atomic_thread_fence(std::memory_order_seq_cst);
+  // Before the caller can change its buffers. Pairs with the fence in AdvanceMapped.
+  segment_.area(rank_).counters.aborted.store(1, std::memory_order_relaxed);
+  Fence(std::memory_order_seq_cst);
   const plait_outcome outcome{
       .struct_size = sizeof(plait_outcome), .status = status, .peer = culprit, .message = why};
   Finish(&outcome);

@@ -1,10 +1,10 @@
 // The group's shared segment. Every word has one writer at a time, the sleepers' bits aside, so
 // there are no locks, and a rank that dies at any point blocks nobody but those who wait for it. A
-// change here needs a new wire version.
+// change here needs a new wire version. collectives.h and p2p.h have the protocols that use it.
 //
-//   sleepers | area of rank 0 | area of rank 1 | ...
-//   area:    counters | cells | slots | a channel from each rank
-//   channel: cursors | records | payload ring
+//   segment: sleepers | area of rank 0 | area of rank 1 | ...
+//   area:    counters | cells | slots | a FIFO from each rank
+//   FIFO:    cursors | records | payload ring
 #pragma once
 
 #include <algorithm>
@@ -15,6 +15,7 @@
 #include <cstdint>
 
 #include "plait/plugin.h"
+#include "plugins/shm/atomic.h"
 
 namespace plait::shm {
 
@@ -39,24 +40,26 @@ struct Location {
   uint64_t start;             // Within the allocation.
 };
 
+// A bit for each rank that has asked to be woken.
 struct alignas(kPage) Sleepers {
-  std::array<std::atomic<uint64_t>, kMaxRanks / 64> bits;
+  std::array<Atomic<uint64_t>, kMaxRanks / 64> bits;
 };
 
 // Large collectives move in pieces, numbered through the life of the group. Each counter says how
-// many its rank has taken through that stage.
+// many pieces its rank has taken through that stage.
 struct Counters {
-  alignas(kLine) std::atomic<uint64_t> filled;  // Copied into its slots.
-  alignas(kLine) std::atomic<uint64_t> worked;  // Read from the others' slots, and reduced.
-  alignas(kLine) std::atomic<uint64_t> done;    // It has no more use for anybody's slot.
-  // It has handed back the buffers of a collective that others may still be reading.
-  alignas(kLine) std::atomic<uint32_t> gave_up;
-  // The core's number for the last collective that it finished. Read only after its death.
+  alignas(kLine) Atomic<uint64_t> filled;     // Copied into its slots.
+  alignas(kLine) Atomic<uint64_t> processed;  // Read from the others' slots, and reduced.
+  alignas(kLine) Atomic<uint64_t> done;       // Finished with, in every rank's slot.
+  // The rank has failed a collective, and so returned buffers that others may still be reading.
+  alignas(kLine) Atomic<uint32_t> aborted;
+  // The core's number for the last collective that the rank finished. Read only after its death.
   alignas(kLine) std::atomic<int64_t> last_finished;
 };
 
-// A rank opens every collective by writing the next of its cells. A small payload arrives with the
-// stamp, so that a small collective costs one trip between cores, the check included.
+// A rank starts every collective by writing the next of its cells, and then the cell's sequence
+// number. A small payload and the fingerprint lie beside that number, so a small collective costs
+// one trip between cores, the mismatch check included.
 struct alignas(kLine) Cell {
   static constexpr uint64_t kCapacity = 16 * kKiB;
 
@@ -69,7 +72,7 @@ struct alignas(kLine) Cell {
     std::array<uint64_t, kMaxRanks> block_starts;  // Within the input.
   };
 
-  std::atomic<uint64_t> stamp;
+  Atomic<uint64_t> sequence;
   plait_fingerprint fingerprint;
   union {
     std::array<std::byte, kCapacity + 64> payload;
@@ -77,23 +80,23 @@ struct alignas(kLine) Cell {
   };
 };
 
-// One step of a send or receive, in a channel from one rank to another.
+// One step of a send or receive, in a FIFO from one rank to another.
 struct alignas(kLine) Record {
   static constexpr uint64_t kCapacity = 104;
 
   enum class Type : uint8_t {
-    kMessage,  // A whole, small message.
-    kOffer,    // A message that waits for its receive.
-    kAccept,   // Stream `bytes` of that offer to me.
-    kData,     // The next bytes of an accepted offer.
-    kTaken,    // I have read that offer out of your memory.
+    kEager,     // A whole message.
+    kOffer,     // A message that waits for its receive.
+    kAccept,    // The receiver asks for the first `bytes` of an offer to be streamed.
+    kData,      // The next bytes of an accepted offer.
+    kFinished,  // The receiver has read an offer from the sender's memory.
   };
   struct Source {
     uint64_t address;
     Location location;
   };
 
-  std::atomic<uint32_t> stamp;
+  Atomic<uint32_t> sequence;
   Type type;
   uint8_t channel;
   uint32_t tag;
@@ -105,15 +108,15 @@ struct alignas(kLine) Record {
   };
 };
 
-struct Channel {
+struct Fifo {
   static constexpr uint32_t kRecords = 32;
 
   // Written by the reader.
-  alignas(kLine) std::atomic<uint32_t> records_read;
-  std::atomic<uint64_t> ring_read;
-  std::atomic<uint64_t> credit_returned;
-  // The writer has handed back the buffers of its offers.
-  alignas(kLine) std::atomic<uint32_t> withdrawn;
+  alignas(kLine) Atomic<uint32_t> records_read;
+  Atomic<uint64_t> ring_read;
+  Atomic<uint64_t> credit_returned;
+  // The writer has failed its sends, and so returned the buffers that it offered.
+  alignas(kLine) Atomic<uint32_t> aborted;
   std::array<Record, kRecords> records;
 };
 
@@ -127,26 +130,26 @@ struct Area {
 // The sizes that follow from the number of ranks.
 struct Layout {
   static constexpr uint64_t kSlots = 4;
-  static constexpr uint64_t kLargestPiece = 256 * kKiB;
+  static constexpr uint64_t kLargestChunk = 256 * kKiB;
   static constexpr uint64_t kBudget = 8 * kMiB;
 
   constexpr explicit Layout(uint64_t ranks)
-      : slot_bytes(std::min(ranks * kLargestPiece, 1 * kMiB)),
+      : slot_bytes(std::min(ranks * kLargestChunk, 1 * kMiB)),
         ring_bytes(std::min(std::bit_floor(2 * kMiB / ranks), 256 * kKiB)),
         credit_bytes(768 * kKiB / ranks),
         slots_start(RoundUp(sizeof(Area), kPage)),
-        channels_start(slots_start + kSlots * slot_bytes),
-        channel_bytes(sizeof(Channel) + ring_bytes),
-        area_bytes(RoundUp(channels_start + ranks * channel_bytes, kPage)),
+        fifos_start(slots_start + kSlots * slot_bytes),
+        fifo_bytes(sizeof(Fifo) + ring_bytes),
+        area_bytes(RoundUp(fifos_start + ranks * fifo_bytes, kPage)),
         segment_bytes(sizeof(Sleepers) + ranks * area_bytes) {}
 
   uint64_t slot_bytes;
   uint64_t ring_bytes;
-  // How much of one sender's unmatched messages a receiver may have to copy aside.
+  // How much of one sender's unexpected eager messages a receiver may have to hold.
   uint64_t credit_bytes;
   uint64_t slots_start;
-  uint64_t channels_start;
-  uint64_t channel_bytes;
+  uint64_t fifos_start;
+  uint64_t fifo_bytes;
   uint64_t area_bytes;
   uint64_t segment_bytes;
 };

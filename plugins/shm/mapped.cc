@@ -1,4 +1,4 @@
-// The mapped route. Each rank reads its blocks straight from the givers' inputs, and writes a
+// The mapped route. Each rank reads its blocks straight from the senders' inputs, and writes a
 // shared result straight into every output. It counts as one piece, and nobody leaves until all are
 // done.
 #include "plugins/shm/collectives.h"
@@ -15,12 +15,12 @@ void Collectives::MapBuffers() {
   for (int rank = 0; rank < size_; ++rank) {
     if (rank == rank_) continue;
     const Cell::Buffers& buffers = CellOf(rank).buffers;
-    if (plan_.Gets(rank_) || plan_.shares()) mapped_inputs_[rank] = peers_.Map(rank, buffers.input);
-    const bool in_place = plan_.shares() && buffers.output == buffers.input;
+    if (plan_.Receives(rank_)) mapped_inputs_[rank] = peers_.Map(rank, buffers.input);
+    const bool in_place = plan_.shares_result() && buffers.output == buffers.input;
     mapped_outputs_[rank] = in_place ? mapped_inputs_[rank] : peers_.Map(rank, buffers.output);
   }
-  lane_bytes_ = RoundUp(kBytesPerStep / size_, 64);
-  pieces_ = std::max<uint64_t>(1, (longest_block_ + lane_bytes_ - 1) / lane_bytes_);
+  chunk_bytes_ = RoundUp(kBytesPerStep / size_, 64);
+  pieces_ = std::max<uint64_t>(1, (longest_block_ + chunk_bytes_ - 1) / chunk_bytes_);
 }
 
 void Collectives::UnmapBuffers() {
@@ -29,17 +29,18 @@ void Collectives::UnmapBuffers() {
 }
 
 bool Collectives::AdvanceMapped() {
-  const bool working = worked_ < pieces_;
+  const bool working = processed_ < pieces_;
   if (working) {
-    if (plan_.Gets(rank_) || plan_.shares()) WorkMapped(worked_ * lane_bytes_, lane_bytes_);
-    // What was just read is sound only if its owner had not given up, and taken it back, by now.
-    std::atomic_thread_fence(std::memory_order_acquire);
+    if (plan_.Receives(rank_)) ProcessMapped(processed_ * chunk_bytes_, chunk_bytes_);
+    // A rank that has aborted may have overwritten the input that was just read.
+    Fence(std::memory_order_acquire);
     for (int rank = 0; rank < size_; ++rank) {
-      if (segment_.area(rank).counters.gave_up.load(std::memory_order_relaxed) == 0) continue;
-      GiveUp(PLAIT_ERROR_PEER_LOST, "a rank gave up while its buffers were being read", rank);
+      if (segment_.area(rank).counters.aborted.load(std::memory_order_relaxed) == 0) continue;
+      Fail(PLAIT_ERROR_PEER_LOST, "a rank aborted the collective while its buffers were being read",
+           rank);
       return true;
     }
-    if (++worked_ < pieces_) return true;
+    if (++processed_ < pieces_) return true;
     Publish(&Counters::done, ++first_piece_);
   }
   if (!AllReached(&Counters::done, first_piece_)) return working;
@@ -47,25 +48,25 @@ bool Collectives::AdvanceMapped() {
   return true;
 }
 
-void Collectives::WorkMapped(uint64_t start, uint64_t bytes) {
+void Collectives::ProcessMapped(uint64_t start, uint64_t bytes) {
   const ConstBytes own = plan_.BlockFor(rank_);
-  const auto source = [&](int giver) -> const std::byte* {
-    if (giver == rank_) return own.data() + start;
+  const auto source = [&](int sender) -> const std::byte* {
+    if (sender == rank_) return own.data() + start;
     uint64_t block_start = 0;
     if (plan_.task().input_offsets != nullptr) {
-      block_start = CellOf(giver).buffers.block_starts[rank_];
-    } else if (plan_.spreads()) {
+      block_start = CellOf(sender).buffers.block_starts[rank_];
+    } else if (plan_.scatters()) {
       block_start = rank_ * longest_block_;
     }
-    return mapped_inputs_[giver].get() + block_start + start;
+    return mapped_inputs_[sender].get() + block_start + start;
   };
 
   if (!plan_.reduces()) {
-    // Starting from different givers spreads the load on their memory.
+    // Starting from different senders spreads the load on their memory.
     for (int step = 0; step < size_; ++step) {
-      const int giver = (rank_ + step) % size_;
-      const Bytes part = Part(plan_.BlockFrom(giver), start, bytes);
-      if (plan_.Gives(giver) && !part.empty()) settings_.handover.Put(part, source(giver));
+      const int sender = (rank_ + step) % size_;
+      const Bytes part = Part(plan_.BlockFrom(sender), start, bytes);
+      if (plan_.Sends(sender) && !part.empty()) settings_.copy.Write(part, source(sender));
     }
     return;
   }
@@ -78,7 +79,7 @@ void Collectives::WorkMapped(uint64_t start, uint64_t bytes) {
       targets_[outputs++] = mapped_outputs_[rank].get() + rank_ * longest_block_ + start;
     }
   }
-  if (plan_.Gets(rank_)) targets_[outputs++] = plan_.BlockFrom(rank_).data() + start;
+  if (plan_.HasOutput(rank_)) targets_[outputs++] = plan_.BlockFrom(rank_).data() + start;
   Reduce(outputs, bytes);
 }
 

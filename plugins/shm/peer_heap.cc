@@ -5,32 +5,34 @@
 
 #include <list>
 #include <map>
-#include <mutex>
+
+#include "plait/mutex.hpp"
 
 namespace plait::shm {
 namespace {
 
-// Nobody says when an allocation is freed, so its mapping stays until it is the least recently
-// used. It holds no pages by then, and an owner never reuses an offset, so it cannot mislead.
+// A peer does not say when it frees an allocation, so a mapping stays until it is the least
+// recently used. That is harmless: a freed allocation holds no pages, and its offset is never used
+// again.
 struct Cache {
   static constexpr size_t kMaxMappings = 8192;
   using Key = std::pair<const PeerHeap*, uint64_t>;
   using Recent = std::list<std::pair<Key, std::shared_ptr<Mapping>>>;
 
-  void Evict(Recent::iterator entry) {
+  void Evict(Recent::iterator entry) PLAIT_REQUIRES(mutex) {
     bytes -= entry->second->bytes();
     index.erase(entry->first);
     recent.erase(entry);
   }
 
-  Cache* inherited = nullptr;  // Kept within reach, so that a leak checker does not report it.
-  // More than the machine's memory must be mostly freed, and still costs page tables.
+  Cache* inherited = nullptr;  // The parent's, after a fork, kept in a leak checker's reach.
+  // Mappings beyond the machine's memory must be of freed allocations, and still cost page tables.
   const uint64_t max_bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  std::mutex mutex;
-  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const PeerHeap>> heaps;
-  Recent recent;
-  std::map<Key, Recent::iterator> index;
-  uint64_t bytes = 0;
+  Mutex mutex;
+  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const PeerHeap>> heaps PLAIT_GUARDED_BY(mutex);
+  Recent recent PLAIT_GUARDED_BY(mutex);
+  std::map<Key, Recent::iterator> index PLAIT_GUARDED_BY(mutex);
+  uint64_t bytes PLAIT_GUARDED_BY(mutex) = 0;
 };
 
 // Never destroyed, since a group may outlive static objects. A forked child has none of the
@@ -56,7 +58,7 @@ std::shared_ptr<const PeerHeap> PeerHeap::Share(File file) {
   struct stat status{};
   if (fstat(file.get(), &status) != 0) FailWithErrno("cannot identify a peer's heap");
   Cache& cache = GetCache();
-  const std::lock_guard lock(cache.mutex);
+  const MutexLock lock(cache.mutex);
   std::erase_if(cache.heaps, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const PeerHeap>& known = cache.heaps[{status.st_dev, status.st_ino}];
   std::shared_ptr<const PeerHeap> shared = known.lock();
@@ -66,7 +68,7 @@ std::shared_ptr<const PeerHeap> PeerHeap::Share(File file) {
 
 PeerHeap::~PeerHeap() {
   Cache& cache = GetCache();
-  const std::lock_guard lock(cache.mutex);
+  const MutexLock lock(cache.mutex);
   for (auto entry = cache.index.lower_bound({this, 0});
        entry != cache.index.end() && entry->first.first == this;) {
     cache.Evict((entry++)->second);
@@ -77,7 +79,7 @@ MappedBuffer PeerHeap::Map(const Location& location) const {
   if (location.allocation_bytes == 0) return nullptr;
   const Cache::Key key(this, location.allocation_offset);
   Cache& cache = GetCache();
-  const std::lock_guard lock(cache.mutex);
+  const MutexLock lock(cache.mutex);
   if (const auto found = cache.index.find(key); found != cache.index.end()) {
     cache.recent.splice(cache.recent.begin(), cache.recent, found->second);
   } else {

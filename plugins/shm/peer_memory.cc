@@ -22,7 +22,8 @@ bool PeerMemory::CanRead(int rank) {
   return access_[rank] == Access::kAllowed;
 }
 
-// Reads the peer's token too, since its process id may mean another process here, or by now.
+// Reads the peer's token too, since its process id may have been reused, or belong to another
+// PID namespace.
 bool PeerMemory::Read(int rank, uint64_t address, void* to, uint64_t bytes) const {
   const Contact& peer = contacts_[rank];
   uint64_t token = 0;

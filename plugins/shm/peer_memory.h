@@ -15,7 +15,7 @@ class PeerMemory {
 
   MappedBuffer Map(int rank, const Location& location) const { return heaps_[rank]->Map(location); }
 
-  // Probes that rank on first use.
+  // Whether cross-memory attach reaches the rank. The first call probes it.
   bool CanRead(int rank);
   // False if the rank is gone, or the memory is.
   bool Read(int rank, uint64_t address, void* to, uint64_t bytes) const;

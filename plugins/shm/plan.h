@@ -1,5 +1,6 @@
-// Every collective as one pattern: some ranks give blocks, and some take a block from each giver,
-// to store side by side or to reduce. An allreduce is a reduce-scatter whose results are shared.
+// Every collective as one pattern: the senders each have a block for each receiver, which stores
+// its blocks side by side or reduces them. An allreduce or a reduce is a reduce-scatter with a
+// shared result: every rank reduces one share, and passes it to the ranks that have an output.
 #pragma once
 
 #include <algorithm>
@@ -7,15 +8,11 @@
 #include <cstdint>
 #include <span>
 
+#include "core/operation/traits.h"
 #include "plait/plugin.h"
+#include "plugins/shm/copy.h"
 
 namespace plait::shm {
-
-using Bytes = std::span<std::byte>;
-using ConstBytes = std::span<const std::byte>;
-
-// How many other ranks read a block in the segment.
-enum class Readers : bool { kOne, kSeveral };
 
 // Empty past the end.
 template <typename Byte>
@@ -28,90 +25,72 @@ class Plan {
  public:
   Plan() = default;
   // `kind` is the task's. Where it is a constant, most of what follows folds away.
-  Plan(const plait_task& task, plait_kind kind, int size)
+  Plan(const plait_task& task, const core::KindTraits& kind, int size)
       : task_(&task),
         size_(size),
-        traits_(kTraits[kind]),
+        root_(kind.root),
+        reduces_(kind.reduces),
+        shares_result_(kind.reduces && !HasBlocks(kind.input)),
+        scatters_(kind.reduces || HasBlocks(kind.input)),
+        gathers_(HasBlocks(kind.output)),
+        counted_(kind.counted()),
         bytes_(task.count * task.element_bytes) {}
 
   const plait_task& task() const { return *task_; }
   uint64_t bytes() const { return bytes_; }  // Of `count` elements.
-  // Whether a giver has a different block for each taker.
-  bool spreads() const { return (traits_ & kSpreads) != 0; }
-  bool reduces() const { return (traits_ & kReduces) != 0; }
-  bool shares() const { return (traits_ & kShares) != 0; }
-  bool rooted() const { return (traits_ & (kRootGives | kRootGets)) != 0; }
-  bool Gives(int rank) const { return (traits_ & kRootGives) == 0 || rank == task_->peer; }
-  int first_giver() const { return (traits_ & kRootGives) != 0 ? task_->peer : 0; }
-  int last_giver() const {
-    return (traits_ & kRootGives) != 0 ? task_->peer : static_cast<int>(size_) - 1;
+  // Whether a sender has a different block for each receiver.
+  bool scatters() const { return scatters_; }
+  bool reduces() const { return reduces_; }
+  bool shares_result() const { return shares_result_; }
+  bool rooted() const { return root_ != Root::kNone; }
+  bool Sends(int rank) const { return root_ != Root::kSends || rank == task_->peer; }
+  int first_sender() const { return root_ == Root::kSends ? task_->peer : 0; }
+  int last_sender() const {
+    return root_ == Root::kSends ? task_->peer : static_cast<int>(size_) - 1;
   }
-  // Whether the rank has an output.
-  bool Gets(int rank) const { return (traits_ & kRootGets) == 0 || rank == task_->peer; }
+  bool HasOutput(int rank) const { return root_ != Root::kReceives || rank == task_->peer; }
+  // Whether the rank reads blocks: for its output, or to reduce its share.
+  bool Receives(int rank) const { return HasOutput(rank) || shares_result_; }
   // Of a whole input, or of a shared result.
   Readers readers() const {
-    const bool one = size_ <= 2 || (traits_ & kRootGets) != 0 || (spreads() && !shares());
+    const bool one = size_ <= 2 || root_ == Root::kReceives || (scatters_ && !shares_result_);
     return one ? Readers::kOne : Readers::kSeveral;
   }
-  // Whether the rank needs nothing of the others'.
+  // Whether the rank's output, if any, needs nothing from the others.
   bool OnlySends(int rank) const {
-    return (traits_ & (rank == task_->peer ? kRootGives : kRootGets)) != 0;
+    return root_ == (rank == task_->peer ? Root::kSends : Root::kReceives);
   }
 
   // The `count` elements of a buffer; empty where this rank has no such buffer.
   ConstBytes input() const { return Within(Input(), 0, bytes_); }
   Bytes output() const { return Within(Output(), 0, bytes_); }
 
-  ConstBytes BlockFor(int taker) const {
-    if (shares()) return Part(input(), taker * share(), share());
-    if (!spreads()) return input();
-    return Block(Input(), task_->input_counts, task_->input_offsets, taker);
+  ConstBytes BlockFor(int receiver) const {
+    if (shares_result_) return Part(input(), receiver * share(), share());
+    if (!scatters_) return input();
+    return Block(Input(), task_->input_counts, task_->input_offsets, receiver);
   }
-  // Where this rank keeps what a giver gave or, if results are shared, what it computed.
-  Bytes BlockFrom(int giver) const {
-    if (shares()) return Part(output(), giver * share(), share());
-    if ((traits_ & kCollects) == 0) return output();
-    return Block(Output(), task_->output_counts, task_->output_offsets, giver);
+  // Where this rank stores a sender's block, or that rank's share of a shared result.
+  Bytes BlockFrom(int sender) const {
+    if (shares_result_) return Part(output(), sender * share(), share());
+    if (!gathers_) return output();
+    return Block(Output(), task_->output_counts, task_->output_offsets, sender);
   }
 
   // The same on every rank, except in an alltoallv.
   uint64_t LongestBlock() const {
-    if (shares()) return share();
-    if (!counted()) return bytes_;
-    const uint64_t* counts = spreads() ? task_->input_counts : task_->output_counts;
+    if (shares_result_) return share();
+    if (!counted_) return bytes_;
+    const uint64_t* counts = scatters_ ? task_->input_counts : task_->output_counts;
     return *std::max_element(counts, counts + size_) * task_->element_bytes;
   }
 
  private:
-  enum Trait : uint8_t {
-    kSpreads = 1,
-    kCollects = 2,
-    kReduces = 4,
-    kShares = 8,
-    kRootGives = 16,
-    kRootGets = 32,
-    kCounted = 64,
-  };
-  // Indexed by plait_kind.
-  static constexpr uint8_t kTraits[] = {
-      0,
-      0,                                          // barrier
-      kRootGives,                                 // broadcast
-      kSpreads | kReduces | kShares,              // allreduce
-      kSpreads | kReduces | kShares | kRootGets,  // reduce
-      kCollects,                                  // allgather
-      kCollects | kCounted,                       // allgatherv
-      kCollects | kRootGets,                      // gather
-      kCollects | kRootGets | kCounted,           // gatherv
-      kSpreads | kRootGives,                      // scatter
-      kSpreads | kRootGives | kCounted,           // scatterv
-      kSpreads | kReduces,                        // reduce_scatter
-      kSpreads | kReduces | kCounted,             // reduce_scatterv
-      kSpreads | kCollects,                       // alltoall
-      kSpreads | kCollects | kCounted,            // alltoallv
-  };
+  using Root = core::Root;
 
-  bool counted() const { return (traits_ & kCounted) != 0; }
+  static bool HasBlocks(core::Shape shape) {
+    return shape == core::Shape::kPerRank || shape == core::Shape::kCounted;
+  }
   const std::byte* Input() const { return static_cast<const std::byte*>(task_->input); }
   std::byte* Output() const { return static_cast<std::byte*>(task_->output); }
   // Whole cache lines, so that no two ranks write to one.
@@ -124,14 +103,19 @@ class Plan {
   template <typename Byte>
   std::span<Byte> Block(Byte* buffer, const uint64_t* counts, const uint64_t* offsets,
                         int rank) const {
-    if (!counted()) return Within(buffer, rank * bytes_, bytes_);
+    if (!counted_) return Within(buffer, rank * bytes_, bytes_);
     return Within(buffer, offsets[rank] * task_->element_bytes,
                   counts[rank] * task_->element_bytes);
   }
 
   const plait_task* task_ = nullptr;
   uint32_t size_ = 1;
-  uint8_t traits_ = 0;
+  Root root_ = Root::kNone;
+  bool reduces_ = false;
+  bool shares_result_ = false;
+  bool scatters_ = false;
+  bool gathers_ = false;
+  bool counted_ = false;
   uint64_t bytes_ = 0;
 };
 

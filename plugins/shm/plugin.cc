@@ -1,31 +1,38 @@
 // The shm backend: collectives, send and receive between the processes of one host.
 #include "plait/plugin.h"
 
-#include <memory>
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <span>
+#include <string_view>
 #include <utility>
 
+#include "core/engine/shm_extension.h"
+#include "core/operation/traits.h"
 #include "plugins/shm/collectives.h"
-#include "plugins/shm/transfers.h"
+#include "plugins/shm/p2p.h"
 
 using namespace plait;
 using namespace plait::shm;
 
 namespace {
 
-// A rank works on about eight pieces at a time, which should stay in the smallest cache. On Intel's
-// processors the next level is so much slower that they leave half of it to the caller's buffers.
-uint64_t PieceBytes(const plait_setup& setup, std::span<const Contact> contacts) {
+// A rank works on about eight chunks at a time, which should stay in the smallest cache. On Intel's
+// processors the next level is so much slower that half of that cache is left to the caller's
+// buffers.
+uint64_t ChunkBytes(const plait_setup& setup, std::span<const Contact> contacts) {
   if (const uint64_t chosen = setup.option_number(&setup, "lane_bytes")) return chosen;
   const uint64_t cache = std::ranges::min(contacts, {}, &Contact::cache_bytes).cache_bytes;
   if (cache == 0) return 64 * kKiB;
-  const uint64_t pieces = Handover::Suited() == Handover::Way::kPrefetched ? 16 : 8;
-  return std::clamp(std::bit_floor(cache / pieces), 32 * kKiB, Layout::kLargestPiece);
+  const uint64_t chunks = CopyPolicy::DefaultMode() == CopyPolicy::Mode::kPrefetched ? 16 : 8;
+  return std::clamp(std::bit_floor(cache / chunks), 32 * kKiB, Layout::kLargestChunk);
 }
 
-Handover HandoverOf(const plait_setup& setup) {
-  using enum Handover::Way;
-  if (setup.option_number(&setup, "steer_lines") != 0) return Handover(kSteered);
-  return Handover(setup.option_number(&setup, "prefetch_lines") != 0 ? kPrefetched : kPlain);
+CopyPolicy CopyPolicyOf(const plait_setup& setup) {
+  using enum CopyPolicy::Mode;
+  if (setup.option_number(&setup, "steer_lines") != 0) return CopyPolicy(kSteered);
+  return CopyPolicy(setup.option_number(&setup, "prefetch_lines") != 0 ? kPrefetched : kPlain);
 }
 
 }  // namespace
@@ -38,36 +45,16 @@ struct plait_transport {
               setup.option_number(&setup, "cma") != 0),
         collectives(segment, peers,
                     {.inline_bytes = setup.option_number(&setup, "inline_bytes"),
-                     .piece_bytes = PieceBytes(setup, attachment.contacts),
-                     .handover = HandoverOf(setup),
+                     .chunk_bytes = ChunkBytes(setup, attachment.contacts),
+                     .copy = CopyPolicyOf(setup),
                      .strict = std::string_view(setup.option_text(&setup, "check")) == "strict"}),
-        transfers(segment, peers, HandoverOf(setup), setup.option_number(&setup, "cma_bytes")) {
+        p2p(segment, peers, CopyPolicyOf(setup), setup.option_number(&setup, "cma_bytes")) {
     attachment = {};
   }
 
-  // Each runs one step of work. An error that is no single task's fails all of that class.
-  template <typename Step>
-  bool RunCollective(Step step) noexcept {
-    try {
-      return step();
-    } catch (const std::exception& error) {
-      collectives.GiveUp(StatusOf(error), ReasonOf(error));
-      return true;
-    }
-  }
-  template <typename Step>
-  bool RunTransfers(Step step) noexcept {
-    try {
-      return step();
-    } catch (const std::exception& error) {
-      transfers.FailAll(StatusOf(error), ReasonOf(error));
-      return true;
-    }
-  }
-
   [[gnu::cold, gnu::noinline]] void FailAll(plait_status status, const char* why) {
-    collectives.GiveUp(status, why);
-    transfers.FailAll(status, why);
+    collectives.Fail(status, why);
+    p2p.Fail(status, why);
   }
 
   uint64_t token = 0;
@@ -75,7 +62,7 @@ struct plait_transport {
   Segment segment;
   PeerMemory peers;
   Collectives collectives;
-  Transfers transfers;
+  PointToPoint p2p;
   std::atomic<bool> aborted = false;
   bool drained = false;  // Progress has failed what was pending at the abort.
   bool quiet = false;    // Progress has found nothing to do since the last post or arming.
@@ -83,8 +70,16 @@ struct plait_transport {
 
 namespace {
 
-bool IsTransfer(const plait_task& task) {
-  return task.kind == PLAIT_SEND || task.kind == PLAIT_RECV;
+// Runs a step of the collectives or of point-to-point, and returns whether anything happened. An
+// exception belongs to no single task, so it fails all of that part's.
+template <typename Part, typename Step>
+bool RunOrFail(Part& part, Step step) noexcept {
+  try {
+    return step();
+  } catch (const std::exception& error) {
+    part.Fail(StatusOf(error), ReasonOf(error));
+    return true;
+  }
 }
 
 plait_status Probe() {
@@ -98,8 +93,8 @@ plait_status Open(const plait_setup* setup, plait_transport** transport) {
   if (setup->option_number(setup, "inline_bytes") > Cell::kCapacity) {
     return host->fail(PLAIT_ERROR_INVALID, "option inline_bytes is too large; use at most 16K");
   }
-  const uint64_t piece = setup->option_number(setup, "lane_bytes");
-  if (piece > Layout::kLargestPiece || piece % 64 != 0) {
+  const uint64_t chunk = setup->option_number(setup, "lane_bytes");
+  if (chunk > Layout::kLargestChunk || chunk % 64 != 0) {
     return host->fail(PLAIT_ERROR_INVALID,
                       "option lane_bytes must be a multiple of 64, up to 256K");
   }
@@ -113,12 +108,11 @@ void Post(plait_transport* self, const plait_task* const* tasks, uint64_t count)
       CompleteWithFailure(*task, PLAIT_ERROR_ABORTED, -1, "aborted");
       continue;
     }
-    if (IsTransfer(*task)) {
-      self->RunTransfers([&] { return self->transfers.Start(*task), true; });
-    } else {
-      self->RunCollective([&] { return self->collectives.Start(*task), true; });
-    }
-    self->segment.WakeTouched();
+    const auto start = [&](auto& part) {
+      RunOrFail(part, [&] { return part.Start(*task), true; });
+    };
+    core::IsPointToPoint(task->kind) ? start(self->p2p) : start(self->collectives);
+    self->segment.WakeMarked();
   }
 }
 
@@ -128,38 +122,39 @@ int32_t Progress(plait_transport* self) {
     self->quiet = true;
     return std::exchange(self->drained, true) ? 0 : 1;
   }
-  bool moved = self->RunCollective([&] { return self->collectives.Progress(); });
-  moved |= self->RunTransfers([&] { return self->transfers.Progress(); });
-  self->segment.WakeTouched();
+  const auto progress = [](auto& part) { return RunOrFail(part, [&] { return part.Progress(); }); };
+  bool moved = progress(self->collectives);
+  moved |= progress(self->p2p);
+  self->segment.WakeMarked();
   self->quiet = !moved;
   return moved ? 1 : 0;
 }
 
-// Takes two calls: one to ask for a wake-up, and one after progress has looked again in vain.
+// Sleeping takes two calls. The first asks to be woken. The second, once progress has looked again
+// and found nothing, gives the descriptor.
 int32_t Arm(plait_transport* self) {
-  if (self->segment.Armed() && self->quiet) return self->segment.bell();
+  if (self->segment.Armed() && self->quiet) return self->segment.doorbell();
   self->segment.Arm();
   self->quiet = false;
   return -1;
 }
 
 void Cancel(plait_transport* self, const plait_task* task) {
-  IsTransfer(*task) ? self->transfers.Cancel(*task)
-                    : self->collectives.GiveUp(PLAIT_ERROR_ABORTED, "cancelled");
+  core::IsPointToPoint(task->kind) ? self->p2p.Cancel(*task)
+                                   : self->collectives.Fail(PLAIT_ERROR_ABORTED, "cancelled");
 }
 
 constexpr ShmExtension kExtension{
     .open = Open,
     .join_group = [](plait_transport* self, std::span<const int> ranks,
-                     ShmExtension::Claim claim) { self->transfers.JoinGroup(ranks, claim); },
+                     ShmExtension::Claim claim) { self->p2p.JoinGroup(ranks, claim); },
     .end_peer =
         [](plait_transport* self, int peer, uint32_t announcements) {
-          Transfers& transfers = self->transfers;
-          self->RunTransfers(
-              [&] { return transfers.EndPeer(transfers.MemberOf(peer), announcements), true; });
+          PointToPoint& p2p = self->p2p;
+          RunOrFail(p2p, [&] { return p2p.EndPeer(p2p.MemberOf(peer), announcements), true; });
         },
     .last_finished = [](plait_transport* self, int rank) -> std::atomic<int64_t>& {
-      return self->segment.area(self->transfers.MemberOf(rank)).counters.last_finished;
+      return self->segment.area(self->p2p.MemberOf(rank)).counters.last_finished;
     },
 };
 
@@ -167,9 +162,9 @@ constexpr plait_option kInlineBytes{
     sizeof(plait_option), PLAIT_OPTION_SIZE, "inline_bytes", "8K",
     "A collective up to this size, at most 16K, takes one exchange. Reductions count it for every "
     "two ranks."};
-constexpr plait_option kPieceBytes{sizeof(plait_option), PLAIT_OPTION_SIZE, "lane_bytes", "0",
-                                   "The most of one block that a large collective stages at a "
-                                   "time, up to 256K. 0 follows the level-2 cache."};
+constexpr plait_option kLaneBytes{sizeof(plait_option), PLAIT_OPTION_SIZE, "lane_bytes", "0",
+                                  "The most of one block that a large collective stages at a "
+                                  "time, up to 256K. 0 follows the level-2 cache."};
 constexpr plait_option kCma{
     sizeof(plait_option),
     PLAIT_OPTION_SWITCH,
@@ -183,23 +178,25 @@ constexpr plait_option kCmaBytes{sizeof(plait_option),
                                  "1M",
                                  "The smallest message to read in that way.",
                                  1};
-const plait_option kSteerLines{sizeof(plait_option),
-                               PLAIT_OPTION_SWITCH,
-                               "steer_lines",
-                               Handover::Suited() == Handover::Way::kSteered ? "on" : "off",
-                               "Copy in ways that keep cores from sharing the staged cache lines. "
-                               "It needs AVX2, and is on by default on AMD's processors.",
-                               1};
-const plait_option kPrefetchLines{sizeof(plait_option),
-                                  PLAIT_OPTION_SWITCH,
-                                  "prefetch_lines",
-                                  Handover::Suited() == Handover::Way::kPrefetched ? "on" : "off",
-                                  "Unless lines are steered, fetch both sides of a copy ahead of "
-                                  "time. It needs AVX2, and is on by "
-                                  "default on Intel's processors.",
-                                  1};
+const plait_option kSteerLines{
+    sizeof(plait_option),
+    PLAIT_OPTION_SWITCH,
+    "steer_lines",
+    CopyPolicy::DefaultMode() == CopyPolicy::Mode::kSteered ? "on" : "off",
+    "Copy in ways that keep cores from sharing the staged cache lines. "
+    "It needs AVX2, and is on by default on AMD's processors.",
+    1};
+const plait_option kPrefetchLines{
+    sizeof(plait_option),
+    PLAIT_OPTION_SWITCH,
+    "prefetch_lines",
+    CopyPolicy::DefaultMode() == CopyPolicy::Mode::kPrefetched ? "on" : "off",
+    "Unless lines are steered, fetch both sides of a copy ahead of "
+    "time. It needs AVX2, and is on by "
+    "default on Intel's processors.",
+    1};
 constexpr std::array<const plait_option*, 7> kOptions{
-    &kInlineBytes, &kPieceBytes, &kCma, &kCmaBytes, &kSteerLines, &kPrefetchLines, nullptr};
+    &kInlineBytes, &kLaneBytes, &kCma, &kCmaBytes, &kSteerLines, &kPrefetchLines, nullptr};
 
 constexpr plait_plugin kPlugin{
     .struct_size = sizeof(plait_plugin),
@@ -220,13 +217,13 @@ constexpr plait_plugin kPlugin{
     .abort = [](plait_transport* self) { self->aborted = true; },
     .probe = Probe,
     .supports = [](plait_transport* /*self*/, const plait_task* task) -> int32_t {
-      return task->provider == nullptr && task->kind <= PLAIT_RECV ? 1 : 0;
+      return task->provider == nullptr && Collectives::Supports(task->kind) ? 1 : 0;
     },
     .arm = Arm,
     .cancel = Cancel,
     .fail_peer =
         [](plait_transport* self, int32_t peer) {
-          self->transfers.FailPeer(self->transfers.MemberOf(peer), PLAIT_ERROR_ABORTED, "aborted");
+          self->p2p.FailPeer(self->p2p.MemberOf(peer), PLAIT_ERROR_ABORTED, "aborted");
         },
     .extension = [](const char* name) -> const void* {
       return std::string_view(name) == ShmExtension::kName ? &kExtension : nullptr;

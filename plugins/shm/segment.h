@@ -1,7 +1,12 @@
 // This rank's view of the shared segment, and the waking of ranks that sleep on it.
+//
+// A sleeper sets its bit, and then looks for work once more. A writer writes, and then looks at the
+// bits. With a full fence in the middle of each, at least one of the two sees the other. A writer
+// that sees a bit clears it and rings that rank's doorbell.
 #pragma once
 
-#include <vector>
+#include <array>
+#include <memory>
 
 #include "plugins/shm/attach.h"
 #include "plugins/shm/layout.h"
@@ -20,51 +25,48 @@ class Segment {
   std::byte* slot(int rank, uint64_t piece) const {
     return AreaStart(rank) + layout_.slots_start + piece % Layout::kSlots * layout_.slot_bytes;
   }
-  Channel& channel(int from, int to) const {
-    return *reinterpret_cast<Channel*>(AreaStart(to) + layout_.channels_start +
-                                       from * layout_.channel_bytes);
+  Fifo& fifo(int from, int to) const {
+    return *reinterpret_cast<Fifo*>(AreaStart(to) + layout_.fifos_start +
+                                    from * layout_.fifo_bytes);
   }
 
-  // Note that this rank has written something that another may be waiting for.
-  void Touch(int rank) {
-    touched_[rank / 64] |= uint64_t{1} << (rank % 64);
-    any_touched_ = true;
+  // These note that this rank has written something that another may be waiting for.
+  void MarkForWake(int rank) {
+    marked_[rank / 64] |= uint64_t{1} << (rank % 64);
+    any_marked_ = true;
   }
-  void TouchAll() {
-    touched_.fill(UINT64_MAX);
-    any_touched_ = true;
+  void MarkAllForWake() {
+    marked_.fill(UINT64_MAX);
+    any_marked_ = true;
   }
-  // Wakes those of them that sleep.
-  // A sleeper sets its bit and then looks for work. A writer writes and then looks at the bits.
-  // With a full fence in the middle of each, at least one of the two sees the other.
-  void WakeTouched() {
-    if (!any_touched_) return;
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+  // Wakes the marked ranks that sleep.
+  void WakeMarked() {
+    if (!any_marked_) return;
+    Fence(std::memory_order_seq_cst);
     if (size_ > 64 || sleepers().bits[0].load(std::memory_order_relaxed) != 0) WakeSleepers();
-    touched_ = {};
-    any_touched_ = false;
+    marked_ = {};
+    any_marked_ = false;
   }
 
   // Whether this rank has asked to be woken, and nobody has done so yet.
   bool Armed() const;
   void Arm();
-  int bell() const { return bell_.get(); }
+  int doorbell() const { return doorbell_.socket.get(); }
 
  private:
   std::byte* AreaStart(int rank) const {
-    return mapping_.start() + sizeof(Sleepers) + rank * layout_.area_bytes;
+    return memory_.get() + sizeof(Sleepers) + rank * layout_.area_bytes;
   }
-  Sleepers& sleepers() const { return *reinterpret_cast<Sleepers*>(mapping_.start()); }
+  Sleepers& sleepers() const { return *reinterpret_cast<Sleepers*>(memory_.get()); }
   [[gnu::noinline]] void WakeSleepers();
 
   int rank_;
   int size_;
   Layout layout_;
-  Mapping mapping_;
-  File bell_;
-  std::vector<SocketName> bells_;
-  std::array<uint64_t, kMaxRanks / 64> touched_{};
-  bool any_touched_ = false;
+  std::shared_ptr<std::byte> memory_;
+  Doorbell doorbell_;
+  std::array<uint64_t, kMaxRanks / 64> marked_{};
+  bool any_marked_ = false;
 };
 
 }  // namespace plait::shm

@@ -127,7 +127,7 @@ TEST(Shm, IsRightInEachWayOfCopying) {
   for (const int size : {2, 3}) {
     EXPECT_TRUE(RunRanks(size, [](const GroupConfig& config) {
       const Group world = Group::Create(config);
-      // With short lanes, the largest output here is written past the caches.
+      // With short chunks, the largest output here is written with non-temporal stores.
       for (const char* options :
            {"steer_lines=on", "steer_lines=on,lane_bytes=2K", "steer_lines=off,prefetch_lines=on",
             "steer_lines=off,prefetch_lines=off"}) {

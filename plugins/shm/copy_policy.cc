@@ -1,4 +1,4 @@
-#include "plugins/shm/handover.h"
+#include "plugins/shm/copy_policy.h"
 
 namespace plait::shm {
 
@@ -8,19 +8,19 @@ namespace {
 
 using HalfLine = char __attribute__((vector_size(32), aligned(1), may_alias));
 
-// Spoils `from` unless it is const. memcpy would use a string instruction, which reads another
-// core's lines more slowly.
-template <bool PastCaches, typename Byte>
+// Dirties the lines of `from` unless it is const. memcpy would use a string instruction, which
+// reads another core's lines more slowly.
+template <bool NonTemporal, typename Byte>
 [[gnu::target("avx2")]] void CopyLines(Bytes to, Byte* from) {
-  constexpr uint64_t kStride = Handover::kStride;
-  uint64_t at = PastCaches ? -reinterpret_cast<uintptr_t>(to.data()) % kStride : 0;
+  constexpr uint64_t kStride = CopyPolicy::kStride;
+  uint64_t at = NonTemporal ? -reinterpret_cast<uintptr_t>(to.data()) % kStride : 0;
   Copy(to.first(at), from);
   for (; at + kStride <= to.size(); at += kStride) {
     const auto* const source = reinterpret_cast<const HalfLine*>(from + at);
     auto* const line = reinterpret_cast<HalfLine*>(&to[at]);
     const HalfLine low = source[0];
     const HalfLine high = source[1];
-    if constexpr (PastCaches) {
+    if constexpr (NonTemporal) {
       asm volatile("vmovntdq %1, %0" : "=m"(line[0]) : "x"(low));
       asm volatile("vmovntdq %1, %0" : "=m"(line[1]) : "x"(high));
     } else {
@@ -31,18 +31,18 @@ template <bool PastCaches, typename Byte>
   }
   Copy(to.subspan(at), from + at);
   // A release does not order those stores.
-  if constexpr (PastCaches) asm volatile("sfence" : : : "memory");
+  if constexpr (NonTemporal) asm volatile("sfence" : : : "memory");
 }
 
 // Fetches nothing beyond either block, since that may be another core's to write.
-template <bool ClaimsSource>
+template <bool WillWriteSource>
 [[gnu::target("avx2")]] void CopyLinesAhead(Bytes to, const std::byte* from) {
-  constexpr uint64_t kStride = Handover::kStride;
+  constexpr uint64_t kStride = CopyPolicy::kStride;
   constexpr uint64_t kAhead = 2048;
   uint64_t at = 0;
   for (uint64_t ahead = 0; ahead < to.size(); ahead += kStride) {
-    ClaimsSource ? ClaimLine(from + ahead) : __builtin_prefetch(from + ahead);
-    ClaimLine(&to[ahead]);
+    WillWriteSource ? PrefetchLineForWrite(from + ahead) : __builtin_prefetch(from + ahead);
+    PrefetchLineForWrite(&to[ahead]);
     if (ahead < kAhead) continue;
     const auto* const source = reinterpret_cast<const HalfLine*>(from + at);
     const HalfLine low = source[0];
@@ -56,39 +56,40 @@ template <bool ClaimsSource>
 
 }  // namespace
 
-Handover::Way Handover::Suited() noexcept {
+CopyPolicy::Mode CopyPolicy::DefaultMode() noexcept {
   __builtin_cpu_init();
-  if (__builtin_cpu_is("amd")) return Way::kSteered;
-  return __builtin_cpu_is("intel") ? Way::kPrefetched : Way::kPlain;
+  if (__builtin_cpu_is("amd")) return Mode::kSteered;
+  return __builtin_cpu_is("intel") ? Mode::kPrefetched : Mode::kPlain;
 }
 
-Handover::Handover(Way way) : way_(__builtin_cpu_supports("avx2") ? way : Way::kPlain) {}
+CopyPolicy::CopyPolicy(Mode mode) : mode_(__builtin_cpu_supports("avx2") ? mode : Mode::kPlain) {}
 
-void Handover::CopyAhead(Bytes to, const std::byte* from, bool claims_source) {
+void CopyPolicy::CopyAhead(Bytes to, const std::byte* from, bool will_write_source) {
   if (to.data() == from) return;
-  claims_source ? CopyLinesAhead<true>(to, from) : CopyLinesAhead<false>(to, from);
+  will_write_source ? CopyLinesAhead<true>(to, from) : CopyLinesAhead<false>(to, from);
 }
 
-void Handover::Stream(Bytes to, const std::byte* from) {
+void CopyPolicy::WriteNonTemporal(Bytes to, const std::byte* from) {
   if (to.data() != from) CopyLines<true>(to, from);
 }
 
-void Handover::TakeByLines(Bytes to, std::byte* block, Readers readers, bool past_caches) {
+void CopyPolicy::ReadByLines(Bytes to, std::byte* block, Readers readers, bool non_temporal) {
   const auto copy = [&](auto* from) {
-    past_caches ? CopyLines<true>(to, from) : CopyLines<false>(to, from);
+    non_temporal ? CopyLines<true>(to, from) : CopyLines<false>(to, from);
   };
   readers == Readers::kOne ? copy(block) : copy(static_cast<const std::byte*>(block));
 }
 
 #else
 
-Handover::Way Handover::Suited() noexcept { return Way::kPlain; }
-Handover::Handover(Way /*way*/) : way_(Way::kPlain) {}
-void Handover::CopyAhead(Bytes to, const std::byte* from, bool /*claims_source*/) {
+CopyPolicy::Mode CopyPolicy::DefaultMode() noexcept { return Mode::kPlain; }
+CopyPolicy::CopyPolicy(Mode /*mode*/) : mode_(Mode::kPlain) {}
+void CopyPolicy::CopyAhead(Bytes to, const std::byte* from, bool /*will_write_source*/) {
   Copy(to, from);
 }
-void Handover::Stream(Bytes to, const std::byte* from) { Copy(to, from); }
-void Handover::TakeByLines(Bytes to, std::byte* block, Readers /*readers*/, bool /*past_caches*/) {
+void CopyPolicy::WriteNonTemporal(Bytes to, const std::byte* from) { Copy(to, from); }
+void CopyPolicy::ReadByLines(Bytes to, std::byte* block, Readers /*readers*/,
+                             bool /*non_temporal*/) {
   Copy(to, block);
 }
 
