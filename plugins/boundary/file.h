@@ -12,7 +12,7 @@
 
 namespace plait::plugin {
 
-// Which limit an errno means, or null.
+// Advice on the limit that an errno stands for, or null if it stands for none.
 inline const char* LimitBehind(int error) {
   switch (error) {
     case EMFILE:

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 
 #include "plugins/boundary/file.h"
 
@@ -30,7 +31,7 @@ struct SocketName {
   sockaddr_un name;
 };
 
-// It never blocks.
+// The socket is non-blocking.
 inline File Socket(int type) {
   File socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!socket) FailWithErrno("cannot make a Unix socket");

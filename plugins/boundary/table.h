@@ -7,8 +7,8 @@
 
 namespace plait::plugin {
 
-// `Transport` is made from a plait_setup. If its Post throws, it has not taken the task. After any
-// exception its Shut fails every task.
+// `Transport` is made from a plait_setup. If its Post throws, it must not have taken the task.
+// After any exception its FailAll is called, which fails every task, pending or new.
 template <typename Transport>
 class Table {
  public:
@@ -50,7 +50,7 @@ class Table {
       step();
       return true;
     } catch (const std::exception& error) {
-      Of(self).Shut(StatusOf(error), ReasonOf(error));
+      Of(self).FailAll(StatusOf(error), ReasonOf(error));
       return false;
     }
   }

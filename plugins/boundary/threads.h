@@ -48,8 +48,8 @@ class WithoutSignals {
   sigset_t before_;
 };
 
-// A library's thread may spin while another holds its lock, as Gloo's does. If waking it, or
-// anything else, preempts that thread, the spin lasts a whole time slice.
+// Keeps a thread from preempting others when it wakes. A library's thread may spin on a lock, as
+// Gloo's does, and if the lock's holder was preempted, the spin lasts a whole time slice.
 inline void StopPreempting(pthread_t thread) {
   const sched_param none{};
   pthread_setschedparam(thread, SCHED_BATCH, &none);

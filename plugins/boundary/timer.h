@@ -11,7 +11,7 @@ namespace plait::plugin {
 
 class Timer {
  public:
-  // Also makes it unreadable. The delay is under a second, and zero means never.
+  // Also forgets an earlier expiry. The delay is under a second, and zero means never.
   void Set(std::chrono::nanoseconds delay) const {
     const itimerspec when{.it_value = {0, delay.count()}};
     timerfd_settime(file_.get(), 0, &when, nullptr);

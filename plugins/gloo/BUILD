@@ -29,6 +29,7 @@ optional_plugin(
     visibility = ["//:project"],
     deps = [
         "//plugins/boundary",
+        "//plugins/boundary:matcher",
         "@plait_gloo//:library",
     ],
 )

@@ -17,12 +17,12 @@ class AbortableContext::WatchedBuffer final : public gloo::transport::UnboundBuf
         context_(context),
         pairs_(pairs),
         real_(pairs.Wrap(memory, bytes)) {
-    const std::lock_guard lock(context_.mutex_);
+    const MutexLock lock(context_.mutex_);
     if (context_.aborted_) throw Interruption{-1, "aborted"};
     context_.buffers_.insert(real_.get());
   }
   ~WatchedBuffer() override {
-    const std::lock_guard lock(context_.mutex_);
+    const MutexLock lock(context_.mutex_);
     context_.buffers_.erase(real_.get());
   }
 
@@ -95,7 +95,7 @@ AbortableContext::AbortableContext(Pairs& pairs)
 }
 
 void AbortableContext::Abort() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   aborted_ = true;
   for (gloo::transport::UnboundBuffer* buffer : buffers_) {
     buffer->abortWaitSend();

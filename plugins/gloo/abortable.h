@@ -4,9 +4,10 @@
 
 #include <gloo/context.h>
 
-#include <mutex>
 #include <set>
+#include <string>
 
+#include "plait/mutex.hpp"
 #include "plugins/gloo/pairs.h"
 
 namespace plait::gloo_plugin {
@@ -21,16 +22,16 @@ class AbortableContext final : public gloo::Context {
  public:
   explicit AbortableContext(Pairs& pairs);
 
-  // From any thread, for good.
+  // Thread-safe. Every later collective throws too.
   void Abort();
 
  private:
   class Transport;
   class WatchedBuffer;
 
-  std::mutex mutex_;
-  std::set<gloo::transport::UnboundBuffer*> buffers_;
-  bool aborted_ = false;
+  Mutex mutex_;
+  std::set<gloo::transport::UnboundBuffer*> buffers_ PLAIT_GUARDED_BY(mutex_);
+  bool aborted_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace plait::gloo_plugin

@@ -18,11 +18,11 @@ using namespace plait::plugin;
 using SharedContext = std::shared_ptr<gloo::Context>;
 
 // Halving and doubling takes fewer steps than the ring, but has no pipeline.
-constexpr uint64_t kMostForFewSteps = 1 << 20;
-// The ring has two under way, and they should stay in the cache.
+constexpr uint64_t kMaxHalvingDoublingBytes = 1 << 20;
+// The ring has two segments under way, and they should stay in the cache.
 constexpr uint64_t kSegmentBytes = 512 << 10;
 
-bool Finishes(const plait_task& task) { return task.reduction == PLAIT_AVERAGE || task.scale != 1; }
+bool IsScaled(const plait_task& task) { return task.reduction == PLAIT_AVERAGE || task.scale != 1; }
 
 // Gloo needs only the width of an element, since the arithmetic is Plait's.
 template <typename Element>
@@ -37,11 +37,11 @@ void Allreduce(const SharedContext& context, const plait_task& task) {
     kernel(std::array{a, b}.data(), 2, &to, 1, count, 1, 1);
   });
   options.setMaxSegmentSize(kSegmentBytes);
-  if (BytesOf(task) <= kMostForFewSteps) {
+  if (BytesOf(task) <= kMaxHalvingDoublingBytes) {
     options.setAlgorithm(gloo::AllreduceOptions::Algorithm::BCUBE);
   }
   gloo::allreduce(options);
-  if (!Finishes(task)) return;
+  if (!IsScaled(task)) return;
   kernel(&task.output, 1, &task.output, 1, task.count,
          task.reduction == PLAIT_AVERAGE ? context->size : 1, task.scale);
 }
@@ -83,15 +83,15 @@ void Run(const SharedContext& context, const plait_task& task) {
 
 }  // namespace
 
-Collectives::Collectives(Pairs& pairs, News& news)
-    : news_(news), context_(std::make_shared<AbortableContext>(pairs)) {}
+Collectives::Collectives(Pairs& pairs, Notifier& notifier)
+    : notifier_(notifier), context_(std::make_shared<AbortableContext>(pairs)) {}
 
 bool Collectives::CanRun(const plait_task& task) {
   if (task.kind != PLAIT_ALLREDUCE) {
     return task.kind == PLAIT_BROADCAST || task.kind == PLAIT_ALLGATHER;
   }
   // A 16-bit sum would be rounded, and might overflow, before it was divided.
-  return !Finishes(task) || (task.type != PLAIT_FLOAT16 && task.type != PLAIT_BFLOAT16);
+  return !IsScaled(task) || (task.type != PLAIT_FLOAT16 && task.type != PLAIT_BFLOAT16);
 }
 
 void Collectives::Start(const plait_task& task) {
@@ -102,11 +102,11 @@ void Collectives::Start(const plait_task& task) {
     return CompleteWithFailure(task, why.status(), -1, why.what());
   }
   task_ = &task;
-  wanted_.release();
+  work_ready_.release();
 }
 
 void Collectives::Serve() {
-  for (wanted_.acquire(); !stopping_; wanted_.acquire()) {
+  for (work_ready_.acquire(); !stopping_; work_ready_.acquire()) {
     try {
       Run(context_, *task_);
     } catch (const Interruption& interruption) {
@@ -115,7 +115,7 @@ void Collectives::Serve() {
       interruption_ = {-1, error.what()};
     }
     finished_ = true;
-    news_.Tell();
+    notifier_.Notify();
   }
 }
 
@@ -130,7 +130,7 @@ void Collectives::Stop() {
   if (!thread_.joinable()) return;
   stopping_ = true;
   context_->Abort();
-  wanted_.release();
+  work_ready_.release();
   thread_.join();
 }
 

@@ -7,18 +7,18 @@
 #include <thread>
 
 #include "plugins/gloo/abortable.h"
-#include "plugins/gloo/news.h"
+#include "plugins/gloo/notifier.h"
 
 namespace plait::gloo_plugin {
 
 class Collectives {
  public:
-  Collectives(Pairs& pairs, News& news);
+  Collectives(Pairs& pairs, Notifier& notifier);
   Collectives(const Collectives&) = delete;
   Collectives& operator=(const Collectives&) = delete;
   ~Collectives() { Stop(); }
 
-  // Whether Gloo has a way to, whatever the size.
+  // Whether Gloo can run the task, whatever its size.
   static bool CanRun(const plait_task& task);
 
   void Start(const plait_task& task);
@@ -27,16 +27,16 @@ class Collectives {
   const Interruption* Progress();
   // Ends the thread for good.
   void Stop();
-  // Once the pairs are closed.
+  // Fails the running task. The pairs must be closed first, so that Gloo has let go of its buffers.
   void Fail(plait_status status, int peer, const char* why);
 
  private:
   void Serve();
 
-  News& news_;
+  Notifier& notifier_;
   std::shared_ptr<AbortableContext> context_;
   const plait_task* task_ = nullptr;
-  std::counting_semaphore<2> wanted_{0};
+  std::counting_semaphore<2> work_ready_{0};
   std::atomic<bool> stopping_ = false;
   std::optional<Interruption> interruption_;
   std::atomic<bool> finished_ = false;

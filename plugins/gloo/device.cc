@@ -5,17 +5,17 @@
 #include <unistd.h>
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <utility>
 
+#include "plait/mutex.hpp"
 #include "plugins/boundary/threads.h"
 #include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 namespace {
 
-constexpr std::chrono::microseconds kTurn{200};
+constexpr std::chrono::microseconds kFastLoopPeriod{200};
 
 using TcpDevice = gloo::transport::tcp::Device;
 
@@ -31,11 +31,14 @@ void ShutDown(Tcp& device) {
 }  // namespace
 
 std::shared_ptr<Device> Device::At(const std::string& address) {
-  static std::mutex mutex;
-  // By process too, since a forked child lacks its parent's thread.
-  static auto* const devices = new std::map<std::pair<pid_t, std::string>, std::weak_ptr<Device>>;
-  const std::lock_guard lock(mutex);
-  std::weak_ptr<Device>& known = (*devices)[{getpid(), address}];
+  struct Devices {
+    Mutex mutex;
+    // By process too, since a forked child lacks its parent's thread.
+    std::map<std::pair<pid_t, std::string>, std::weak_ptr<Device>> known PLAIT_GUARDED_BY(mutex);
+  };
+  static Devices& devices = *new Devices;
+  const MutexLock lock(devices.mutex);
+  std::weak_ptr<Device>& known = devices.known[{getpid(), address}];
   std::shared_ptr<Device> device = known.lock();
   if (!device) known = device = std::make_shared<Device>(address);
   return device;
@@ -49,35 +52,35 @@ Device::Device(const std::string& address) {
   } catch (const std::exception& error) {
     throw Explain("start Gloo at " + address, error, PLAIT_ERROR_SYSTEM);
   }
-  timer_.Set(kTurn);
+  timer_.Set(kFastLoopPeriod);
 }
 
 Device::~Device() {
-  // A loop that can be shut down ends only after an idle turn, so it must not be hurried.
-  std::optional<Hurry> hurry;
-  if (!kCanShutDown<TcpDevice>) hurry.emplace(*this);
+  // A loop that can be shut down ends only after an idle iteration, so the timer must not wake it.
+  std::optional<FastLoop> fast_loop;
+  if (!kCanShutDown<TcpDevice>) fast_loop.emplace(*this);
   ShutDown(static_cast<TcpDevice&>(*device_));
   abandoned_.clear();
   device_.reset();
 }
 
 void Device::Abandon(std::shared_ptr<gloo::transport::Context> context) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   abandoned_.push_back(std::move(context));
 }
 
-Device::Hurry::Hurry(Device& device) : device_(device) {
-  ++device.hurries_;
-  device.timer_.Set(kTurn);
+Device::FastLoop::FastLoop(Device& device) : device_(device) {
+  ++device.fast_loops_;
+  device.timer_.Set(kFastLoopPeriod);
 }
 
 void Device::OnEvents() {
-  if (!std::exchange(adopted_, true)) {
+  if (!std::exchange(thread_is_set_up_, true)) {
     pthread_setname_np(pthread_self(), "plait-gloo-io");
     plugin::StopPreempting(pthread_self());
   }
   timer_.Set({});
-  if (hurries_ != 0) timer_.Set(kTurn);
+  if (fast_loops_ != 0) timer_.Set(kFastLoopPeriod);
 }
 
 }  // namespace plait::gloo_plugin

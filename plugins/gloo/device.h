@@ -5,10 +5,10 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "plait/mutex.hpp"
 #include "plugins/boundary/timer.h"
 
 namespace plait::gloo_plugin {
@@ -36,14 +36,14 @@ class Device final : HandlerWith<decltype(&gloo::transport::tcp::Handler::handle
   // listener still calls that pair when the connection comes, so it must outlive the I/O thread.
   void Abandon(std::shared_ptr<gloo::transport::Context> context);
 
-  // Connecting or closing a pair waits for a turn of the I/O loop, which takes 10 ms if the loop is
-  // idle. While one of these lives, the loop keeps turning.
-  class Hurry {
+  // Connecting or closing a pair waits for an iteration of the I/O loop, which takes 10 ms if the
+  // loop is idle. While a FastLoop lives, a timer keeps waking the loop.
+  class FastLoop {
    public:
-    explicit Hurry(Device& device);
-    Hurry(const Hurry&) = delete;
-    Hurry& operator=(const Hurry&) = delete;
-    ~Hurry() { --device_.hurries_; }
+    explicit FastLoop(Device& device);
+    FastLoop(const FastLoop&) = delete;
+    FastLoop& operator=(const FastLoop&) = delete;
+    ~FastLoop() { --device_.fast_loops_; }
 
    private:
     Device& device_;
@@ -53,11 +53,11 @@ class Device final : HandlerWith<decltype(&gloo::transport::tcp::Handler::handle
   void OnEvents() override;
 
   plugin::Timer timer_;
-  std::atomic<int> hurries_ = 0;
-  bool adopted_ = false;  // Gloo's thread, which can be reached only when it calls here.
+  std::atomic<int> fast_loops_ = 0;
+  bool thread_is_set_up_ = false;  // Gloo's thread can be reached only when it calls OnEvents.
   std::shared_ptr<gloo::transport::Device> device_;
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<gloo::transport::Context>> abandoned_;  // Guarded by mutex_.
+  Mutex mutex_;
+  std::vector<std::shared_ptr<gloo::transport::Context>> abandoned_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::gloo_plugin

@@ -16,15 +16,15 @@ using namespace std::chrono_literals;
 using namespace plait::plugin;
 
 // Every rank listens at one address for each peer.
-constexpr int kMostRanks = 512;
+constexpr int kMaxRanks = 512;
 // For the device, the transport's event, and what Gloo holds for a moment as it connects.
 constexpr int kSpareDescriptors = 12;
 
 std::shared_ptr<Device> DeviceFor(const plait_setup& setup) {
-  if (setup.size > kMostRanks) {
+  if (setup.size > kMaxRanks) {
     throw Error(PLAIT_ERROR_LIMIT, "gloo takes at most 512 ranks; use ucx");
   }
-  // Before any peer dials: Gloo's I/O thread ends the process if it cannot accept.
+  // Before any peer connects: Gloo's I/O thread ends the process if it cannot accept.
   RequireDescriptors(setup.size - 1 + kSpareDescriptors);
   return Device::At(setup.address);
 }
@@ -32,13 +32,13 @@ std::shared_ptr<Device> DeviceFor(const plait_setup& setup) {
 }  // namespace
 
 Pairs::Pairs(const plait_setup& setup) : device_(DeviceFor(setup)) {
-  const Device::Hurry hurry(*device_);
+  const Device::FastLoop fast_loop(*device_);
   context_ = device_->get().createContext(setup.rank, setup.size);
   context_->setTimeout(kForever);
   try {
     if (setup.size > 1) Connect(setup);
   } catch (...) {
-    const int unfinished = dialing_;
+    const int unfinished = connecting_;
     for (int peer = 0; peer < setup.size; ++peer) {
       if (peer != unfinished) Close(peer);
     }
@@ -61,11 +61,12 @@ std::string Pairs::Listen() {
   return addresses;
 }
 
-void Pairs::Dial(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping) {
+void Pairs::ConnectPairs(const std::vector<std::string>& addresses,
+                         const std::atomic<bool>& stopping) {
   const int self = context_->rank;
   for (int peer = 0; peer < context_->size && !stopping; ++peer) {
     if (peer == self) continue;
-    dialing_ = peer;
+    connecting_ = peer;
     const size_t bytes = addresses[peer].size() / (context_->size - 1);
     const char* address = &addresses[peer][(self - (self > peer ? 1 : 0)) * bytes];
     try {
@@ -77,13 +78,13 @@ void Pairs::Dial(const std::vector<std::string>& addresses, const std::atomic<bo
 }
 
 // Gloo's connect blocks, so it runs on a thread, while this one watches the group. The thread
-// starts before any peer can dial, so that a rank which has none left cuts no connection.
+// starts before any peer can connect, so that a rank that cannot start one resets no connection.
 void Pairs::Connect(const plait_setup& setup) {
   const std::string own = Listen();
   std::promise<std::vector<std::string>> addresses;
   std::atomic<bool> stopping = false;
   std::packaged_task<void()> dial(
-      [&, all = addresses.get_future()]() mutable { Dial(all.get(), stopping); });
+      [&, all = addresses.get_future()]() mutable { ConnectPairs(all.get(), stopping); });
   std::future<void> connected = dial.get_future();
   std::thread thread;
   try {
@@ -98,11 +99,12 @@ void Pairs::Connect(const plait_setup& setup) {
   }
   plait_status status = PLAIT_OK;
   while (connected.wait_for(5ms) != std::future_status::ready) {
-    if (dialing_ < 0) continue;
+    if (connecting_ < 0) continue;
     if (status == PLAIT_OK) status = setup.check(&setup);
     stopping = status != PLAIT_OK;
-    // Only that one: this resets the connection, and Gloo ends a process that accepts such a one.
-    if (stopping) context_->getPair(dialing_)->close();
+    // Only the pair that blocks: this resets its connection, and Gloo ends a process that accepts
+    // a connection that was reset.
+    if (stopping) context_->getPair(connecting_)->close();
   }
   thread.join();
   CheckHost(status);
@@ -112,7 +114,7 @@ void Pairs::Connect(const plait_setup& setup) {
 // Destroying a pair closes it in good order. Its own `close` would reset the connection.
 void Pairs::Close(int peer) {
   if (!context_->getPair(peer)) return;
-  const Device::Hurry hurry(*device_);
+  const Device::FastLoop fast_loop(*device_);
   context_->getPair(peer).reset();
 }
 

@@ -17,7 +17,7 @@ namespace plait::gloo_plugin {
 
 using Buffer = std::unique_ptr<gloo::transport::UnboundBuffer>;
 
-// A wait that times out closes every pair, and the largest duration counts as none at all.
+// In Gloo, a wait that times out closes every pair, and the largest duration expires at once.
 constexpr std::chrono::milliseconds kForever = std::chrono::hours(24 * 365);
 
 class Pairs {
@@ -41,11 +41,11 @@ class Pairs {
   void Connect(const plait_setup& setup);
   // Returns this rank's address for each peer, end to end.
   std::string Listen();
-  void Dial(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping);
+  void ConnectPairs(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping);
 
   std::shared_ptr<Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
-  std::atomic<int> dialing_ = -1;  // The last peer whose pair began to connect.
+  std::atomic<int> connecting_ = -1;  // The last peer whose pair began to connect.
 };
 
 }  // namespace plait::gloo_plugin

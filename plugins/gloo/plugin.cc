@@ -2,7 +2,7 @@
 // collectives that beat the core's.
 #include "plugins/boundary/table.h"
 #include "plugins/gloo/collectives.h"
-#include "plugins/gloo/transfers.h"
+#include "plugins/gloo/p2p.h"
 
 namespace plait::gloo_plugin {
 namespace {
@@ -13,63 +13,64 @@ class Transport {
  public:
   explicit Transport(const plait_setup& setup)
       : pairs_(setup),
-        // Unchecked, ranks could disagree on a length, which Gloo answers by ending the process.
+        // Without the mismatch check, ranks could disagree on a length, which Gloo answers by
+        // ending the process.
         native_(setup.option_number(&setup, "check") != 0 && setup.size > 1),
         native_bytes_(setup.option_number(&setup, "native_bytes")) {}
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   ~Transport() {
-    if (!aborted_) transfers_.Flush();
-    Shut(PLAIT_ERROR_ABORTED, "closed");
+    if (!aborted_) p2p_.Flush();
+    FailAll(PLAIT_ERROR_ABORTED, "closed");
   }
 
   bool Supports(const plait_task& task) const { return native_ && BytesOf(task) >= native_bytes_; }
 
   void Post(const plait_task& task) {
-    if (aborted_) Shut(PLAIT_ERROR_ABORTED, "aborted");
+    if (aborted_) FailAll(PLAIT_ERROR_ABORTED, "aborted");
     if (status_ != PLAIT_OK) return CompleteWithFailure(task, status_, lost_peer_, why_.c_str());
-    task.fingerprint == nullptr ? transfers_.Post(task) : collectives_.Start(task);
+    task.fingerprint == nullptr ? p2p_.Post(task) : collectives_.Start(task);
   }
 
   bool Progress() {
-    if (!news_.Take() || status_ != PLAIT_OK) return false;
+    if (!notifier_.Take() || status_ != PLAIT_OK) return false;
     if (aborted_) {
-      Shut(PLAIT_ERROR_ABORTED, "aborted");
+      FailAll(PLAIT_ERROR_ABORTED, "aborted");
     } else if (const Interruption* failure = collectives_.Progress()) {
       lost_peer_ = failure->peer;
-      Shut(lost_peer_ >= 0 ? PLAIT_ERROR_PEER_LOST : PLAIT_ERROR_SYSTEM, failure->why.c_str());
+      FailAll(lost_peer_ >= 0 ? PLAIT_ERROR_PEER_LOST : PLAIT_ERROR_SYSTEM, failure->why.c_str());
     } else if (!collectives_.running()) {
-      // Not meanwhile, since it closes the pair of a peer that has left.
-      transfers_.Progress();
+      // Not during a collective, which may be using a pair that this would close.
+      p2p_.Progress();
     }
     return true;
   }
 
-  int Arm() { return news_.Arm(); }
+  int Arm() { return notifier_.Arm(); }
   void Cancel(const plait_task& task) {
-    if (task.fingerprint == nullptr) transfers_.Cancel(task);
+    if (task.fingerprint == nullptr) p2p_.Cancel(task);
   }
-  void FailPeer(int peer) { transfers_.FailPeer(peer, PLAIT_ERROR_ABORTED, "aborted"); }
+  void FailPeer(int peer) { p2p_.FailPeer(peer, PLAIT_ERROR_ABORTED, "aborted"); }
   void Abort() {
     aborted_ = true;
-    news_.Tell();
+    notifier_.Notify();
   }
 
-  void Shut(plait_status status, const char* why) {
+  void FailAll(plait_status status, const char* why) {
     if (status_ != PLAIT_OK) return;
     status_ = status;
     why_ = why;
     collectives_.Stop();
     pairs_.CloseAll();
     collectives_.Fail(status, lost_peer_, why);
-    transfers_.FailAll(status, why_);
+    p2p_.FailAll(status, why_);
   }
 
  private:
   Pairs pairs_;  // First, since it checks that there are descriptors for the rest.
-  News news_;
-  Transfers transfers_{pairs_, news_};
-  Collectives collectives_{pairs_, news_};
+  Notifier notifier_;
+  PointToPoint p2p_{pairs_, notifier_};
+  Collectives collectives_{pairs_, notifier_};
   bool native_;
   uint64_t native_bytes_;
   std::atomic<bool> aborted_ = false;

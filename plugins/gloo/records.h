@@ -14,12 +14,12 @@ namespace plait::gloo_plugin {
 
 struct Record {
   enum class Kind : uint32_t {
-    kEager,   // A whole message follows.
-    kOffer,   // Send `id` has `bytes`.
-    kAccept,  // A receive is posted for the first `bytes` of send `id`.
-    kData,    // The oldest accepted data follows, since it fits in a frame.
-    kSent,    // The oldest accepted data went just before this frame.
-    kTaken,   // Send `id` has arrived.
+    kEager,     // A whole message follows.
+    kOffer,     // Rendezvous: send `id` has a message of `bytes`.
+    kAccept,    // A receive is posted for the first `bytes` of send `id`.
+    kData,      // The oldest accepted data follows, since it fits in a frame.
+    kSent,      // The oldest accepted data went just before this frame.
+    kReceived,  // Send `id` has arrived.
   };
 
   uint64_t payload_bytes() const { return kind == Kind::kEager || kind == Kind::kData ? bytes : 0; }
@@ -32,7 +32,7 @@ struct Record {
   uint64_t bytes;
 };
 
-constexpr size_t kMostPayloadBytes = Frame::kBodyBytes - sizeof(Record);
+constexpr size_t kMaxPayloadBytes = Frame::kBodyBytes - sizeof(Record);
 
 // Writes at the front of `room`, and shrinks it. False if the record does not fit.
 inline bool PutRecord(std::span<std::byte>& room, const Record& record, const void* payload) {

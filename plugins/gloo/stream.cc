@@ -8,13 +8,13 @@
 namespace plait::gloo_plugin {
 namespace {
 
-constexpr std::chrono::milliseconds kEchoPatience{1000};
+constexpr std::chrono::milliseconds kEchoTimeout{1000};
 
 }  // namespace
 
-Stream::Stream(Pairs& pairs, int peer, News& news)
+Stream::Stream(Pairs& pairs, int peer, Notifier& notifier)
     : peer_(peer),
-      news_(news),
+      notifier_(notifier),
       in_(pairs.Wrap(inbox_.get(), sizeof(Window))),
       out_(pairs.Wrap(outbox_.get(), sizeof(Window))),
       own_echo_(pairs.Wrap(nullptr, 0)),
@@ -22,12 +22,12 @@ Stream::Stream(Pairs& pairs, int peer, News& news)
 
 Stream::~Stream() {
   in_->abortWaitRecv();
-  if (listener_.joinable()) listener_.join();
+  if (waiter_.joinable()) waiter_.join();
 }
 
 void Stream::Open() {
   try {
-    listener_ = plugin::StartThread("plait-gloo-peer", [this] { Listen(); });
+    waiter_ = plugin::StartThread("plait-gloo-peer", [this] { WaitForFrames(); });
   } catch (const std::exception& error) {
     throw Explain("listen to rank " + std::to_string(peer_), error, PLAIT_ERROR_LIMIT);
   }
@@ -41,25 +41,26 @@ void Stream::PostReceive() {
   ++posted_;
 }
 
-void Stream::Listen() {
-  // A failure can overtake the news of the last frames, so it counts only when it repeats.
+void Stream::WaitForFrames() {
+  // A failure can overtake the completions of the last frames, so it counts only when it repeats.
   for (int failures = 0; failures < 2;) {
     try {
       if (!in_->waitRecv(kForever)) return;
       failures = 0;
       ++arrived_;
-      news_.Tell();
+      notifier_.Notify();
     } catch (const std::exception& error) {
       failure_ = error.what();
       ++failures;
     }
   }
   failed_ = true;
-  news_.Tell();
+  notifier_.Notify();
 }
 
 void Stream::Send(size_t body_bytes, uint64_t eager_received) {
-  // The frame that was here has been read, so Gloo has counted it. Its count is an int.
+  // Never blocks, since the peer has read the frame that was here. It keeps Gloo's count of
+  // completed sends, an int, from overflowing.
   if (sent_ >= kWindow) out_->waitSend(kForever);
   Frame& frame = (*outbox_)[sent_ % kWindow];
   frame.frames_read = reported_ = read_;
@@ -74,7 +75,7 @@ void Stream::AskForEcho() {
 }
 
 void Stream::AwaitEcho() {
-  if (peer_is_open_) peers_echo_->waitRecv(kEchoPatience);
+  if (peer_is_open_) peers_echo_->waitRecv(kEchoTimeout);
 }
 
 const Frame* Stream::Front() {

@@ -14,7 +14,7 @@
 #include <string>
 #include <thread>
 
-#include "plugins/gloo/news.h"
+#include "plugins/gloo/notifier.h"
 #include "plugins/gloo/pairs.h"
 
 namespace plait::gloo_plugin {
@@ -39,13 +39,13 @@ struct Frame {
 // Its functions are called with SIGPIPE blocked, and throw once the connection has failed.
 class Stream {
  public:
-  Stream(Pairs& pairs, int peer, News& news);
+  Stream(Pairs& pairs, int peer, Notifier& notifier);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   // The pair must be closed first.
   ~Stream();
 
-  // Comes before any other call. After PLAIT_ERROR_LIMIT, the pair is untouched.
+  // Comes before any other call. If it throws PLAIT_ERROR_LIMIT, the pair is untouched.
   void Open();
   // One place in the window is kept for returning credit.
   bool can_send() const { return sent_ + 1 < read_by_peer_ + kWindow && peer_is_open_; }
@@ -56,16 +56,16 @@ class Stream {
     return read_ - reported_ >= kWindow / 2 && sent_ < read_by_peer_ + kWindow;
   }
   // Closing could discard what is still on its way, so this asks the peer's I/O thread for an echo.
-  // It is the last call, and a wait that times out closes every pair.
+  // These must be the last calls, since a wait that times out closes every pair.
   void AskForEcho();
   void AwaitEcho();
 
-  // Null if there is none yet. Valid until Pop.
+  // The oldest unread frame, or null. Valid until Pop.
   const Frame* Front();
   void Pop() noexcept;
   // Null until the connection has failed. Every frame that came before has then arrived.
   const char* failure() const {
-    // With no receive posted, the listener hears of nothing.
+    // With no receive posted, the waiter hears of nothing.
     return failed_ ? failure_.c_str() : read_ == posted_ ? "the connection is closed" : nullptr;
   }
 
@@ -74,10 +74,10 @@ class Stream {
   using Window = std::array<Frame, kWindow>;
 
   void PostReceive();
-  void Listen();
+  void WaitForFrames();
 
   int peer_;
-  News& news_;
+  Notifier& notifier_;
   std::unique_ptr<Window> inbox_ = std::make_unique_for_overwrite<Window>();
   std::unique_ptr<Window> outbox_ = std::make_unique_for_overwrite<Window>();
   Buffer in_;
@@ -94,7 +94,7 @@ class Stream {
   std::atomic<uint64_t> arrived_ = 0;
   std::string failure_;
   std::atomic<bool> failed_ = false;
-  std::thread listener_;
+  std::thread waiter_;
 };
 
 }  // namespace plait::gloo_plugin

@@ -1,5 +1,6 @@
 // Carries the packets of all of a process's groups over one communicator. MPI cannot take back a
-// transfer, so it sees only the engine's buffers, which a group can leave behind at any time.
+// send or a matched receive, so it sees only the engine's buffers, which a group can leave behind
+// at any time.
 #pragma once
 
 #include <cstddef>
@@ -7,17 +8,18 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include <mpi.h>
+
+#include "plait/mutex.hpp"
 
 namespace plait::mpi {
 
 struct Header {
   enum class Kind : uint32_t {
-    kWhole,  // A small message, with its data.
-    kOffer,  // Any other message, without.
+    kEager,  // A small message, with its data.
+    kOffer,  // Rendezvous: any other message, without its data.
     kGrant,  // The receiver is ready for the bytes of an offer up to `bytes`.
     kPiece,  // The next of those bytes.
   };
@@ -26,8 +28,8 @@ struct Header {
   uint64_t key;      // The channel and the tag.
   uint64_t message;  // The sender's number for it.
   uint64_t bytes;
-  uint64_t wholes_taken;  // By the rank that sends this packet, from the one that gets it.
-  int32_t source;         // In the group.
+  uint64_t eager_received;  // By this packet's sender, from its receiver: returns credit.
+  int32_t source;           // In the group.
   Kind kind;
 };
 
@@ -48,10 +50,10 @@ class Packet {
 };
 
 // What has happened to a group.
-struct Mail {
+struct Events {
   std::vector<Packet> arrived;  // In order, for each source.
   std::vector<uint64_t> sent;   // The messages whose last packet MPI has finished with.
-  std::vector<int> broken;      // The MPI ranks with which a transfer has ever failed.
+  std::vector<int> broken;      // The MPI ranks with which a send or receive has ever failed.
 };
 
 // Thread-safe, and never destroyed, since MPI may still use its buffers.
@@ -63,33 +65,33 @@ class Engine {
   void Open(uint64_t group);
   void Close(uint64_t group);
   void Send(int mpi_rank, Packet packet, bool ends_message);
-  // Does a bounded amount of work for all groups, and returns the mail of one.
-  Mail Poll(uint64_t group);
+  // Does a bounded amount of work for all groups, and returns the events of one.
+  Events Poll(uint64_t group);
   // MPI is being finalized. Send and Poll throw from now on.
   void Stop();
 
  private:
-  struct Flight {
+  struct Operation {
     Packet packet;
     bool ends_message = false;
     MPI_Request request = MPI_REQUEST_NULL;
   };
-  // With one MPI rank. Each has its own queues, so that a silent one holds up no other.
+  // Each MPI rank has its own queues, so that a silent one holds up no other.
   struct Link {
-    std::deque<Flight> waiting, sending, receiving;
+    std::deque<Operation> waiting, sending, receiving;
     bool broken = false;
   };
 
-  std::unique_lock<std::mutex> LockRunning();
-  void Accept();
-  void StartSends(int mpi_rank, Link& link);
-  void Reap(Link& link);
-  static bool FirstIsDone(Link& link, std::deque<Flight>& flights);
+  void RequireRunning() const PLAIT_REQUIRES(mutex_);
+  void StartReceives() PLAIT_REQUIRES(mutex_);
+  void StartSends(int mpi_rank, Link& link) PLAIT_REQUIRES(mutex_);
+  void CollectFinished(Link& link) PLAIT_REQUIRES(mutex_);
+  static bool FirstIsDone(Link& link, std::deque<Operation>& operations);
 
-  std::mutex mutex_;
-  MPI_Comm communicator_;
-  std::map<int, Link> links_;
-  std::map<uint64_t, Mail> mail_;
+  Mutex mutex_;
+  MPI_Comm communicator_ PLAIT_GUARDED_BY(mutex_);
+  std::map<int, Link> links_ PLAIT_GUARDED_BY(mutex_);
+  std::map<uint64_t, Events> events_ PLAIT_GUARDED_BY(mutex_);
 };
 
 // Throws unless the code is MPI_SUCCESS.

@@ -43,9 +43,9 @@ void ServeSocket(const Descriptor& requests) {
   if (made.get() >= 0) {
     CheckSystem(setsockopt(made.get(), SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof("lo")),
                 "cannot bind mpirun's socket to loopback");
-    seccomp_notif_addfd gift{.id = request.id, .srcfd = static_cast<__u32>(made.get())};
-    if (arguments[1] & SOCK_CLOEXEC) gift.newfd_flags = O_CLOEXEC;
-    response.val = ioctl(requests.get(), SECCOMP_IOCTL_NOTIF_ADDFD, &gift);
+    seccomp_notif_addfd added{.id = request.id, .srcfd = static_cast<__u32>(made.get())};
+    if (arguments[1] & SOCK_CLOEXEC) added.newfd_flags = O_CLOEXEC;
+    response.val = ioctl(requests.get(), SECCOMP_IOCTL_NOTIF_ADDFD, &added);
   }
   if (made.get() < 0 || response.val < 0) response = {.id = request.id, .error = -errno};
   ioctl(requests.get(), SECCOMP_IOCTL_NOTIF_SEND, &response);

@@ -1,5 +1,5 @@
 // The mpi backend's entry: sends and receives over Open MPI. The core builds the collectives.
-// Like a vendor's plugin, it uses nothing of Plait but the installed headers.
+// Like a vendor's plugin, it uses only Plait's installed headers, apart from the lock annotations.
 #include "plait/plugin.h"
 
 #include <memory>

@@ -26,7 +26,7 @@ using JobDirectory = std::array<char, 32>;
 
 // Takes the directory, Open MPI's prefix, the size and the placeholder. It runs in the background
 // so that the application has no child to reap, and prints only once mpirun has ended.
-constexpr char kKeeper[] = R"(
+constexpr char kSupervisor[] = R"(
   trap "" PIPE
   (
     cd "$1" && HOME=${HOME:-$1} TMPDIR=$1 PMIX_MCA_gds=hash "${2:+$2/bin/}mpirun" -n "$3" \
@@ -50,10 +50,10 @@ Descriptor HoldLifeline(const std::filesystem::path& directory) {
 }
 
 // Returns the descriptor on which mpirun asks for sockets. This confines the calling thread.
-Descriptor SpawnKeeper(const char* directory, int size, int output) {
+Descriptor SpawnSupervisor(const char* directory, int size, int output) {
   Descriptor requests = ConfineThisThread();
   const std::string count = std::to_string(size);
-  const char* arguments[] = {"sh",           "-c",          kKeeper,      "plait-mpi", directory,
+  const char* arguments[] = {"sh",           "-c",          kSupervisor,  "plait-mpi", directory,
                              PLAIT_MPI_ROOT, count.c_str(), kPlaceholder, nullptr};
   // Anything more could make mpirun take itself for a part of a launcher's job.
   std::vector<char*> variables;
@@ -123,9 +123,10 @@ Descriptor StartPrivateJob(const plait_setup& setup, JobDirectory& name) {
     CheckSystem(pipe2(ends, O_CLOEXEC), "pipe2");
     output = Descriptor(ends[0]);
     const Descriptor input(ends[1]);
-    requests = std::async(std::launch::async, SpawnKeeper, name.data(), setup.size, ends[1]).get();
+    requests =
+        std::async(std::launch::async, SpawnSupervisor, name.data(), setup.size, ends[1]).get();
   } catch (...) {
-    std::filesystem::remove_all(directory);  // There is no keeper to do it.
+    std::filesystem::remove_all(directory);  // There is no supervisor to do it.
     throw;
   }
   AwaitPlaceholders(setup, directory, requests, output);

@@ -18,7 +18,7 @@ namespace plait::mpi {
 namespace {
 
 constexpr std::chrono::milliseconds kCheckPause(kCheckMilliseconds);
-constexpr std::chrono::seconds kFinalizePatience(5);
+constexpr std::chrono::seconds kFinalizeTimeout(5);
 
 // Runs what cannot be interrupted on a thread that can be abandoned. That thread, and those that
 // MPI starts from it, take none of the application's signals.
@@ -43,7 +43,7 @@ void FinalizeAtExit() {
     MPI_Finalized(&finalized);
     if (finalized || getpid() != owner) return;
     try {
-      RunDetached([] { MPI_Finalize(); }).wait_for(kFinalizePatience);
+      RunDetached([] { MPI_Finalize(); }).wait_for(kFinalizeTimeout);
     } catch (const std::exception& error) {
       std::fprintf(stderr, "plait: cannot finalize MPI: %s\n", error.what());
     }
@@ -105,7 +105,8 @@ Runtime StartRuntime(const PrivateJob& private_job) {
   }
   MPI_Comm_rank(MPI_COMM_WORLD, &runtime.identity.rank);
   runtime.engine = MakeEngine();
-  // That took every rank. Later may be too late: some launchers kill mpirun along with the ranks.
+  // Every rank has started by now, so the directory can go. The supervisor may never remove it:
+  // some launchers kill mpirun along with the ranks.
   std::error_code removed_by_another_rank;
   std::filesystem::remove_all(private_job.directory, removed_by_another_rank);
   return runtime;
@@ -124,32 +125,35 @@ class Claim {
 
   // These two return the holder.
   int64_t Take(bool force_private) const {
-    const std::lock_guard lock(state_.mutex);
+    const MutexLock lock(state_.mutex);
     if (state_.holder != kNobody) return state_.holder;
     state_.holder = group_;
     if (MpiIsInitialized() || (!force_private && getenv("PMIX_NAMESPACE"))) StartLocked({});
     return state_.holder;
   }
   int64_t Yield() const {
-    const std::lock_guard lock(state_.mutex);
+    const MutexLock lock(state_.mutex);
     if (state_.holder == group_) state_.holder = kNobody;
     return state_.holder;
   }
   void Start(const PrivateJob& private_job) const {
-    const std::lock_guard lock(state_.mutex);
+    const MutexLock lock(state_.mutex);
     StartLocked(private_job);
   }
   // Valid once the holder is kStarted.
-  std::shared_future<Runtime> runtime() const { return state_.runtime; }
+  std::shared_future<Runtime> runtime() const {
+    const MutexLock lock(state_.mutex);
+    return state_.runtime;
+  }
 
  private:
   struct State {
-    std::mutex mutex;
-    int64_t holder = kNobody;
-    std::shared_future<Runtime> runtime;
+    Mutex mutex;
+    int64_t holder PLAIT_GUARDED_BY(mutex) = kNobody;
+    std::shared_future<Runtime> runtime PLAIT_GUARDED_BY(mutex);
   };
 
-  void StartLocked(const PrivateJob& private_job) const {
+  void StartLocked(const PrivateJob& private_job) const PLAIT_REQUIRES(state_.mutex) {
     state_.runtime = RunDetached([private_job] { return StartRuntime(private_job); });
     state_.holder = kStarted;
   }

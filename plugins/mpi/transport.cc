@@ -14,9 +14,9 @@
 namespace plait::mpi {
 namespace {
 
-// A receiver keeps at most so many small messages of one peer that it has not asked for.
-constexpr uint64_t kMostWholes = 64;
-constexpr uint64_t kWholeBytes = 16 << 10;
+// A receiver keeps at most this many unexpected eager messages from one peer.
+constexpr uint64_t kMaxUnexpected = 64;
+constexpr uint64_t kEagerBytes = 16 << 10;
 // Of a larger message, it grants one window at first, and then a piece for each that it takes.
 constexpr uint64_t kPieceBytes = 128 << 10;
 constexpr uint64_t kWindowBytes = 4 * kPieceBytes;
@@ -110,14 +110,15 @@ bool Transport::Progress() noexcept {
 void Transport::StartSend(const plait_task* task) {
   Peer& peer = peers_[task->peer];
   const uint64_t bytes = BytesOf(task);
-  const bool whole = bytes <= kWholeBytes && peer.wholes_sent - peer.wholes_confirmed < kMostWholes;
-  peer.wholes_sent += whole;
+  const bool eager =
+      bytes <= kEagerBytes && peer.eager_sent - peer.eager_confirmed < kMaxUnexpected;
+  peer.eager_sent += eager;
   const Header header{.key = KeyOf(task),
                       .message = next_message_++,
                       .bytes = bytes,
-                      .kind = whole ? Header::Kind::kWhole : Header::Kind::kOffer};
-  sends_.emplace(header.message, Transfer{task, bytes});
-  Send(task->peer, header, task->input, whole ? bytes : 0, whole);
+                      .kind = eager ? Header::Kind::kEager : Header::Kind::kOffer};
+  sends_.emplace(header.message, P2pOp{task, bytes});
+  Send(task->peer, header, task->input, eager ? bytes : 0, eager);
 }
 
 void Transport::StartReceive(const plait_task* task) {
@@ -144,24 +145,24 @@ void Transport::Cancel(const plait_task* task) noexcept {
 }
 
 bool Transport::Exchange() {
-  Mail mail = engine_->Poll(group_);
+  Events events = engine_->Poll(group_);
   // Not sooner: what MPI has yet to send would be lost if this rank then left.
-  for (const uint64_t message : mail.sent) {
-    const Transfer send = sends_.extract(message).mapped();
+  for (const uint64_t message : events.sent) {
+    const P2pOp send = sends_.extract(message).mapped();
     Finish(send.task, send.task->peer, send.bytes);
   }
-  for (Packet& packet : mail.arrived) Handle(std::move(packet));
-  for (const int mpi_rank : mail.broken) {
+  for (Packet& packet : events.arrived) Handle(std::move(packet));
+  for (const int mpi_rank : events.broken) {
     const auto peer = std::ranges::find(peers_, mpi_rank, &Peer::mpi_rank);
     if (peer == peers_.end()) continue;
-    Fail(PLAIT_ERROR_PEER_LOST, "an MPI transfer failed", peer - peers_.begin());
+    Fail(PLAIT_ERROR_PEER_LOST, "an MPI send or receive failed", peer - peers_.begin());
   }
-  return !mail.sent.empty() || !mail.arrived.empty() || !engine_;
+  return !events.sent.empty() || !events.arrived.empty() || !engine_;
 }
 
 void Transport::Handle(Packet packet) {
   const Header header = packet.header();
-  peers_[header.source].wholes_confirmed = header.wholes_taken;
+  peers_[header.source].eager_confirmed = header.eager_received;
   if (header.kind == Header::Kind::kGrant) return SendPieces(header);
   if (header.kind == Header::Kind::kPiece) return TakePiece(packet);
   const auto oldest =
@@ -177,10 +178,10 @@ void Transport::Handle(Packet packet) {
 void Transport::Match(const plait_task* task, const Packet& packet) {
   const Header& header = packet.header();
   if (header.kind == Header::Kind::kOffer) {
-    receives_.emplace(std::pair(header.source, header.message), Transfer{task, header.bytes});
+    receives_.emplace(std::pair(header.source, header.message), P2pOp{task, header.bytes});
     return Grant(header, kWindowBytes);
   }
-  ++peers_[header.source].wholes_taken;
+  ++peers_[header.source].eager_received;
   StorePayload(task, 0, packet);
   Finish(task, header.source, header.bytes);
 }
@@ -192,7 +193,7 @@ void Transport::Grant(const Header& from, uint64_t bytes) {
 
 // Even an empty message gets a piece, so that no receive ends with its grant still unsent.
 void Transport::SendPieces(const Header& grant) {
-  Transfer& send = sends_.find(grant.message)->second;
+  P2pOp& send = sends_.find(grant.message)->second;
   do {
     const uint64_t bytes = std::min(kPieceBytes, send.bytes - send.moved);
     const std::byte* data = static_cast<const std::byte*>(send.task->input) + send.moved;
@@ -205,7 +206,7 @@ void Transport::SendPieces(const Header& grant) {
 void Transport::TakePiece(const Packet& packet) {
   const Header& header = packet.header();
   const auto entry = receives_.find({header.source, header.message});
-  Transfer& receive = entry->second;
+  P2pOp& receive = entry->second;
   const uint64_t offset = std::exchange(receive.moved, receive.moved + packet.payload_size());
   if (offset + kWindowBytes < receive.bytes) Grant(header, receive.moved + kWindowBytes);
   StorePayload(receive.task, offset, packet);
@@ -220,7 +221,7 @@ void Transport::Send(int peer, const Header& header, const void* data, uint64_t 
   packet.header() = header;
   packet.header().group = group_;
   packet.header().source = rank_;
-  packet.header().wholes_taken = peers_[peer].wholes_taken;
+  packet.header().eager_received = peers_[peer].eager_received;
   if (bytes > 0) std::memcpy(packet.payload(), data, bytes);
   engine_->Send(peers_[peer].mpi_rank, std::move(packet), ends_message);
 }

@@ -31,11 +31,11 @@ class Transport {
  private:
   struct Peer {
     int mpi_rank = -1;
-    uint64_t wholes_sent = 0, wholes_confirmed = 0, wholes_taken = 0;
+    uint64_t eager_sent = 0, eager_confirmed = 0, eager_received = 0;
   };
   // Channel and tag, the source, and the order of posting or arrival.
   using Position = std::tuple<uint64_t, int, uint64_t>;
-  struct Transfer {
+  struct P2pOp {
     const plait_task* task;
     uint64_t bytes;
     uint64_t moved = 0;
@@ -68,8 +68,8 @@ class Transport {
   std::unordered_set<const plait_task*> pending_;
   std::map<Position, const plait_task*> unmatched_receives_;
   std::map<Position, Packet> unmatched_messages_;
-  std::unordered_map<uint64_t, Transfer> sends_;           // By message.
-  std::map<std::pair<int, uint64_t>, Transfer> receives_;  // By source and message.
+  std::unordered_map<uint64_t, P2pOp> sends_;           // By message.
+  std::map<std::pair<int, uint64_t>, P2pOp> receives_;  // By source and message.
 };
 
 }  // namespace plait::mpi

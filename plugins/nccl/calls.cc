@@ -9,34 +9,34 @@ namespace {
 
 using namespace plait::plugin;
 
-struct Number {
+struct NumericType {
   ncclDataType_t type;
   uint64_t one = 0;            // The bits of 1.0, in a floating-point type.
-  double smallest_normal = 0;  // Likewise.
+  double smallest_normal = 0;  // Of a floating-point type.
 };
 
-std::optional<Number> NumberOf(plait_type type) {
+std::optional<NumericType> NumericTypeOf(plait_type type) {
   switch (type) {
     case PLAIT_INT8:
-      return Number{ncclInt8};
+      return NumericType{ncclInt8};
     case PLAIT_UINT8:
-      return Number{ncclUint8};
+      return NumericType{ncclUint8};
     case PLAIT_INT32:
-      return Number{ncclInt32};
+      return NumericType{ncclInt32};
     case PLAIT_UINT32:
-      return Number{ncclUint32};
+      return NumericType{ncclUint32};
     case PLAIT_INT64:
-      return Number{ncclInt64};
+      return NumericType{ncclInt64};
     case PLAIT_UINT64:
-      return Number{ncclUint64};
+      return NumericType{ncclUint64};
     case PLAIT_FLOAT16:
-      return Number{ncclFloat16, 0x3c00, 0x1p-14};
+      return NumericType{ncclFloat16, 0x3c00, 0x1p-14};
     case PLAIT_BFLOAT16:
-      return Number{ncclBfloat16, 0x3f80, 0x1p-126};
+      return NumericType{ncclBfloat16, 0x3f80, 0x1p-126};
     case PLAIT_FLOAT32:
-      return Number{ncclFloat32, 0x3f800000, 0x1p-126};
+      return NumericType{ncclFloat32, 0x3f800000, 0x1p-126};
     case PLAIT_FLOAT64:
-      return Number{ncclFloat64, 0x3ff0000000000000, 0x1p-1022};
+      return NumericType{ncclFloat64, 0x3ff0000000000000, 0x1p-1022};
     default:
       return std::nullopt;
   }
@@ -46,10 +46,28 @@ double FactorOf(const plait_task& task, int ranks) {
   return task.reduction == PLAIT_AVERAGE ? task.scale / ranks : task.scale;
 }
 
+// Empty if NCCL lacks the reduction.
+std::optional<ncclRedOp_t> PlainReduction(plait_reduction reduction, int ranks) {
+  switch (reduction) {
+    case PLAIT_SUM:
+      return ncclSum;
+    case PLAIT_PRODUCT:
+      return ncclProd;
+    case PLAIT_MIN:
+      return ncclMin;
+    case PLAIT_MAX:
+      return ncclMax;
+    case PLAIT_AVERAGE:
+      return ranks > 1 ? ncclAvg : ncclSum;
+    default:
+      return std::nullopt;
+  }
+}
+
 // With one rank, NCCL before 2.29.7 leaves out the last elements when it has to multiply.
 bool Reduces(const plait_task& task, int ranks) {
-  const std::optional<Number> number = NumberOf(task.type);
-  if (!number || task.reduction >= PLAIT_BIT_AND) return false;
+  const std::optional<NumericType> number = NumericTypeOf(task.type);
+  if (!number || !PlainReduction(task.reduction, ranks)) return false;
   if (task.scale == 1) return true;
   if (ranks < 2 || (task.reduction != PLAIT_SUM && task.reduction != PLAIT_AVERAGE)) return false;
   // NCCL multiplies each input, in its own type. That must not overflow or lose the factor's bits.
@@ -57,20 +75,7 @@ bool Reduces(const plait_task& task, int ranks) {
   return factor >= number->smallest_normal && factor <= 1;
 }
 
-ncclRedOp_t PlainReduction(plait_reduction reduction, int ranks) {
-  switch (reduction) {
-    case PLAIT_PRODUCT:
-      return ncclProd;
-    case PLAIT_MIN:
-      return ncclMin;
-    case PLAIT_MAX:
-      return ncclMax;
-    default:
-      return reduction == PLAIT_AVERAGE && ranks > 1 ? ncclAvg : ncclSum;
-  }
-}
-
-ncclRedOp_t MakeScaledSum(const plait_task& task, const Number& number, ncclComm_t comm,
+ncclRedOp_t MakeScaledSum(const plait_task& task, const NumericType& number, ncclComm_t comm,
                           int ranks) {
   uint64_t factor = number.one;
   void* const at = &factor;
@@ -82,11 +87,11 @@ ncclRedOp_t MakeScaledSum(const plait_task& task, const Number& number, ncclComm
 }
 
 std::optional<ncclRedOp_t> CallReduction(const plait_task& task, ncclComm_t comm, int ranks) {
-  const Number number = NumberOf(task.type).value_or(Number{});
+  const NumericType number = NumericTypeOf(task.type).value_or(NumericType{});
   auto* const stream = StreamOf(task.stream);
   const bool scaled = task.scale != 1;
   const ncclRedOp_t op =
-      scaled ? MakeScaledSum(task, number, comm, ranks) : PlainReduction(task.reduction, ranks);
+      scaled ? MakeScaledSum(task, number, comm, ranks) : *PlainReduction(task.reduction, ranks);
   const auto call = task.kind == PLAIT_ALLREDUCE ? lib.ncclAllReduce : lib.ncclReduceScatter;
   Check(task.kind == PLAIT_REDUCE
             ? lib.ncclReduce(task.input, task.output, task.count, number.type, op, task.peer, comm,
@@ -151,8 +156,8 @@ std::optional<ncclRedOp_t> Call(std::span<const plait_task* const> tasks, ncclCo
   }
   // Even after a failure, or the thread's next calls would join this group.
   const ncclResult_t ended = lib.ncclGroupEnd();
-  Check(result, "take a transfer");
-  Check(ended, "start transfers");
+  Check(result, "take a call of the group");
+  Check(ended, "start the group's calls");
   return std::nullopt;
 }
 

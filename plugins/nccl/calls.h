@@ -12,8 +12,8 @@ namespace plait::nccl {
 // `ranks` is 0 for a question about the plugin in general.
 bool Supports(const plait_task& task, int ranks);
 
-// Takes one collective, or transfers. Returns any reduction that it made, to be destroyed once the
-// communicator has settled.
+// Takes one collective, or sends and receives. Returns any reduction that it made, to be destroyed
+// once the communicator is ready again.
 std::optional<ncclRedOp_t> Call(std::span<const plait_task* const> tasks, ncclComm_t comm,
                                 int ranks);
 

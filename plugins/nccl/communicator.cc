@@ -14,20 +14,20 @@ using namespace std::chrono_literals;
 using namespace plait::plugin;
 
 // For what has completed here to leave this host, and for NCCL to let go.
-constexpr auto kPatience = 3s;
+constexpr auto kCloseTimeout = 3s;
 
-struct Introduction {
+struct RankInfo {
   int version;
   ncclUniqueId id;  // Rank 0's.
 };
 
-ncclUniqueId Introduce(const plait_setup& setup) {
-  Introduction own{lib.nccl_version};
+ncclUniqueId ExchangeUniqueId(const plait_setup& setup) {
+  RankInfo own{lib.nccl_version};
   if (setup.rank == 0) Check(lib.ncclGetUniqueId(&own.id), "start its rendezvous");
-  std::vector<Introduction> all;
+  std::vector<RankInfo> all;
   for (const std::string& blob :
        Allgather(setup, {reinterpret_cast<const char*>(&own), sizeof(own)})) {
-    blob.copy(reinterpret_cast<char*>(&all.emplace_back()), sizeof(Introduction));
+    blob.copy(reinterpret_cast<char*>(&all.emplace_back()), sizeof(RankInfo));
     if (all.back().version == all[0].version) continue;
     throw Error(PLAIT_ERROR_MISMATCH, "rank 0 has NCCL " + VersionText(all[0].version) +
                                           " but rank " + std::to_string(all.size() - 1) + " has " +
@@ -42,50 +42,50 @@ std::future<void> Release(decltype(lib.ncclCommAbort) release, ncclComm_t handle
   CUcontext context = nullptr;
   lib.cuCtxGetCurrent(&context);
   std::packaged_task<void()> task([=] {
-    // Or NCCL would start device 0, to go back to it.
+    // NCCL restores the thread's device afterwards, and with none would initialize device 0.
     lib.cuCtxSetCurrent(context);
     const RelaxedCaptureMode relaxed;
     release(handle);
   });
-  std::future<void> gone = task.get_future();
+  std::future<void> released = task.get_future();
   const WithoutSignals blocked;
   std::thread(std::move(task)).detach();
-  return gone;
+  return released;
 }
 
 }  // namespace
 
 Communicator::Communicator(const plait_setup& setup) {
-  const ncclUniqueId id = Introduce(setup);
+  const ncclUniqueId id = ExchangeUniqueId(setup);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   try {
     Check(lib.ncclCommInitRankConfig(&handle_, setup.size, id, setup.rank, &config), "start");
-    for (; !Settled(); std::this_thread::sleep_for(500us)) CheckHost(setup.check(&setup));
+    for (; !IsReady(); std::this_thread::sleep_for(500us)) CheckHost(setup.check(&setup));
   } catch (...) {
-    if (handle_ != nullptr) Release(lib.ncclCommAbort, handle_).wait_for(kPatience);
+    if (handle_ != nullptr) Release(lib.ncclCommAbort, handle_).wait_for(kCloseTimeout);
     throw;
   }
 }
 
 Communicator::~Communicator() {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kCloseTimeout;
   Guard([&] {
     if (handle_ == nullptr) return;
     Check(lib.ncclCommFinalize(handle_), "finish");
-    for (; !Settled(); std::this_thread::sleep_for(100us)) {
+    for (; !IsReady(); std::this_thread::sleep_for(100us)) {
       if (std::chrono::steady_clock::now() > deadline) return;
     }
-    gone_ = Release(lib.ncclCommDestroy, handle_);
+    released_ = Release(lib.ncclCommDestroy, handle_);
     handle_ = nullptr;
   });
   Guard([&] {
     BeginAbort();
-    gone_.wait_until(deadline);
+    released_.wait_until(deadline);
   });
 }
 
-bool Communicator::Settled() const {
+bool Communicator::IsReady() const {
   ncclResult_t state = ncclSuccess;
   Check(lib.ncclCommGetAsyncError(handle_, &state), "tell its state");
   Check(state, "go on");
@@ -94,12 +94,12 @@ bool Communicator::Settled() const {
 
 void Communicator::BeginAbort() {
   if (handle_ == nullptr) return;
-  gone_ = Release(lib.ncclCommAbort, handle_);
+  released_ = Release(lib.ncclCommAbort, handle_);
   handle_ = nullptr;
 }
 
 bool Communicator::aborted() const {
-  return gone_.valid() && gone_.wait_for(0s) == std::future_status::ready;
+  return released_.valid() && released_.wait_for(0s) == std::future_status::ready;
 }
 
 }  // namespace plait::nccl

@@ -19,15 +19,15 @@ class Communicator {
   ncclComm_t get() const { return handle_; }
   // Whether the last call is over, so that its kernel is on the stream and another may follow.
   // Throws once anything has failed.
-  bool Settled() const;
-  // Makes its kernels quit. Nothing else may be called afterwards, but the next function.
+  bool IsReady() const;
+  // Makes its kernels quit. Only `aborted` may be called afterwards.
   void BeginAbort();
-  // From then on, it puts nothing more on any stream.
+  // Whether the abort is over. From then on, NCCL puts nothing more on any stream.
   bool aborted() const;
 
  private:
   ncclComm_t handle_ = nullptr;
-  std::future<void> gone_;
+  std::future<void> released_;
 };
 
 }  // namespace plait::nccl

@@ -76,7 +76,8 @@ void LoadCuda();
 void LoadNccl();
 
 // While any thread captures a graph in CUDA's default mode, querying an event or allocating is an
-// error that also spoils the capture. This lifts that rule for its thread. CUDA must be loaded.
+// error that also invalidates the capture. This lifts that rule for its thread. CUDA must be
+// loaded.
 class RelaxedCaptureMode {
  public:
   RelaxedCaptureMode() { lib.cuThreadExchangeStreamCaptureMode(&other_); }
@@ -91,7 +92,7 @@ class RelaxedCaptureMode {
 // 22809 is "2.28.9".
 std::string VersionText(int version);
 
-// Throws for one that cannot be used from any thread.
+// Throws for a stream that cannot be used from any thread.
 CUstream StreamOf(void* stream);
 
 // These throw unless the call succeeded, or is in progress.

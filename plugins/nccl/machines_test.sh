@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The command on machines of each kind. Every GPU here is simulated.
+# The CLI on machines of each kind. Every GPU here is simulated.
 source testing/harness/shell.sh
 gpu=$PWD/testing/devices
 mkdir "$TEST_TMPDIR/driver" && ln -s "$gpu/libcuda.so.1" "$TEST_TMPDIR/driver"

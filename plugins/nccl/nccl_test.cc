@@ -290,7 +290,7 @@ TEST(Auto, OpensNcclForTheFirstCudaBufferAndNoSooner) {
   }));
 }
 
-TEST(Auto, FirstTransferNeedsNoCallFromTheOtherRanks) {
+TEST(Auto, FirstSendNeedsNoCallFromTheOtherRanks) {
   const Signals signals;
   EXPECT_TRUE(RunOn("auto", 3, [&](const Group& world) {
     if (world.rank() == 2) return void(signals.Hear("received"));
@@ -310,7 +310,7 @@ TEST(Auto, DoesNotFallBackWhenOneRankCannotRunNccl) {
   }));
 }
 
-TEST(Auto, HostTransfersOutliveTheDevicesFailure) {
+TEST(Auto, HostMessagesOutliveTheDevicesFailure) {
   EXPECT_TRUE(RunOn("auto", 2, [](const Group& world) {
     EXPECT_TRUE(Works(world, {}));
     int word = world.rank();

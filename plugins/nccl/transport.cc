@@ -37,7 +37,7 @@ bool Transport::Progress() {
   try {
     bool moved = CompleteFinished();
     if (aborted_) throw Error(PLAIT_ERROR_ABORTED, "aborted");
-    if (communicator_.Settled() && !called_.empty()) {
+    if (communicator_.IsReady() && !called_.empty()) {
       if (reduction_) lib.ncclRedOpDestroy(*std::exchange(reduction_, {}), communicator_.get());
       RecordEvents();
       moved = true;
@@ -77,7 +77,7 @@ bool Transport::CompleteFinished() {
     if (!failure_) {
       Check(state, "finish a stream's work");
       // A kernel also ends when NCCL gives up.
-      communicator_.Settled();
+      communicator_.IsReady();
     }
     spare_events_.push_back(last->event);
     for (auto count = last - launched_.begin() + 1; count > 0; --count, launched_.pop_front()) {

@@ -1,4 +1,5 @@
-// One group's tasks: called, then on their streams, then past an event.
+// One group's tasks. Each is called (given to NCCL), then launched (on its stream, with an event
+// behind it), and is complete once that event has passed.
 #pragma once
 
 #include <atomic>
@@ -27,7 +28,7 @@ class Transport {
  private:
   struct Launch {
     const plait_task* task;
-    CUevent event;  // Null if the next has the same stream, and so will do for both.
+    CUevent event;  // Null if the next launch has the same stream, and its event covers both.
   };
 
   void RecordEvents();

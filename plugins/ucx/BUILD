@@ -18,6 +18,7 @@ optional_plugin(
     visibility = ["//visibility:public"],
     deps = [
         "//plugins/boundary",
+        "//plugins/boundary:matcher",
         "@plait_ucx//:library",
     ],
 )
@@ -32,21 +33,15 @@ unless_missing(
     rule = conformance_test,
 )
 
-# The parts that need no UCX.
-[plait_cc_test(
-    name = part + "_test",
+plait_cc_test(
+    name = "partners_test",
     srcs = [
-        part + ".cc",
-        part + "_test.cc",
-    ] + glob(["*.h"]),
-    deps = [
-        "//core:plugin_header",
-        "//third_party:gtest_main",
+        "partners.cc",
+        "partners.h",
+        "partners_test.cc",
     ],
-) for part in [
-    "matcher",
-    "partners",
-]]
+    deps = ["//third_party:gtest_main"],
+)
 
 # The protocols that a fabric takes.
 unless_missing(

@@ -5,8 +5,8 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 
+#include "plait/mutex.hpp"
 #include "plugins/ucx/devices.h"
 #include "plugins/ucx/resources.h"
 #include "plugins/ucx/wire.h"
@@ -38,7 +38,7 @@ ucp_context_h MakeContext(Settings settings) {
   // With too few descriptors, UCX would find fewer devices and say nothing.
   RequireRoom();
   RequireThread();
-  const Hush hush;
+  const LogCapture capture;
   // Packets are eager, and stay in order.
   settings.emplace("RNDV_THRESH", std::to_string(kZeroCopyBytes));
   settings.emplace("MAX_EAGER_RAILS", "1");
@@ -80,7 +80,7 @@ std::string AllowedTransports() {
 
 // Never cross-memory attach, by which a resumed rank would read a buffer that has been reused.
 // System V memory comes first: it needs no room in /dev/shm, where a kill could leave a file.
-ucp_context_h MakeNearContext() {
+ucp_context_h MakeLocalContext() {
   const std::string allowed = UserSets("UCX_TLS") ? AllowedTransports() : "sysv/";
   for (const std::string transport : {"sysv", "posix"}) {
     if (allowed.find(transport + "/") == std::string::npos) continue;
@@ -97,7 +97,7 @@ ucp_context_h MakeNearContext() {
   return nullptr;
 }
 
-// Zero-copy transfers need the handshake. It is safest at once, while the connection is empty.
+// Zero-copy messages need the handshake. It is safest at once, while the connection is empty.
 void AllowZeroCopy(Settings& settings) { settings["RESOLVE_REMOTE_EP_ID"] = "on"; }
 
 ucp_context_h MakeFabricContext() {
@@ -140,16 +140,19 @@ ucp_context_h MakeTcpContext(const std::string& interface, bool ipv6, bool zero_
 }
 
 ucp_context_h Cached(const std::string& name, const std::function<ucp_context_h()>& make) {
-  static std::mutex mutex;
-  static auto* const made = new std::map<std::string, ucp_context_h>;
-  const std::lock_guard lock(mutex);
-  const auto found = made->find(name);
-  return found != made->end() ? found->second : made->emplace(name, make()).first->second;
+  struct Cache {
+    Mutex mutex;
+    std::map<std::string, ucp_context_h> made PLAIT_GUARDED_BY(mutex);
+  };
+  static Cache& cache = *new Cache;
+  const MutexLock lock(cache.mutex);
+  if (!cache.made.contains(name)) cache.made.emplace(name, make());
+  return cache.made.at(name);
 }
 
 }  // namespace
 
-ucp_context_h NearContext() { return Cached("near", MakeNearContext); }
+ucp_context_h LocalContext() { return Cached("local", MakeLocalContext); }
 
 ucp_context_h FabricContext() { return Cached("fabric", MakeFabricContext); }
 

@@ -9,7 +9,7 @@
 namespace plait::ucx {
 
 // Shared memory. Null if UCX_TLS leaves it out.
-ucp_context_h NearContext();
+ucp_context_h LocalContext();
 // The RDMA ports. Null if UCX can open none, or the user's settings leave them out.
 ucp_context_h FabricContext();
 // TCP on that interface, unless the user names others.

@@ -123,7 +123,7 @@ std::string ChooseInterface(const std::string& address, const std::set<std::stri
   return holder.name;
 }
 
-std::string Neighborhood() {
+std::string LocalityKey() {
   std::string text = FirstLine("/proc/sys/kernel/random/boot_id");
   if (text.empty()) return text;
   // UCX tells whether a peer is alive from its /proc/PID.

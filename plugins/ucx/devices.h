@@ -1,4 +1,4 @@
-// What this process has to reach others with.
+// The network devices through which this process can reach others.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ std::vector<std::string> FabricPorts();
 // as with a routed /32 on lo, it is the one that leads to `peers`. All addresses are numeric.
 std::string ChooseInterface(const std::string& address, const std::set<std::string>& peers);
 // Equal in processes that can use UCX's shared memory, and wake each other.
-std::string Neighborhood();
+std::string LocalityKey();
 // The bytes in all of this process's TCP sockets that their peers have yet to acknowledge.
 uint64_t UnsentBytes();
 

@@ -7,8 +7,8 @@
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "plugins/boundary/host.h"
@@ -73,7 +73,7 @@ void* OpenLibrary() {
       std::string(dlerror()) + "; install UCX (libucx0), or set PLAIT_UCX_ROOT to its prefix");
 }
 
-thread_local Hush* innermost_hush = nullptr;
+thread_local LogCapture* innermost_capture = nullptr;
 
 ucs_log_func_rc_t Log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                       ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
@@ -90,12 +90,12 @@ ucs_log_func_rc_t Log(const char* /*file*/, unsigned /*line*/, const char* /*fun
     if (message.starts_with("accept() failed")) {
       Listener::OnAcceptFailure(ShortageIn(message).value_or(message));
     }
-    if (innermost_hush == nullptr) return;
+    if (innermost_capture == nullptr) return;
     plugin::host->log(PLAIT_LOG_DEBUG, text.data());
-    if (level == UCS_LOG_LEVEL_ERROR) innermost_hush->Hear(message);
+    if (level == UCS_LOG_LEVEL_ERROR) innermost_capture->Note(message);
   });
   errno = saved_errno;
-  return innermost_hush != nullptr ? UCS_LOG_FUNC_RC_STOP : UCS_LOG_FUNC_RC_CONTINUE;
+  return innermost_capture != nullptr ? UCS_LOG_FUNC_RC_STOP : UCS_LOG_FUNC_RC_CONTINUE;
 }
 
 template <typename Function>
@@ -106,13 +106,7 @@ void Find(void* handle, const char* name, Function& function) {
               std::string("this UCX has no ") + name + "; install UCX 1.13 or later");
 }
 
-}  // namespace
-
-void LoadLibrary() {
-  static std::mutex mutex;
-  static bool loaded = false;
-  const std::lock_guard lock(mutex);
-  if (loaded) return;
+void Load() {
   RequireRoom();
   void* const handle = OpenLibrary();
 #define PLAIT_FIND(name) Find(handle, #name, lib.name);
@@ -129,13 +123,17 @@ void LoadLibrary() {
   plugin::host->log(PLAIT_LOG_DEBUG, ("loaded " + version).c_str());
   lib.minor_version = major == 1 ? minor : UINT_MAX;
   lib.ucs_log_push_handler(Log);
-  loaded = true;
 }
 
-Hush::Hush() : outer_(std::exchange(innermost_hush, this)) {}
-Hush::~Hush() { innermost_hush = outer_; }
+}  // namespace
 
-void Hush::Hear(const std::string& error) {
+// If Load throws, the next call tries again.
+void LoadLibrary() { [[maybe_unused]] static const bool loaded = (Load(), true); }
+
+LogCapture::LogCapture() : outer_(std::exchange(innermost_capture, this)) {}
+LogCapture::~LogCapture() { innermost_capture = outer_; }
+
+void LogCapture::Note(const std::string& error) {
   if (first_error_.empty()) first_error_ = error;
   if (shortage_.empty()) shortage_ = ShortageIn(error).value_or("");
 }
@@ -143,12 +141,13 @@ void Hush::Hear(const std::string& error) {
 Error Explain(ucs_status_t status, const char* what) {
   const std::string prefix = std::string("UCX cannot ") + what + ": ";
   const std::string name = lib.ucs_status_string(status);
-  const Hush* const hush = innermost_hush;
-  const std::string shortage =
-      hush != nullptr && !hush->shortage_.empty() ? hush->shortage_ : ShortageIn(name).value_or("");
+  const LogCapture* const capture = innermost_capture;
+  const std::string shortage = capture != nullptr && !capture->shortage_.empty()
+                                   ? capture->shortage_
+                                   : ShortageIn(name).value_or("");
   if (!shortage.empty()) return {PLAIT_ERROR_LIMIT, prefix + shortage};
-  const bool has_detail = hush != nullptr && !hush->first_error_.empty();
-  return {PLAIT_ERROR_SYSTEM, prefix + (has_detail ? hush->first_error_ : name)};
+  const bool has_detail = capture != nullptr && !capture->first_error_.empty();
+  return {PLAIT_ERROR_SYSTEM, prefix + (has_detail ? capture->first_error_ : name)};
 }
 
 }  // namespace plait::ucx

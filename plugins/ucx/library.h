@@ -55,25 +55,25 @@ inline Library lib{};
 // Thread-safe. Throws if UCX is missing or too old.
 void LoadLibrary();
 
-// While one lives, UCX's errors and warnings on this thread become debug messages, and Explain
-// quotes the first. They come whenever a peer has gone, which the core explains better.
-class Hush {
+// While a LogCapture lives, UCX's errors and warnings on this thread become debug messages, and
+// Explain quotes the first. They come whenever a peer has gone, which the core explains better.
+class LogCapture {
  public:
-  Hush();
-  Hush(const Hush&) = delete;
-  Hush& operator=(const Hush&) = delete;
-  ~Hush();
+  LogCapture();
+  LogCapture(const LogCapture&) = delete;
+  LogCapture& operator=(const LogCapture&) = delete;
+  ~LogCapture();
 
   // Throws if UCX has said that it ran out of something, which it may report in no other way.
   void CheckShortage() const {
     if (!shortage_.empty()) throw Error(PLAIT_ERROR_LIMIT, shortage_);
   }
-  void Hear(const std::string& error);
+  void Note(const std::string& error);
 
  private:
   friend Error Explain(ucs_status_t status, const char* what);
 
-  Hush* outer_;
+  LogCapture* outer_;
   std::string first_error_;
   std::string shortage_;
 };

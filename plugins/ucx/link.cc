@@ -13,22 +13,22 @@ using namespace std::chrono_literals;
 using namespace plait::plugin;
 
 // What a peer sent before it left may still be arriving when its endpoint fails.
-constexpr auto kDrainPatience = 200ms;
-// How long UCX has to let go of a severed link's buffers.
-constexpr auto kSeverPatience = 1s;
+constexpr auto kDrainTimeout = 200ms;
+// How long UCX has to let go of an aborted link's buffers.
+constexpr auto kAbortTimeout = 1s;
 
-// Another look at shared memory costs far less than a trip through the core.
-constexpr int kLooksPerPoll = 16;
+// Polling shared memory again costs far less than returning to the core and being called again.
+constexpr int kProgressesPerPoll = 16;
 constexpr int kPacketsPerServe = 16;
-// Longer data ends its packet, which saves a copy.
-constexpr size_t kMostCopiedBytes = 512;
-// UCX 1.13 uses freed memory if a worker goes just after a cut with many more than this.
-constexpr int kMostZeroCopySends = 32;
+// Longer data stays in the user's buffer as its packet's tail, which saves a copy.
+constexpr size_t kMaxCopiedBytes = 512;
+// UCX 1.13 uses freed memory if a worker goes just after a forced close with many more in flight.
+constexpr int kMaxZeroCopySends = 32;
 
 void Put(Packet& packet, Record record, std::span<const std::byte> data = {}) {
   record.data_bytes = data.size();
   packet.Append(&record, record.wire_bytes());
-  if (data.size() <= kMostCopiedBytes) {
+  if (data.size() <= kMaxCopiedBytes) {
     packet.Append(data.data(), data.size());
   } else {
     packet.tail = data;
@@ -39,52 +39,52 @@ std::span<const std::byte> InputOf(const plait_task& task) {
   return {static_cast<const std::byte*>(task.input), BytesOf(task)};
 }
 
-bool IsOver(const Queue<Transfer>& zero_copies) {
+bool IsOver(const Queue<P2pOp>& zero_copies) {
   return !zero_copies.empty() &&
          lib.ucp_request_check_status(zero_copies.front().request) != UCS_INPROGRESS;
 }
 
 }  // namespace
 
-Link::Link(Station& station, int peer, Contact contact)
-    : station_(station),
+Link::Link(SharedState& shared, int peer, Contact contact)
+    : shared_(shared),
       peer_(peer),
-      connection_(station, std::move(contact),
+      connection_(shared, std::move(contact),
                   [this] {
                     const bool lost = connection_.failure()->status() == PLAIT_ERROR_PEER_LOST;
-                    give_up_at_ = Clock::now() + (lost ? kDrainPatience : 0ms);
+                    deadline_ = Clock::now() + (lost ? kDrainTimeout : 0ms);
                     Activate();
                   }),
-      offers_(&station.memory),
-      credit_(station.window) {}
+      offers_(&shared.memory),
+      credit_(shared.window) {}
 
 // The transport has reserved room for every link.
 void Link::Activate() {
-  if (!std::exchange(active_, true)) station_.active.push_back(this);
+  if (!std::exchange(active_, true)) shared_.active.push_back(this);
 }
 
-void Link::Send(Transfer& send) {
+void Link::Send(P2pOp& send) {
   ++tasks_;
-  ++station_.tasks;
+  ++shared_.tasks;
   unsent_.Push(send);
   Activate();
 }
 
 void Link::AwaitMessage() {
   ++tasks_;
-  ++station_.tasks;
-  // A near peer's worker has to be made. A far peer connects when it sends.
-  if (connection_.failure() || (connection_.near() && !connection_.ready())) Activate();
+  ++shared_.tasks;
+  // A local peer's worker has to be made. A remote peer connects when it sends.
+  if (connection_.failure() || (connection_.local() && !connection_.ready())) Activate();
 }
 
-void Link::Receive(Transfer& receive, const Record& record, std::span<const std::byte> data) {
+void Link::Receive(P2pOp& receive, const Record& record, std::span<const std::byte> data) {
   ++tasks_;
-  ++station_.tasks;
+  ++shared_.tasks;
   Match(receive, record, data);
 }
 
-void Link::OnLetter(std::string letter) {
-  connection_.OnLetter(std::move(letter));
+void Link::OnIntroduction(std::string introduction) {
+  connection_.OnIntroduction(std::move(introduction));
   Activate();
 }
 
@@ -98,7 +98,7 @@ void Link::SayHello() {
 void Link::OnRecords(std::span<const std::byte> records) {
   // With an endpoint of its own, on the same socket, this side too hears if the connection fails.
   if (connection_.endpoint() == nullptr) Activate();
-  while (!severed_ && !records.empty()) {
+  while (!aborted_ && !records.empty()) {
     Record record{};
     std::memcpy(&record, records.data(), std::min(sizeof(record), records.size()));
     const size_t bytes = record.wire_bytes() + record.data_bytes;
@@ -115,11 +115,7 @@ void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
       return;
     case Record::Kind::kEager:
     case Record::Kind::kOffer:
-      if (Transfer* receive = station_.matcher.Arrive(peer_, record, data)) {
-        receive->task->peer == PLAIT_ANY_SOURCE ? Receive(*receive, record, data)
-                                                : Match(*receive, record, data);
-      }
-      return;
+      return OnMessage(record, data);
     case Record::Kind::kAccept:
       return OnAccept(record);
     case Record::Kind::kData:
@@ -130,7 +126,16 @@ void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
   }
 }
 
-void Link::Match(Transfer& receive, const Record& record, std::span<const std::byte> data) {
+void Link::OnMessage(const Record& record, std::span<const std::byte> data) {
+  const plait_key key{peer_, record.channel, record.tag};
+  P2pOp* const receive = shared_.matcher.TakeReceive(key);
+  if (receive == nullptr) return shared_.matcher.AddMessage(key, record, data);
+  if (receive->task->peer != PLAIT_ANY_SOURCE) return Match(*receive, record, data);
+  --shared_.any_source_receives;
+  Receive(*receive, record, data);
+}
+
+void Link::Match(P2pOp& receive, const Record& record, std::span<const std::byte> data) {
   receive.started = true;
   receive.id = record.id;
   receive.bytes_sent = record.kind == Record::Kind::kOffer ? record.bytes : data.size();
@@ -149,7 +154,7 @@ void Link::Match(Transfer& receive, const Record& record, std::span<const std::b
 void Link::OnAccept(const Record& record) {
   const auto offer = offers_.find(uint32_t{record.id});
   if (offer == offers_.end()) return;
-  Transfer& send = *offer->second;
+  P2pOp& send = *offer->second;
   offers_.erase(offer);
   send.bytes_accepted = std::min(uint64_t{record.bytes}, BytesOf(*send.task));
   (IsZeroCopy(send) ? zero_copy_unsent_ : accepted_).Push(send);
@@ -158,7 +163,7 @@ void Link::OnAccept(const Record& record) {
 
 void Link::OnData(std::span<const std::byte> data) {
   if (receiving_.empty()) return;
-  Transfer& receive = receiving_.front();
+  P2pOp& receive = receiving_.front();
   if (data.size() > receive.bytes_accepted - receive.bytes_moved) {
     throw Error(PLAIT_ERROR_SYSTEM, "a peer sent more than was accepted");
   }
@@ -173,7 +178,8 @@ bool Link::Poll() {
   Worker& worker = *connection_.own_worker();
   const size_t before = tasks_;
   bool moved = worker.Progress();
-  for (int look = 1; look < kLooksPerPoll && tasks_ != 0 && tasks_ == before && !active_; ++look) {
+  for (int poll = 1; poll < kProgressesPerPoll && tasks_ != 0 && tasks_ == before && !active_;
+       ++poll) {
     moved |= worker.Progress();
   }
   return moved;
@@ -215,21 +221,21 @@ bool Link::Write() {
     while (!written_.empty()) Succeed(written_.front());
     if (packets == kPacketsPerServe) break;
     if (can_start_zero_copy()) {
-      Transfer& send = zero_copy_unsent_.front();
+      P2pOp& send = zero_copy_unsent_.front();
       StartZeroCopy(
           send, lib.ucp_tag_send_nbx(connection_.endpoint(), send.task->input, send.bytes_accepted,
-                                     ZeroCopyTag(station_.rank, send.id), &kPlain));
+                                     ZeroCopyTag(shared_.rank, send.id), &kPlain));
       continue;
     }
     if (!has_urgent_output() && !owes_credit()) break;
-    if (!station_.packet) station_.packet = std::make_unique_for_overwrite<Packet>();
-    Fill(*station_.packet);
+    if (!shared_.packet) shared_.packet = std::make_unique_for_overwrite<Packet>();
+    Fill(*shared_.packet);
     connection_.Send();
   }
   return moved;
 }
 
-// For one more record and its data.
+// The bytes that are left for more records and their data.
 size_t Link::RoomIn(const Packet& packet) const {
   return packet.tail.empty() ? connection_.packet_bytes() - packet.head_bytes : 0;
 }
@@ -250,16 +256,16 @@ void Link::Fill(Packet& packet) {
   while (!accepted_.empty() && has_room()) WriteData(packet, accepted_.front());
 }
 
-void Link::WriteAccept(Packet& packet, Transfer& receive) {
+void Link::WriteAccept(Packet& packet, P2pOp& receive) {
   Put(packet, {.kind = Record::Kind::kAccept, .id = receive.id, .bytes = receive.bytes_accepted});
   if (!IsZeroCopy(receive)) return receiving_.Push(receive);
   StartZeroCopy(receive, lib.ucp_tag_recv_nbx(
-                             station_.main->get(), receive.task->output, receive.bytes_accepted,
+                             shared_.main->get(), receive.task->output, receive.bytes_accepted,
                              ZeroCopyTag(peer_, receive.id), ~uint64_t{0}, &kPlain));
 }
 
 // False if the message has to wait for the next packet.
-bool Link::WriteSend(Packet& packet, Transfer& send) {
+bool Link::WriteSend(Packet& packet, P2pOp& send) {
   const plait_task& task = *send.task;
   Record record{Record::Kind::kEager, static_cast<uint16_t>(task.channel), task.tag};
   record.bytes = BytesOf(task);
@@ -281,7 +287,7 @@ bool Link::WriteSend(Packet& packet, Transfer& send) {
   return true;
 }
 
-void Link::WriteData(Packet& packet, Transfer& send) {
+void Link::WriteData(Packet& packet, P2pOp& send) {
   const uint64_t bytes =
       std::min<uint64_t>(send.bytes_accepted - send.bytes_moved, RoomIn(packet) - sizeof(Record));
   Put(packet, {.kind = Record::Kind::kData}, InputOf(*send.task).subspan(send.bytes_moved, bytes));
@@ -295,48 +301,48 @@ void* Link::Flush() const {
   return UCS_PTR_IS_PTR(request) ? request : nullptr;
 }
 
-// ---- Zero-copy transfers
+// ---- Zero-copy messages
 
-bool Link::IsZeroCopy(const Transfer& transfer) const {
-  return connection_.on_fabric() && transfer.bytes_accepted >= kZeroCopyBytes;
+bool Link::IsZeroCopy(const P2pOp& op) const {
+  return connection_.on_fabric() && op.bytes_accepted >= kZeroCopyBytes;
 }
 
 bool Link::can_start_zero_copy() const {
-  return !zero_copy_unsent_.empty() && zero_copy_sends_ < kMostZeroCopySends;
+  return !zero_copy_unsent_.empty() && zero_copy_sends_ < kMaxZeroCopySends;
 }
 
-void Link::StartZeroCopy(Transfer& transfer, void* request) {
+void Link::StartZeroCopy(P2pOp& op, void* request) {
   // The sender waits for an acknowledgement, so a receiver has something to flush too.
   needs_flush_ = true;
-  if (request == nullptr) return Succeed(transfer);
+  if (request == nullptr) return Succeed(op);
   if (UCS_PTR_IS_ERR(request)) {
     connection_.Fail(UCS_PTR_STATUS(request));
-    return Fail(transfer);
+    return Fail(op);
   }
-  transfer.request = request;
-  if (transfer.task->kind == PLAIT_RECV) return zero_copy_in_.Push(transfer);
-  zero_copy_out_.Push(transfer);
+  op.request = request;
+  if (op.task->kind == PLAIT_RECV) return zero_copy_in_.Push(op);
+  zero_copy_out_.Push(op);
   ++zero_copy_sends_;
 }
 
 bool Link::FinishZeroCopies() {
   const size_t before = tasks_;
-  for (const Queue<Transfer>* queue : {&zero_copy_in_, &zero_copy_out_}) {
+  for (const Queue<P2pOp>* queue : {&zero_copy_in_, &zero_copy_out_}) {
     while (IsOver(*queue)) {
-      Transfer& transfer = queue->front();
-      const ucs_status_t status = lib.ucp_request_check_status(transfer.request);
-      lib.ucp_request_free(transfer.request);
+      P2pOp& op = queue->front();
+      const ucs_status_t status = lib.ucp_request_check_status(op.request);
+      lib.ucp_request_free(op.request);
       if (queue == &zero_copy_out_) --zero_copy_sends_;
       if (status != UCS_OK) connection_.Fail(status);
-      // A severed link's sender may have reused its buffer.
-      status == UCS_OK && !severed_ ? Succeed(transfer) : Fail(transfer);
+      // An aborted link's sender may have reused its buffer.
+      status == UCS_OK && !aborted_ ? Succeed(op) : Fail(op);
     }
   }
   return tasks_ != before;
 }
 
-void Link::Disown() {
-  for (const Queue<Transfer>* queue : {&zero_copy_in_, &zero_copy_out_}) {
+void Link::DetachZeroCopies() {
+  for (const Queue<P2pOp>* queue : {&zero_copy_in_, &zero_copy_out_}) {
     while (!queue->empty()) {
       lib.ucp_request_free(queue->front().request);
       zero_copy_unsent_.Push(queue->front());
@@ -344,80 +350,80 @@ void Link::Disown() {
   }
 }
 
-void Link::FailDisowned() { FailAll(zero_copy_unsent_); }
+void Link::FailDetached() { FailQueue(zero_copy_unsent_); }
 
-// ---- Endings
+// ---- Completion and failure
 
 // Whole messages that came before the failure can still be received.
 void Link::FailWaiting() {
-  for (Queue<Transfer>* queue :
+  for (Queue<P2pOp>* queue :
        {&unsent_, &offered_, &accepted_, &written_, &zero_copy_unsent_, &matched_}) {
-    FailAll(*queue);
+    FailQueue(*queue);
   }
   offers_.clear();
-  if (tasks_ != 0 && (severed_ || Clock::now() >= give_up_at_)) {
-    station_.matcher.TakeReceives(peer_, receiving_);
-    FailAll(receiving_);
+  if (tasks_ != 0 && (aborted_ || Clock::now() >= deadline_)) {
+    shared_.matcher.TakeReceives(peer_, [&](P2pOp& receive) { receiving_.Push(receive); });
+    FailQueue(receiving_);
   }
 }
 
 bool Link::HandleFailure() {
   const size_t before = tasks_;
   FailWaiting();
-  if (holds_zero_copies() && Clock::now() >= give_up_at_) {
-    if (severed_) {
+  if (holds_zero_copies() && Clock::now() >= deadline_) {
+    if (aborted_) {
       throw Error(PLAIT_ERROR_SYSTEM,
                   "UCX kept a lost rank's buffers, so all its connections were closed");
     }
-    Sever(connection_.failure()->status(), connection_.failure()->what());
+    Abort(connection_.failure()->status(), connection_.failure()->what());
   }
   return tasks_ != before;
 }
 
-void Link::Sever(plait_status status, const std::string& why) {
-  if (std::exchange(severed_, true)) return FailWaiting();
-  severed_by_.emplace(status, why);
+void Link::Abort(plait_status status, const std::string& why) {
+  if (std::exchange(aborted_, true)) return FailWaiting();
+  aborted_by_.emplace(status, why);
   connection_.Fail(status, why);
-  give_up_at_ = Clock::now() + kSeverPatience;
+  deadline_ = Clock::now() + kAbortTimeout;
   connection_.Close();
   if (holds_zero_copies()) {
-    Queue<Transfer> cancelled;
+    Queue<P2pOp> cancelled;
     while (!zero_copy_in_.empty()) {
-      lib.ucp_request_cancel(station_.main->get(), zero_copy_in_.front().request);
+      lib.ucp_request_cancel(shared_.main->get(), zero_copy_in_.front().request);
       cancelled.Push(zero_copy_in_.front());
     }
     while (!cancelled.empty()) zero_copy_in_.Push(cancelled.front());
-    connection_.Cut();
+    connection_.ForceClose();
     Activate();
   }
   FailWaiting();
 }
 
-void Link::Cancel(Transfer& transfer) {
-  Release(transfer);
-  CompleteWithFailure(*transfer.task, PLAIT_ERROR_ABORTED, peer_, "cancelled");
+void Link::Cancel(P2pOp& op) {
+  Release(op);
+  CompleteWithFailure(*op.task, PLAIT_ERROR_ABORTED, peer_, "cancelled");
 }
 
-void Link::Release(Transfer& transfer) {
-  transfer.Unlink();
+void Link::Release(P2pOp& op) {
+  op.Unlink();
   --tasks_;
-  --station_.tasks;
+  --shared_.tasks;
 }
 
-void Link::Succeed(Transfer& transfer) {
-  Release(transfer);
-  const plait_task& task = *transfer.task;
+void Link::Succeed(P2pOp& op) {
+  Release(op);
+  const plait_task& task = *op.task;
   task.kind == PLAIT_SEND ? host->complete(&task, nullptr)
-                          : CompleteReceive(task, peer_, transfer.bytes_sent);
+                          : CompleteReceive(task, peer_, op.bytes_sent);
 }
 
-void Link::Fail(Transfer& transfer) {
-  Release(transfer);
-  const Error& error = severed_by_ ? *severed_by_ : *connection_.failure();
-  CompleteWithFailure(*transfer.task, error.status(), peer_, error.what());
+void Link::Fail(P2pOp& op) {
+  Release(op);
+  const Error& error = aborted_by_ ? *aborted_by_ : *connection_.failure();
+  CompleteWithFailure(*op.task, error.status(), peer_, error.what());
 }
 
-void Link::FailAll(Queue<Transfer>& queue) {
+void Link::FailQueue(Queue<P2pOp>& queue) {
   while (!queue.empty()) Fail(queue.front());
 }
 

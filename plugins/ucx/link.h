@@ -1,7 +1,8 @@
-// The transfers with one peer, by the protocols of wire.h.
+// The sends and receives with one peer, by the protocols of wire.h.
 #pragma once
 
 #include <chrono>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,17 +16,17 @@ using Clock = std::chrono::steady_clock;
 
 class Link {
  public:
-  Link(Station& station, int peer, Contact contact);
+  Link(SharedState& shared, int peer, Contact contact);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   ~Link() = default;
 
-  // These only take note. Serve does the work, while the link is on the station's active list.
-  void Send(Transfer& send);
+  // These only queue work. Serve does the work, while the link is on the shared active list.
+  void Send(P2pOp& send);
   void AwaitMessage();  // A receive that names this peer is waiting in the matcher.
-  void Receive(Transfer& receive, const Record& record, std::span<const std::byte> data);
+  void Receive(P2pOp& receive, const Record& record, std::span<const std::byte> data);
   void OnRecords(std::span<const std::byte> records);
-  void OnLetter(std::string letter);
+  void OnIntroduction(std::string introduction);
   void SayHello();
 
   // Writes what it can, and acts on failures. While `reading`, it writes nothing that can wait: a
@@ -34,23 +35,25 @@ class Link {
   bool Serve(bool reading);
   // False once Serve has nothing left to do. The caller then takes it off the active list.
   bool StaysActive();
-  // Polls a near peer's worker.
+  // Polls a local peer's worker.
   bool Poll();
-  // For a transfer that has not started.
-  void Cancel(Transfer& transfer);
-  // Fails its tasks, pending or new: at once, or as UCX lets go of zero-copy ones.
-  void Sever(plait_status status, const std::string& why);
-  // For when the main worker is about to go: detaches the zero-copy transfers, which may be failed
-  // once it has gone.
-  void Disown();
-  void FailDisowned();
-  // Null if it has nothing to flush; else a UCP request.
+  // For a send or receive that has not started.
+  void Cancel(P2pOp& op);
+  // Fails the peer's tasks, pending or new: at once, or as UCX lets go of zero-copy ones.
+  void Abort(plait_status status, const std::string& why);
+  // For when the main worker is about to go: detaches the zero-copy sends and receives, which may
+  // be failed once it has gone.
+  void DetachZeroCopies();
+  void FailDetached();
+  // Starts a flush, and returns its UCP request. Null if there is nothing to wait for.
   void* Flush() const;
 
   const Connection& connection() const { return connection_; }
   size_t tasks() const { return tasks_; }
   bool active() const { return active_; }
-  bool has_met() const { return heard_hello_ && !owes_hello_ && !connection_.sending(); }
+  bool has_exchanged_hellos() const {
+    return heard_hello_ && !owes_hello_ && !connection_.sending();
+  }
   // Serve would do something now.
   bool can_move() const;
   // Serve will have to act on the passage of time.
@@ -59,62 +62,63 @@ class Link {
  private:
   void Activate();
   void OnRecord(const Record& record, std::span<const std::byte> data);
+  void OnMessage(const Record& record, std::span<const std::byte> data);
   void OnAccept(const Record& record);
   void OnData(std::span<const std::byte> data);
-  void Match(Transfer& receive, const Record& record, std::span<const std::byte> data);
+  void Match(P2pOp& receive, const Record& record, std::span<const std::byte> data);
 
-  bool owes_credit() const { return credit_owed_ >= station_.window / 2; }
+  bool owes_credit() const { return credit_owed_ >= shared_.window / 2; }
   bool has_urgent_output() const;
   bool Write();
   void Fill(Packet& packet);
-  void WriteAccept(Packet& packet, Transfer& receive);
-  bool WriteSend(Packet& packet, Transfer& send);
-  void WriteData(Packet& packet, Transfer& send);
+  void WriteAccept(Packet& packet, P2pOp& receive);
+  bool WriteSend(Packet& packet, P2pOp& send);
+  void WriteData(Packet& packet, P2pOp& send);
   size_t RoomIn(const Packet& packet) const;
 
-  bool IsZeroCopy(const Transfer& transfer) const;
+  bool IsZeroCopy(const P2pOp& op) const;
   bool can_start_zero_copy() const;
-  void StartZeroCopy(Transfer& transfer, void* request);
+  void StartZeroCopy(P2pOp& op, void* request);
   bool FinishZeroCopies();
   bool holds_zero_copies() const { return !zero_copy_in_.empty() || !zero_copy_out_.empty(); }
 
   bool HandleFailure();
   void FailWaiting();
-  void Succeed(Transfer& transfer);
-  void Fail(Transfer& transfer);
-  void FailAll(Queue<Transfer>& queue);
-  void Release(Transfer& transfer);
+  void Succeed(P2pOp& op);
+  void Fail(P2pOp& op);
+  void FailQueue(Queue<P2pOp>& queue);
+  void Release(P2pOp& op);
 
-  Station& station_;
+  SharedState& shared_;
   int peer_;
   Connection connection_;
   size_t tasks_ = 0;
   bool active_ = false;
-  bool severed_ = false;
+  bool aborted_ = false;
   bool owes_hello_ = false;
   bool heard_hello_ = false;
   bool needs_flush_ = false;
-  std::optional<Error> severed_by_;
-  Clock::time_point give_up_at_;
+  std::optional<Error> aborted_by_;
+  Clock::time_point deadline_;
 
   // A send goes from `unsent_` to `written_`: at once, or by `offered_` and `accepted_`.
-  Queue<Transfer> unsent_;
-  Queue<Transfer> offered_;
-  Queue<Transfer> accepted_;
-  Queue<Transfer> written_;  // Complete once UCX has taken the current packet.
-  std::pmr::unordered_map<uint32_t, Transfer*> offers_;
+  Queue<P2pOp> unsent_;
+  Queue<P2pOp> offered_;
+  Queue<P2pOp> accepted_;
+  Queue<P2pOp> written_;  // Complete once UCX has taken the current packet.
+  std::pmr::unordered_map<uint32_t, P2pOp*> offers_;
   uint32_t next_id_ = 0;
   uint64_t credit_;
 
   // A receive that matched an offer goes from `matched_` to `receiving_`.
-  Queue<Transfer> matched_;
-  Queue<Transfer> receiving_;
+  Queue<P2pOp> matched_;
+  Queue<P2pOp> receiving_;
   uint64_t credit_owed_ = 0;
 
   // UCX holds the buffers of these two, and of no others.
-  Queue<Transfer> zero_copy_in_;
-  Queue<Transfer> zero_copy_out_;
-  Queue<Transfer> zero_copy_unsent_;
+  Queue<P2pOp> zero_copy_in_;
+  Queue<P2pOp> zero_copy_out_;
+  Queue<P2pOp> zero_copy_unsent_;
   int zero_copy_sends_ = 0;
 };
 

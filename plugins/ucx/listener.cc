@@ -5,8 +5,9 @@
 
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <set>
+
+#include "plait/mutex.hpp"
 
 namespace plait::ucx {
 namespace {
@@ -19,10 +20,10 @@ constexpr auto kClosingTime = 500ms;
 std::atomic<bool> accept_has_failed = false;
 
 struct Listeners {
-  std::mutex mutex;
-  std::set<const plugin::Timer*> alarms;
-  std::string why;
-  std::chrono::steady_clock::time_point failed_at;
+  Mutex mutex;
+  std::set<const plugin::Timer*> alarms PLAIT_GUARDED_BY(mutex);
+  std::string why PLAIT_GUARDED_BY(mutex);
+  std::chrono::steady_clock::time_point failed_at PLAIT_GUARDED_BY(mutex);
 };
 
 Listeners& AllListeners() {
@@ -39,7 +40,7 @@ ino_t InodeOf(int descriptor) {
 
 void Listener::OnAcceptFailure(std::string why) {
   Listeners& all = AllListeners();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   all.why = std::move(why);
   all.failed_at = std::chrono::steady_clock::now();
   accept_has_failed = true;
@@ -56,30 +57,30 @@ Listener::Listener(std::span<const int> descriptors, const plugin::Timer& alarm)
     }
   }
   Listeners& all = AllListeners();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   all.alarms.insert(&alarm_);
 }
 
 Listener::~Listener() {
   Listeners& all = AllListeners();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   all.alarms.erase(&alarm_);
 }
 
 std::optional<std::string> Listener::Failure() const {
   if (!accept_has_failed || socket_ < 0 || InodeOf(socket_) == inode_) return std::nullopt;
   Listeners& all = AllListeners();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   return all.why;
 }
 
 bool Listener::AnyFailed() { return accept_has_failed; }
 
-bool Listener::NeedsLook() const {
+bool Listener::NeedsPolling() const {
   if (!accept_has_failed) return false;
   if (Failure()) return true;
   Listeners& all = AllListeners();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   return std::chrono::steady_clock::now() < all.failed_at + kClosingTime;
 }
 

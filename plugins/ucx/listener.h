@@ -24,10 +24,10 @@ class Listener {
   Listener& operator=(const Listener&) = delete;
   ~Listener();
 
-  // Why it has closed, if it has. Costs nothing until there has been a failure.
+  // Why the socket has closed, if it has. Costs nothing until there has been a failure.
   std::optional<std::string> Failure() const;
-  // It has closed, or a failure is so recent that it may yet.
-  bool NeedsLook() const;
+  // Whether the socket has closed, or a failure is so recent that it may yet close.
+  bool NeedsPolling() const;
 
  private:
   const plugin::Timer& alarm_;

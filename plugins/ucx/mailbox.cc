@@ -8,7 +8,7 @@ namespace plait::ucx {
 namespace {
 
 // So that strangers cannot keep one call of Receive going.
-constexpr int kMostDropped = 64;
+constexpr int kMaxDropped = 64;
 
 }  // namespace
 
@@ -49,15 +49,15 @@ Mailbox::Delivery Mailbox::Deliver(const Datagram& datagram) const {
   return errno == EAGAIN || errno == ENOBUFS ? Delivery::kLater : Delivery::kNever;
 }
 
-std::optional<Mailbox::Letter> Mailbox::Receive() const {
-  for (int dropped = 0; dropped < kMostDropped; ++dropped) {
+std::optional<Mailbox::Introduction> Mailbox::Receive() const {
+  for (int dropped = 0; dropped < kMaxDropped; ++dropped) {
     Header header{};
     const ssize_t length = recv(socket_.get(), &header, sizeof(header), MSG_PEEK | MSG_TRUNC);
     if (length < 0) break;
     const bool known = std::cmp_greater_equal(length, sizeof(header)) && header.token == own_.token;
     std::string bytes(known ? length : 0, '\0');
     if (recv(socket_.get(), bytes.data(), bytes.size(), 0) == length && known) {
-      return Letter{header.sender, bytes.substr(sizeof(header))};
+      return Introduction{header.sender, bytes.substr(sizeof(header))};
     }
   }
   return std::nullopt;

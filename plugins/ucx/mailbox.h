@@ -1,5 +1,5 @@
-// Carries introductions between the ranks of one host. The kernel queues each whole or not at all,
-// so a sender that dies or stops blocks no other.
+// Carries introductions between the ranks of one host. The kernel queues each datagram whole or not
+// at all, so a sender that dies or stops blocks no other.
 #pragma once
 
 #include <list>
@@ -13,7 +13,7 @@ namespace plait::ucx {
 
 class Mailbox {
  public:
-  struct Letter {
+  struct Introduction {
     uint64_t sender;
     std::string text;
   };
@@ -24,13 +24,13 @@ class Mailbox {
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox();
 
-  // For the other ranks alone, since it has the token that letters must bear.
+  // For the other ranks alone, since it has the token that introductions must bear.
   std::string address() const { return {reinterpret_cast<const char*>(&own_), sizeof(own_)}; }
-  // False if that mailbox is gone. A letter that finds it full is kept for Resend.
+  // False if that mailbox is gone. An introduction that finds it full is kept for Resend.
   bool Send(std::string_view address, std::string_view text);
   void Resend();
   bool owes() const { return !unsent_.empty(); }
-  std::optional<Letter> Receive() const;
+  std::optional<Introduction> Receive() const;
 
  private:
   struct Address {

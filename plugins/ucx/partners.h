@@ -1,5 +1,5 @@
-// Whom a rank greets to prove that a network works. Greeting every peer would make connections that
-// most jobs never need.
+// The partners with which a rank exchanges hellos, to prove that a network works. Trying every peer
+// would make connections that most jobs never need.
 #pragma once
 
 #include <span>

@@ -1,5 +1,5 @@
-// The system's limits. UCX aborts, spins or goes deaf at several of them, so the plugin looks for
-// room first. Each failure here is a PLAIT_ERROR_LIMIT that names the limit.
+// The system's limits. UCX aborts, spins or stops listening at several of them, so the plugin looks
+// for room first. Each failure here is a PLAIT_ERROR_LIMIT that names the limit.
 #pragma once
 
 #include <optional>
@@ -14,8 +14,8 @@ namespace plait::ucx {
 constexpr const char* kNoMappings =
     "the process is out of memory or mappings; raise `ulimit -v` or vm.max_map_count";
 
-// Enough descriptors and mappings to load UCX, or to make a context or a worker. Returns the
-// descriptors that are next to be used.
+// Throws unless there are enough descriptors and mappings to load UCX, or to make a context or a
+// worker. Returns the descriptors that are next to be used.
 std::vector<int> RequireRoom();
 // UCX ends the process if it cannot start its thread.
 void RequireThread();

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "plugins/boundary/timer.h"
@@ -26,10 +29,10 @@ class Transport {
   void FailPeer(int peer);
   void Abort() { aborted_ = true; }
   // Fails every task, pending or new.
-  void Shut(plait_status status, const char* why);
+  void FailAll(plait_status status, const char* why);
 
  private:
-  // In opening.cc.
+  // In open.cc.
   void Open(const plait_setup& setup);
   void Connect(const plait_setup& setup, const std::function<ucp_context_h()>& context,
                const std::vector<int>& partners);
@@ -37,11 +40,11 @@ class Transport {
   std::optional<int> AwaitHellos(const plait_setup& setup, const std::vector<int>& partners);
 
   Link& LinkTo(int peer);
-  void Receive(Transfer& receive);
+  void Receive(P2pOp& receive);
   void OnPacket(std::span<const std::byte> packet);
-  // Shuts the transport if `step` throws.
+  // Calls FailAll if `step` throws.
   template <typename Step>
-  void OrShut(Step step);
+  void RunOrFail(Step step);
   bool Poll();
   bool ServeLinks(bool reading);
   bool ReadMailbox();
@@ -50,15 +53,15 @@ class Transport {
   void Disconnect(plait_status status, const std::string& why);
 
   plugin::Timer timer_;
-  Station station_;
+  SharedState shared_;
   std::optional<Listener> listener_;
   std::vector<Contact> contacts_;
   std::vector<std::unique_ptr<Link>> links_;
-  std::vector<Link*> near_links_;
+  std::vector<Link*> local_links_;
 
   int polls_until_all_ = 0;
   Clock::time_point mail_due_;
-  int fruitless_armings_ = 0;
+  int failed_arms_ = 0;
   bool timer_set_ = false;
   std::atomic<bool> aborted_ = false;
   plait_status status_ = PLAIT_OK;

@@ -9,7 +9,7 @@ test_it_is_that_version_which_loads() {
   says 'loaded UCX 1.22'
 }
 
-test_transfers_and_failures_conform() {
+test_p2p_and_failures_conform() {
   local tests='P2P-*,DTH-*,SIL-3,GRP-10,REQ-9,COL-3'
   run 0 "$plait" conform ucx --level=smoke --ranks=2,3 --filter="$tests"
   UCX_TLS=tcp run 0 "$plait" conform ucx --level=smoke --ranks=2,3 --filter="$tests"

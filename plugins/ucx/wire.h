@@ -3,8 +3,8 @@
 // They exchange packets, in order. A packet is one eager UCP message: a header, then records.
 //
 // Eager: a message that fits in a packet goes at once, if the sender has credit for it. The
-// receiver returns that credit once the message has been received, so early messages take bounded
-// memory.
+// receiver returns that credit once the message has been received, so unexpected messages take
+// bounded memory.
 //
 // Rendezvous: any other message is offered. The receiver accepts when a receive matches, and the
 // data follows in the order of acceptance: in packets or, on a fabric, as one zero-copy UCP
@@ -49,13 +49,13 @@ struct [[gnu::packed]] Record {
 // The largest packet on each route. With UCX's headers, it fits in one of that route's segments.
 constexpr size_t kPacketOverhead = sizeof(PacketHeader) + sizeof(Record);
 constexpr size_t kFabricPacketBytes = (8 << 10) + kPacketOverhead;
-constexpr size_t kNearPacketBytes = (32 << 10) + kPacketOverhead;
+constexpr size_t kLocalPacketBytes = (32 << 10) + kPacketOverhead;
 constexpr size_t kTcpPacketBytes = (64 << 10) + kPacketOverhead;
 
 // On a fabric, accepted data of this size or more is not copied.
 constexpr uint64_t kZeroCopyBytes = 65 << 10;
 
-// About the memory that an early message takes.
+// About the memory that an unexpected message takes.
 constexpr uint64_t CreditFor(uint64_t bytes) { return bytes + 256; }
 
 constexpr uint64_t kPacketTag = 0;

@@ -5,26 +5,26 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <utility>
 
+#include "plait/mutex.hpp"
 #include "plugins/ucx/resources.h"
 
 namespace plait::ucx {
 namespace {
 
-// Cutting an endpoint takes a few.
-constexpr int kMostPolls = 1000;
+// Bounds a loop of progress. Closing an endpoint by force takes only a few.
+constexpr int kMaxPolls = 1000;
 
 // What the workers of a process share. It outlasts groups that are closed at exit.
 struct Workers {
-  std::mutex mutex;
-  int count = 0;  // UCX's thread runs while there is one.
-  // UCX opens sockets while it destroys a worker, and ends the process if it cannot. These make
-  // room for that, even if other threads take a few.
-  std::array<plugin::File, 8> reserve;
+  Mutex mutex;
+  int count PLAIT_GUARDED_BY(mutex) = 0;  // UCX's thread runs while there is one.
+  // UCX opens sockets while it destroys a worker, and ends the process if it cannot. These spare
+  // descriptors are closed to make room for that, even if other threads take a few.
+  std::array<plugin::File, 8> reserve PLAIT_GUARDED_BY(mutex);
 
-  void Restock() {
+  void Restock() PLAIT_REQUIRES(mutex) {
     for (plugin::File& file : reserve) {
       if (count != 0 && !file) file = plugin::File(eventfd(0, EFD_CLOEXEC));
     }
@@ -85,10 +85,10 @@ void Packet::Detach() {
 
 Worker::Worker(ucp_context_h context, const plugin::File& epoll, const Handler& handler)
     : handler_(handler), epoll_(epoll.get()) {
-  const Hush hush;
+  const LogCapture capture;
   {
     Workers& all = AllWorkers();
-    const std::lock_guard lock(all.mutex);
+    const MutexLock lock(all.mutex);
     if (all.count == 0) RequireThread();
     descriptors_ = RequireRoom();
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -129,14 +129,14 @@ void Worker::Start() {
 Worker::~Worker() { Stop(); }
 
 void Worker::Stop() {
-  const Hush hush;
+  const LogCapture capture;
   stopping_ = true;
-  FinishCuts();
+  FinishForceCloses();
   if (open_inbox_ != nullptr) lib.ucp_request_cancel(handle_, open_inbox_->request);
   for (const Inbox& inbox : inboxes_) lib.ucp_request_free(inbox.request);
   epoll_ctl(epoll_, EPOLL_CTL_DEL, events_, nullptr);
   Workers& all = AllWorkers();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   all.reserve = {};
   lib.ucp_worker_destroy(handle_);
   --all.count;
@@ -150,9 +150,9 @@ bool Worker::Progress() {
   return moved;
 }
 
-void Worker::Settle() {
+void Worker::Drain() {
   int polls = 0;
-  while (polls < kMostPolls && Progress()) ++polls;
+  while (polls < kMaxPolls && Progress()) ++polls;
 }
 
 ucp_datatype_t Worker::InboxType() {
@@ -234,7 +234,7 @@ ucp_ep_h Worker::Connect(std::string_view address, ucp_err_handler_t on_error) c
                                .address = reinterpret_cast<const ucp_address_t*>(address.data()),
                                .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                                .err_handler = on_error};
-  const Hush hush;
+  const LogCapture capture;
   ucp_ep_h endpoint = nullptr;
   Check(lib.ucp_ep_create(handle_, &params, &endpoint), "connect");
   return endpoint;
@@ -242,8 +242,8 @@ ucp_ep_h Worker::Connect(std::string_view address, ucp_err_handler_t on_error) c
 
 void* Worker::Send(ucp_ep_h endpoint, Packet& packet) {
   // UCX's quickest path takes only plain memory. A longer packet it might register, and not copy.
-  constexpr size_t kMostPlainBytes = 1024;
-  if (packet.tail.empty() && packet.head_bytes <= kMostPlainBytes) {
+  constexpr size_t kMaxPlainBytes = 1024;
+  if (packet.tail.empty() && packet.head_bytes <= kMaxPlainBytes) {
     return lib.ucp_tag_send_nbx(endpoint, packet.head.data(), packet.head_bytes, kPacketTag,
                                 &kPlain);
   }
@@ -253,23 +253,23 @@ void* Worker::Send(ucp_ep_h endpoint, Packet& packet) {
   return lib.ucp_tag_send_nbx(endpoint, &packet, 1, kPacketTag, &params);
 }
 
-void Worker::Cut(ucp_ep_h endpoint) {
+void Worker::ForceClose(ucp_ep_h endpoint) {
   const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                   .flags = UCP_EP_CLOSE_FLAG_FORCE};
   void* const request = lib.ucp_ep_close_nbx(endpoint, &force);
-  if (UCS_PTR_IS_PTR(request)) cuts_.push_back(request);
+  if (UCS_PTR_IS_PTR(request)) force_closes_.push_back(request);
 }
 
-void Worker::FinishCuts() {
-  for (int polls = 0; polls < kMostPolls && !cuts_.empty(); ++polls) {
+void Worker::FinishForceCloses() {
+  for (int polls = 0; polls < kMaxPolls && !force_closes_.empty(); ++polls) {
     lib.ucp_worker_progress(handle_);
-    std::erase_if(cuts_, [](void* request) {
+    std::erase_if(force_closes_, [](void* request) {
       if (lib.ucp_request_check_status(request) == UCS_INPROGRESS) return false;
       lib.ucp_request_free(request);
       return true;
     });
   }
-  for (void* request : std::exchange(cuts_, {})) lib.ucp_request_free(request);
+  for (void* request : std::exchange(force_closes_, {})) lib.ucp_request_free(request);
 }
 
 }  // namespace plait::ucx

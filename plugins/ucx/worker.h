@@ -43,12 +43,12 @@ class Worker {
 
   ucp_worker_h get() const { return handle_; }
   const std::string& address() const { return address_; }
-  // Those that it is likely to have opened.
+  // The descriptors that the worker is likely to have opened.
   std::span<const int> descriptors() const { return descriptors_; }
   // Returns whether anything happened. Throws what the handler threw.
   bool Progress();
-  // Until nothing happens, within a bound.
-  void Settle();
+  // Calls Progress until nothing happens, within a bound.
+  void Drain();
 
   // `on_error` runs inside Progress.
   ucp_ep_h Connect(std::string_view address, ucp_err_handler_t on_error) const;
@@ -56,8 +56,8 @@ class Worker {
   static void* Send(ucp_ep_h endpoint, Packet& packet);
   // Begins to close the endpoint, with no help from its peer. Its requests end in Progress. Unsafe
   // over TCP: UCX keeps a connection that has data unsent, and uses it after freeing it if the peer
-  // cuts it too.
-  void Cut(ucp_ep_h endpoint);
+  // forces it closed too.
+  void ForceClose(ucp_ep_h endpoint);
 
  private:
   // A receive for the next packet, which UCX "unpacks" by showing it to the handler in place.
@@ -70,8 +70,8 @@ class Worker {
   static ucp_datatype_t InboxType();
   void Start();
   void Stop();
-  // Progresses until the cuts are over, or gives up on them.
-  void FinishCuts();
+  // Progresses until the forced closes are over, or gives up on them.
+  void FinishForceCloses();
   void PostInboxes();
   void OnFragment(Inbox& inbox, size_t offset, std::span<const std::byte> data) noexcept;
   void OnReceived(Inbox& inbox, ucs_status_t status) noexcept;
@@ -88,7 +88,7 @@ class Worker {
   bool posting_ = false;
   bool stopping_ = false;
   std::exception_ptr failure_;
-  std::vector<void*> cuts_;
+  std::vector<void*> force_closes_;
 };
 
 }  // namespace plait::ucx

@@ -1,7 +1,9 @@
-#include "plugins/gloo/transfers.h"
+#include "plugins/gloo/p2p.h"
 
 #include <algorithm>
 #include <functional>
+#include <new>
+#include <optional>
 #include <utility>
 
 #include "plugins/boundary/host.h"
@@ -12,10 +14,10 @@ namespace {
 
 using namespace plait::plugin;
 
-// Bounds what a peer holds of this rank's early messages. The rest are offered.
-constexpr uint64_t kMostUndeliveredBytes = 4 << 20;
+// Bounds what a peer holds of this rank's unexpected messages. The rest are offered.
+constexpr uint64_t kMaxUndeliveredBytes = 4 << 20;
 
-// With the matcher's entries for it.
+// About the memory that an unexpected message takes.
 uint64_t EagerCost(const Record& message) { return message.bytes + 256; }
 
 uint64_t& IdOf(const plait_task& send) { return *static_cast<uint64_t*>(send.scratch); }
@@ -27,51 +29,51 @@ void RequireWellFormed(bool condition, int rank) {
 
 }  // namespace
 
-Transfers::Transfers(Pairs& pairs, News& news)
-    : pairs_(pairs), news_(news), peers_(pairs.context().size) {
-  used_.reserve(peers_.size());
+PointToPoint::PointToPoint(Pairs& pairs, Notifier& notifier)
+    : pairs_(pairs), notifier_(notifier), peers_(pairs.context().size) {
+  opened_.reserve(peers_.size());
 }
 
 template <typename Call>
-void Transfers::Write(Peer& peer, Call call) {
+void PointToPoint::Write(Peer& peer, Call call) {
   if (!peer.writable) return;
   const plugin::WithoutSigpipe without_sigpipe;
   try {
     call();
   } catch (const std::exception&) {
     peer.writable = false;
-    news_.Tell();
+    notifier_.Notify();
   }
 }
 
-Transfers::Peer& Transfers::Use(int rank) {
+PointToPoint::Peer& PointToPoint::OpenPeer(int rank) {
   if (peers_[rank]) return *peers_[rank];
   auto fresh = std::make_unique<Peer>();
-  fresh->stream = std::make_unique<Stream>(pairs_, rank, news_);
+  fresh->stream = std::make_unique<Stream>(pairs_, rank, notifier_);
   Peer& peer = *(peers_[rank] = std::move(fresh));
-  used_.push_back(rank);
+  opened_.push_back(rank);
   try {
     const plugin::WithoutSigpipe without_sigpipe;
     peer.stream->Open();
   } catch (const Error&) {
-    used_.pop_back();
+    opened_.pop_back();
     peers_[rank].reset();
     throw;
   } catch (const std::exception& error) {
-    Lose(rank, PLAIT_ERROR_PEER_LOST, error.what());
+    Disconnect(rank, PLAIT_ERROR_PEER_LOST, error.what());
   }
   return peer;
 }
 
-bool Transfers::UsePeersOf(const plait_task& task) {
+bool PointToPoint::OpenPeersOf(const plait_task& task) {
   try {
     if (task.peer == PLAIT_ANY_SOURCE) {
-      for (int rank = 0; used_.size() + 1 < peers_.size(); ++rank) {
-        if (rank != pairs_.context().rank) Use(rank);
+      for (int rank = 0; opened_.size() + 1 < peers_.size(); ++rank) {
+        if (rank != pairs_.context().rank) OpenPeer(rank);
       }
       return true;
     }
-    const Peer& peer = Use(task.peer);
+    const Peer& peer = OpenPeer(task.peer);
     if (peer.status == PLAIT_OK) return true;
     CompleteWithFailure(task, peer.status, task.peer, peer.why.c_str());
   } catch (const Error& limit) {
@@ -80,24 +82,29 @@ bool Transfers::UsePeersOf(const plait_task& task) {
   return false;
 }
 
-void Transfers::Post(const plait_task& task) {
+void PointToPoint::Post(const plait_task& task) {
   if (task.kind == PLAIT_SEND) {
-    if (!UsePeersOf(task)) return;
+    if (!OpenPeersOf(task)) return;
     IdOf(task) = next_id_++;
     std::map<uint64_t, Outgoing>& sends = peers_[task.peer]->sends;
     sends.emplace_hint(sends.end(), IdOf(task), Outgoing{&task});
     SendUnsent(task.peer);
-  } else if (const std::optional<Matcher::Early> early = matcher_.TakeEarly(task)) {
-    Match(task, early->source, early->record, early->payload);
-    SendUnsent(early->source);
-  } else if (UsePeersOf(task)) {
-    matcher_.AddReceive(task);
+    return;
+  }
+  Receive& receive = *new (task.scratch) Receive{};
+  if (Matcher::Message* found = matcher_.FindMessage(KeyOf(task))) {
+    const auto message = matcher_.RemoveMessage(*found);
+    Match(task, message->source(), message->header, message->payload());
+    SendUnsent(message->source());
+  } else if (OpenPeersOf(task)) {
+    receive.task = &task;
+    matcher_.AddReceive(receive, KeyOf(task));
   }
 }
 
-void Transfers::Progress() {
+void PointToPoint::Progress() {
   std::optional<plugin::WithoutSigpipe> without_sigpipe;
-  for (const int rank : used_) {
+  for (const int rank : opened_) {
     Stream* const stream = peers_[rank]->stream.get();
     if (stream == nullptr || (stream->Front() == nullptr && stream->failure() == nullptr)) continue;
     if (!without_sigpipe) without_sigpipe.emplace();
@@ -105,7 +112,7 @@ void Transfers::Progress() {
   }
 }
 
-void Transfers::Read(int rank) {
+void PointToPoint::Read(int rank) {
   Peer& peer = *peers_[rank];
   const auto on_record = [&](const Record& record, std::span<const std::byte> payload) {
     OnRecord(rank, record, payload);
@@ -116,21 +123,21 @@ void Transfers::Read(int rank) {
       RequireWellFormed(frame->body_bytes <= frame->body.size() &&
                             ForEachRecord({frame->body.data(), frame->body_bytes}, on_record),
                         rank);
-      // The answer comes first, since the peer is waiting for it.
+      // The reply comes first, since the peer is waiting for it.
       SendUnsent(rank);
       peer.stream->Pop();
     }
   } catch (const Error& error) {
-    return Lose(rank, error.status(), error.what());
+    return Disconnect(rank, error.status(), error.what());
   }
   if (const char* failure = peer.stream->failure();
       failure != nullptr && peer.stream->Front() == nullptr) {
-    return Lose(rank, PLAIT_ERROR_PEER_LOST, failure);
+    return Disconnect(rank, PLAIT_ERROR_PEER_LOST, failure);
   }
   SendUnsent(rank);
 }
 
-void Transfers::OnRecord(int rank, const Record& record, std::span<const std::byte> payload) {
+void PointToPoint::OnRecord(int rank, const Record& record, std::span<const std::byte> payload) {
   Peer& peer = *peers_[rank];
   const auto require = [&](bool condition) { RequireWellFormed(condition, rank); };
   const auto offered = [&]() -> Outgoing& {
@@ -141,10 +148,10 @@ void Transfers::OnRecord(int rank, const Record& record, std::span<const std::by
   switch (record.kind) {
     case Kind::kEager:
     case Kind::kOffer: {
-      const plait_task* const receive = matcher_.TakeReceive(rank, record);
-      if (receive == nullptr) {
-        return matcher_.AddEarly({rank, record, {payload.begin(), payload.end()}});
-      }
+      const plait_key key{rank, record.channel, record.tag};
+      Receive* const waiting = matcher_.TakeReceive(key);
+      if (waiting == nullptr) return matcher_.AddMessage(key, record, payload);
+      const plait_task* const receive = std::exchange(waiting->task, nullptr);
       try {
         return Match(*receive, rank, record, payload);
       } catch (const std::bad_alloc& error) {
@@ -155,13 +162,13 @@ void Transfers::OnRecord(int rank, const Record& record, std::span<const std::by
     case Kind::kAccept: {
       Outgoing& send = offered();
       require(!std::exchange(send.is_accepted, true) && record.bytes <= BytesOf(*send.task));
-      if (record.bytes <= kMostPayloadBytes) {
-        return peer.answers.push_back(
+      if (record.bytes <= kMaxPayloadBytes) {
+        return peer.replies.push_back(
             {{.kind = Kind::kData, .id = record.id, .bytes = record.bytes}, send.task});
       }
       send.buffer = pairs_.Wrap(send.task->input, record.bytes);
       Write(peer, [&] { send.buffer->send(rank, kBulkSlot); });
-      return peer.answers.push_back({{Kind::kSent}, nullptr});
+      return peer.replies.push_back({{Kind::kSent}, nullptr});
     }
     case Kind::kData: {
       require(!peer.accepted.empty() && !peer.accepted.front().buffer);
@@ -173,12 +180,12 @@ void Transfers::OnRecord(int rank, const Record& record, std::span<const std::by
     }
     case Kind::kSent: {
       require(!peer.accepted.empty() && peer.accepted.front().buffer);
-      Record taken = peer.accepted.front().offer;
-      taken.kind = Kind::kTaken;
-      peer.answers.push_back({taken, peer.accepted.front().task});
+      Record received = peer.accepted.front().offer;
+      received.kind = Kind::kReceived;
+      peer.replies.push_back({received, peer.accepted.front().task});
       return peer.accepted.pop_front();
     }
-    case Kind::kTaken: {
+    case Kind::kReceived: {
       require(offered().buffer != nullptr);
       const plait_task* const task = offered().task;
       peer.sends.erase(record.id);
@@ -189,8 +196,8 @@ void Transfers::OnRecord(int rank, const Record& record, std::span<const std::by
 }
 
 // If it throws, it has not taken the task.
-void Transfers::Match(const plait_task& task, int rank, const Record& message,
-                      std::span<const std::byte> payload) {
+void PointToPoint::Match(const plait_task& task, int rank, const Record& message,
+                         std::span<const std::byte> payload) {
   Peer& peer = *peers_[rank];
   const uint64_t fits = std::min(message.bytes, BytesOf(task));
   if (message.kind == Kind::kEager) {
@@ -198,24 +205,24 @@ void Transfers::Match(const plait_task& task, int rank, const Record& message,
     peer.eager_received += EagerCost(message);
     return CompleteReceive(task, rank, message.bytes);
   }
-  peer.answers.push_back({{.kind = Kind::kAccept, .id = message.id, .bytes = fits}, nullptr});
-  const bool is_bulk = fits > kMostPayloadBytes;
+  peer.replies.push_back({{.kind = Kind::kAccept, .id = message.id, .bytes = fits}, nullptr});
+  const bool is_bulk = fits > kMaxPayloadBytes;
   peer.accepted.push_back({&task, message, is_bulk ? pairs_.Wrap(task.output, fits) : nullptr});
   if (is_bulk) Write(peer, [&] { peer.accepted.back().buffer->recv(rank, kBulkSlot); });
 }
 
 // Takes nothing from the queues, since the frame may fail to go.
-std::span<const std::byte> Transfers::FillFrame(Peer& peer) {
+std::span<const std::byte> PointToPoint::FillFrame(Peer& peer) {
   const std::span<std::byte> body = peer.stream->NextBody();
   std::span<std::byte> room = body;
-  for (const auto& [record, task] : peer.answers) {
+  for (const auto& [record, task] : peer.replies) {
     if (!PutRecord(room, record, record.kind == Kind::kData ? task->input : nullptr)) break;
   }
   uint64_t undelivered = peer.eager_sent - peer.eager_delivered;
   for (auto each = peer.sends.lower_bound(peer.first_unsent); each != peer.sends.end(); ++each) {
     const plait_task& task = *each->second.task;
     Record message{Kind::kOffer, task.channel, task.tag, 0, each->first, BytesOf(task)};
-    if (message.bytes <= kMostPayloadBytes && undelivered < kMostUndeliveredBytes) {
+    if (message.bytes <= kMaxPayloadBytes && undelivered < kMaxUndeliveredBytes) {
       message.kind = Kind::kEager;
       undelivered += EagerCost(message);
     }
@@ -224,13 +231,13 @@ std::span<const std::byte> Transfers::FillFrame(Peer& peer) {
   return body.first(body.size() - room.size());
 }
 
-void Transfers::OnWritten(Peer& peer, int rank, const Record& record) {
+void PointToPoint::OnWritten(Peer& peer, int rank, const Record& record) {
   if (record.kind == Kind::kEager || record.kind == Kind::kOffer) {
     peer.first_unsent = record.id + 1;
   } else {
-    const plait_task* const task = peer.answers.front().task;
-    peer.answers.pop_front();
-    if (record.kind == Kind::kTaken) CompleteReceive(*task, rank, record.bytes);
+    const plait_task* const task = peer.replies.front().task;
+    peer.replies.pop_front();
+    if (record.kind == Kind::kReceived) CompleteReceive(*task, rank, record.bytes);
   }
   if (record.kind == Kind::kEager) peer.eager_sent += EagerCost(record);
   if (record.kind == Kind::kEager || record.kind == Kind::kData) {
@@ -239,7 +246,7 @@ void Transfers::OnWritten(Peer& peer, int rank, const Record& record) {
 }
 
 // It does not throw, since Post must not once it has taken its task.
-void Transfers::SendUnsent(int rank) {
+void PointToPoint::SendUnsent(int rank) {
   Peer& peer = *peers_[rank];
   while (peer.writable && peer.has_unsent() && peer.stream->can_send()) {
     const std::span<const std::byte> body = FillFrame(peer);
@@ -253,16 +260,20 @@ void Transfers::SendUnsent(int rank) {
   Write(peer, [&] { peer.stream->Send(0, peer.eager_received); });
 }
 
-void Transfers::Cancel(const plait_task& task) {
-  const bool removed = task.kind == PLAIT_RECV
-                           ? matcher_.RemoveReceive(task)
-                           : IdOf(task) >= peers_[task.peer]->first_unsent &&
-                                 peers_[task.peer]->sends.erase(IdOf(task)) != 0;
-  if (removed) CompleteWithFailure(task, PLAIT_ERROR_ABORTED, task.peer, "cancelled");
+void PointToPoint::Cancel(const plait_task& task) {
+  if (task.kind == PLAIT_SEND) {
+    Peer& peer = *peers_[task.peer];
+    if (IdOf(task) < peer.first_unsent || peer.sends.erase(IdOf(task)) == 0) return;
+  } else {
+    Receive& receive = *static_cast<Receive*>(task.scratch);
+    if (receive.task == nullptr) return;
+    matcher_.RemoveReceive(receive);
+  }
+  CompleteWithFailure(task, PLAIT_ERROR_ABORTED, task.peer, "cancelled");
 }
 
 // Whole messages that have arrived from the peer can still be received.
-void Transfers::Lose(int rank, plait_status status, const std::string& why) {
+void PointToPoint::Disconnect(int rank, plait_status status, const std::string& why) {
   Peer& peer = *peers_[rank];
   peer.status = status;
   peer.why = why;
@@ -272,35 +283,37 @@ void Transfers::Lose(int rank, plait_status status, const std::string& why) {
   const auto fail = [&](const plait_task* task) {
     CompleteWithFailure(*task, status, rank, peer.why.c_str());
   };
-  for (const auto& [record, task] : std::exchange(peer.answers, {})) {
-    if (record.kind == Kind::kTaken) CompleteReceive(*task, rank, record.bytes);
+  for (const auto& [record, task] : std::exchange(peer.replies, {})) {
+    if (record.kind == Kind::kReceived) CompleteReceive(*task, rank, record.bytes);
   }
   for (const auto& [id, send] : std::exchange(peer.sends, {})) fail(send.task);
   for (const Incoming& receive : std::exchange(peer.accepted, {})) fail(receive.task);
-  for (const plait_task* task : matcher_.TakeReceivesFrom(rank)) fail(task);
-  matcher_.DropEarly(rank, true);
+  matcher_.TakeReceives(rank, [&](const Receive& receive) { fail(receive.task); });
+  matcher_.DropMessages([&](const Matcher::Message& message) {
+    return message.source() == rank && message.header.kind == Kind::kOffer;
+  });
 }
 
-void Transfers::FailPeer(int peer, plait_status status, const std::string& why) {
+void PointToPoint::FailPeer(int peer, plait_status status, const std::string& why) {
   if (!peers_[peer]) {
     peers_[peer] = std::make_unique<Peer>();
-    used_.push_back(peer);
+    opened_.push_back(peer);
   }
-  Lose(peer, status, why);
-  matcher_.DropEarly(peer, false);
+  Disconnect(peer, status, why);
+  matcher_.DropMessages([&](const Matcher::Message& message) { return message.source() == peer; });
 }
 
-void Transfers::FailAll(plait_status status, const std::string& why) {
-  for (const int rank : used_) Lose(rank, status, why);
-  for (const plait_task* task : matcher_.TakeReceivesFrom(PLAIT_ANY_SOURCE)) {
-    CompleteWithFailure(*task, status, -1, why.c_str());
-  }
-  matcher_ = {};
+void PointToPoint::FailAll(plait_status status, const std::string& why) {
+  for (const int rank : opened_) Disconnect(rank, status, why);
+  matcher_.TakeReceives(PLAIT_ANY_SOURCE, [&](const Receive& receive) {
+    CompleteWithFailure(*receive.task, status, -1, why.c_str());
+  });
+  matcher_.DropMessages([](const Matcher::Message& /*message*/) { return true; });
 }
 
-void Transfers::Flush() {
+void PointToPoint::Flush() {
   for (const auto step : {&Stream::AskForEcho, &Stream::AwaitEcho}) {
-    for (const int rank : used_) {
+    for (const int rank : opened_) {
       Write(*peers_[rank], [&] { std::invoke(step, peers_[rank]->stream); });
     }
   }

@@ -9,14 +9,15 @@
 
 namespace plait::gloo_plugin {
 
-class News {
+class Notifier {
  public:
-  void Tell() {
+  void Notify() {
     any_ = true;
     if (armed_.exchange(false)) eventfd_write(event_.get(), 1);
   }
+  // Whether Notify was called since the last time.
   bool Take() { return any_.load(std::memory_order_relaxed) && any_.exchange(false); }
-  // As the plugin's `arm`.
+  // Implements the plugin's `arm`.
   int Arm() {
     eventfd_t stale = 0;
     eventfd_read(event_.get(), &stale);

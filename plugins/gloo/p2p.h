@@ -1,19 +1,26 @@
-// Tagged send and receive. A small message rides in a frame, while the peer holds few enough that
-// it has not received. Any other is offered, and waits for a receive to accept as much as fits.
-// That moves in a frame if it can, and otherwise straight between the users' buffers.
+// Tagged send and receive, by two protocols:
+//
+// - Eager: a small message goes in a frame, while the peer holds few enough unexpected ones.
+// - Rendezvous: any other is offered, and waits for a receive to accept as much as fits. That moves
+//   in a frame if it can, and otherwise straight between the users' buffers.
 #pragma once
 
 #include <deque>
 #include <map>
+#include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "plugins/gloo/matcher.h"
+#include "plugins/boundary/matcher.h"
+#include "plugins/gloo/records.h"
+#include "plugins/gloo/stream.h"
 
 namespace plait::gloo_plugin {
 
-class Transfers {
+class PointToPoint {
  public:
-  Transfers(Pairs& pairs, News& news);
+  PointToPoint(Pairs& pairs, Notifier& notifier);
 
   void Post(const plait_task& task);
   void Progress();
@@ -21,11 +28,17 @@ class Transfers {
   // Closes the connection, and fails the peer's tasks, pending or new.
   void FailPeer(int peer, plait_status status, const std::string& why);
   void FailAll(plait_status status, const std::string& why);
+  // Waits until the peers have what was sent to them. Only closing may follow.
   void Flush();
 
  private:
   using Kind = Record::Kind;
 
+  // In a receive's scratch space, while it waits for a message. `task` is null once it has one.
+  struct Receive : plait_posted {
+    const plait_task* task;
+  };
+  using Matcher = plugin::Matcher<Receive, Record>;
   struct Outgoing {
     const plait_task* task;
     bool is_accepted = false;
@@ -34,23 +47,23 @@ class Transfers {
   struct Incoming {
     const plait_task* task;
     Record offer;
-    Buffer buffer;  // Likewise.
+    Buffer buffer;  // If it is too long for a frame.
   };
   // A record that waits for room in the window, and the task that sending it completes.
-  struct Answer {
+  struct Reply {
     Record record;
     const plait_task* task;
   };
   struct Peer {
     bool has_unsent() const {
-      return !answers.empty() || (!sends.empty() && sends.rbegin()->first >= first_unsent);
+      return !replies.empty() || (!sends.empty() && sends.rbegin()->first >= first_unsent);
     }
 
     std::unique_ptr<Stream> stream;      // From first use, until it fails.
     std::map<uint64_t, Outgoing> sends;  // By id.
     uint64_t first_unsent = 0;           // The peer has not heard of the sends from this id on.
     std::deque<Incoming> accepted;
-    std::deque<Answer> answers;
+    std::deque<Reply> replies;
     // Running totals of the cost of eager messages.
     uint64_t eager_sent = 0;
     uint64_t eager_delivered = 0;
@@ -60,11 +73,11 @@ class Transfers {
     std::string why;
   };
 
-  // Opens the stream if this is its first use. After a failure to, it may be called again.
-  Peer& Use(int rank);
+  // Opens the stream if this is its first use. If it throws, it may be called again.
+  Peer& OpenPeer(int rank);
   // Opens the streams that the task needs. If it cannot, it fails the task and returns false.
-  bool UsePeersOf(const plait_task& task);
-  // Runs a call into Gloo. If that fails, the stream's listener hears of it too.
+  bool OpenPeersOf(const plait_task& task);
+  // Runs a call into Gloo. If that fails, the stream's waiter hears of it too.
   template <typename Call>
   void Write(Peer& peer, Call call);
   void Read(int rank);
@@ -74,12 +87,12 @@ class Transfers {
   static std::span<const std::byte> FillFrame(Peer& peer);
   static void OnWritten(Peer& peer, int rank, const Record& record);
   void SendUnsent(int rank);
-  void Lose(int rank, plait_status status, const std::string& why);
+  void Disconnect(int rank, plait_status status, const std::string& why);
 
   Pairs& pairs_;
-  News& news_;
+  Notifier& notifier_;
   std::vector<std::unique_ptr<Peer>> peers_;
-  std::vector<int> used_;
+  std::vector<int> opened_;
   Matcher matcher_;
   uint64_t next_id_ = 0;
 };

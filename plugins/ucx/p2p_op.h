@@ -3,11 +3,12 @@
 
 #include <cstdint>
 
+#include "plait/kit/matcher.h"
 #include "plait/plugin.h"
 
 namespace plait::ucx {
 
-// A place in a Queue, which can be left without knowing the queue.
+// A link in a Queue. It can be unlinked without knowing which queue that is.
 struct Node {
   void Unlink() {
     previous->next = next;
@@ -30,7 +31,7 @@ class Queue {
 
   bool empty() const { return end_.next == &end_; }
   Item& front() const { return static_cast<Item&>(*end_.next); }
-  // Takes it out of any other queue.
+  // Takes the item out of any other queue.
   void Push(Item& item) {
     Node& node = item;
     node.Unlink();
@@ -45,20 +46,19 @@ class Queue {
 };
 
 // Lives in its task's scratch.
-struct Transfer : Node {
-  static Transfer& Of(const plait_task& task) { return *static_cast<Transfer*>(task.scratch); }
+struct P2pOp : Node, plait_posted {
+  static P2pOp& Of(const plait_task& task) { return *static_cast<P2pOp*>(task.scratch); }
 
-  explicit Transfer(const plait_task& own_task) : task(&own_task) {}
+  explicit P2pOp(const plait_task& own_task) : task(&own_task) {}
 
   const plait_task* task;
   bool started = false;  // Sent, offered or matched, so too late to cancel.
   uint32_t id = 0;       // Of the offer.
-  uint64_t order = 0;    // In which receives were posted.
   uint64_t bytes_sent = 0;
   uint64_t bytes_accepted = 0;
   uint64_t bytes_moved = 0;
-  void* request = nullptr;  // UCX's, of a zero-copy transfer.
+  void* request = nullptr;  // UCX's, of a zero-copy message.
 };
-static_assert(sizeof(Transfer) <= PLAIT_TASK_SCRATCH_BYTES);
+static_assert(sizeof(P2pOp) <= PLAIT_TASK_SCRATCH_BYTES);
 
 }  // namespace plait::ucx

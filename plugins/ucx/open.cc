@@ -1,4 +1,4 @@
-// How a transport opens: the ranks find their near peers, and prove a network to the others.
+// How a transport opens: the ranks find their local peers, and prove a network to the others.
 #include <algorithm>
 #include <cstring>
 #include <set>
@@ -22,11 +22,13 @@ constexpr int kHelloRounds = 3;
 constexpr auto kHelloRound = 1s;
 constexpr auto kHelloRoundPerRank = 5ms;
 constexpr auto kHelloPause = 5ms;
-// Each takes two of Linux's 4,096 segments. Past this, near peers talk by network, if there is one.
-constexpr int kMostNearWorkersOnAHost = 512;
+// Each takes two of Linux's 4,096 segments. Past this, local peers talk by network, if there is
+// one.
+constexpr int kMaxLocalWorkersOnAHost = 512;
 
 // Runs `step`, and returns what it returned on each rank. If it failed on any, throws on all.
-std::vector<std::string> Agree(const plait_setup& setup, const std::function<std::string()>& step) {
+std::vector<std::string> AllgatherOrFail(const plait_setup& setup,
+                                         const std::function<std::string()>& step) {
   std::string own;
   try {
     own = static_cast<char>(PLAIT_OK) + step();
@@ -49,8 +51,8 @@ std::vector<std::string> Agree(const plait_setup& setup, const std::function<std
 }
 
 // What each rank tells the others first.
-struct Card {
-  static Card Decode(std::string_view text) {
+struct RankInfo {
+  static RankInfo Decode(std::string_view text) {
     const auto take = [&] {
       const std::string_view field = text.substr(0, text.find('\n'));
       text.remove_prefix(field.size() + 1);
@@ -66,7 +68,7 @@ struct Card {
   uint64_t token;
   bool has_fabric;
   std::string address;
-  std::string host;  // Equal among near peers.
+  std::string host;  // Equal among local peers.
   std::string mailbox;
 };
 
@@ -79,35 +81,35 @@ void LogOnce(const plait_setup& setup, plait_log_level level, const std::string&
 void Transport::Open(const plait_setup& setup) {
   if (setup.size == 1) return;
   const bool as_fabric = setup.option_number(&setup, "as_fabric") != 0;
-  std::vector<Card> cards;
-  for (const std::string& text : Agree(setup, [&] {
+  std::vector<RankInfo> infos;
+  for (const std::string& text : AllgatherOrFail(setup, [&] {
          RequireRoom();
-         std::string place = NearContext() != nullptr ? Neighborhood() : "";
+         std::string place = LocalContext() != nullptr ? LocalityKey() : "";
          if (place.empty()) place = "rank " + std::to_string(setup.rank);
-         station_.mailbox.emplace(setup.rank, station_.epoll);
-         return Card{station_.token, !FabricPorts().empty(), setup.address, place,
-                     station_.mailbox->address()}
+         shared_.mailbox.emplace(setup.rank, shared_.epoll);
+         return RankInfo{shared_.token, !FabricPorts().empty(), setup.address, place,
+                         shared_.mailbox->address()}
              .Encode();
        })) {
-    cards.push_back(Card::Decode(text));
+    infos.push_back(RankInfo::Decode(text));
   }
   std::vector<std::string> hosts;
   std::set<std::string> addresses;
   for (int peer = 0; peer < setup.size; ++peer) {
-    const Card& card = cards[peer];
-    contacts_[peer] = {card.token, card.host == cards[setup.rank].host ? card.mailbox : ""};
-    hosts.push_back(card.host);
-    addresses.insert(card.address);
+    const RankInfo& info = infos[peer];
+    contacts_[peer] = {info.token, info.host == infos[setup.rank].host ? info.mailbox : ""};
+    hosts.push_back(info.host);
+    addresses.insert(info.address);
   }
-  const auto near_ranks = std::ranges::count(hosts, hosts[setup.rank]);
-  if (near_ranks == 1) station_.mailbox.reset();
-  if (near_ranks == setup.size) return;
-  station_.near_workers_left = kMostNearWorkersOnAHost / near_ranks;
+  const auto local_ranks = std::ranges::count(hosts, hosts[setup.rank]);
+  if (local_ranks == 1) shared_.mailbox.reset();
+  if (local_ranks == setup.size) return;
+  shared_.local_workers_left = kMaxLocalWorkersOnAHost / local_ranks;
 
   const std::vector<int> partners = PartnersOf(setup.rank, hosts);
-  if (std::ranges::all_of(cards, &Card::has_fabric)) {
+  if (std::ranges::all_of(infos, &RankInfo::has_fabric)) {
     try {
-      station_.on_fabric = true;
+      shared_.on_fabric = true;
       Connect(setup, FabricContext, partners);
       return LogOnce(setup, PLAIT_LOG_DEBUG, "ucx has connected over RDMA");
     } catch (const Error& error) {
@@ -117,12 +119,12 @@ void Transport::Open(const plait_setup& setup) {
               std::string("ucx turns to TCP, since RDMA does not connect: ") + error.what());
     }
   }
-  station_.on_fabric = as_fabric;
+  shared_.on_fabric = as_fabric;
   std::string interface;
   ucp_context_h context = nullptr;
   // Each rank holds a port until all have one, so that none takes another's.
   File port;
-  Agree(setup, [&] {
+  AllgatherOrFail(setup, [&] {
     interface = ChooseInterface(setup.address, addresses);
     context = TcpContext(interface, std::strchr(setup.address, ':') != nullptr, as_fabric);
     port = ReservePort(setup.address);
@@ -135,19 +137,19 @@ void Transport::Open(const plait_setup& setup) {
 
 void Transport::Connect(const plait_setup& setup, const std::function<ucp_context_h()>& context,
                         const std::vector<int>& partners) {
-  std::vector<std::string> workers = Agree(setup, [&] {
+  std::vector<std::string> workers = AllgatherOrFail(setup, [&] {
     if (context() == nullptr) {
       throw Error(PLAIT_ERROR_UNAVAILABLE,
                   "UCX cannot open the port, or its settings leave it out");
     }
-    station_.main = std::make_unique<Worker>(context(), station_.epoll, station_.on_packet);
-    listener_.emplace(station_.main->descriptors(), timer_);
-    return station_.main->address();
+    shared_.main = std::make_unique<Worker>(context(), shared_.epoll, shared_.on_packet);
+    listener_.emplace(shared_.main->descriptors(), timer_);
+    return shared_.main->address();
   });
   for (int peer = 0; peer < setup.size; ++peer) contacts_[peer].worker = std::move(workers[peer]);
   for (const int partner : partners) LinkTo(partner).SayHello();
   for (int round = 1;; ++round) {
-    const std::vector<std::string> waiting = Agree(setup, [&]() -> std::string {
+    const std::vector<std::string> waiting = AllgatherOrFail(setup, [&]() -> std::string {
       const std::optional<int> silent = AwaitHellos(setup, partners);
       if (!silent || round < kHelloRounds) return silent ? "waiting" : "";
       throw Error(PLAIT_ERROR_UNAVAILABLE,
@@ -171,7 +173,7 @@ std::optional<int> Transport::AwaitHellos(const plait_setup& setup,
         throw Error(failure->status(),
                     "connecting to rank " + std::to_string(partner) + ": " + failure->what());
       }
-      if (!link.has_met()) silent = partner;
+      if (!link.has_exchanged_hellos()) silent = partner;
     }
     if (!silent || (!moved && Clock::now() >= end)) return silent;
     if (moved) continue;
