@@ -63,7 +63,10 @@ plait_status plait_group_shrink(plait_group* parent, const plait_group_config* c
 plait_status plait_group_abort(plait_group* group, const char* reason) {
   constexpr size_t kLongestReason = 4096;
   return Guard([&] {
-    GroupOf(group).engine()->Abort(std::string(OrEmpty(reason).substr(0, kLongestReason)));
+    const Group& aborted = GroupOf(group);
+    const std::string_view why = OrEmpty(reason).substr(0, kLongestReason);
+    aborted.engine()->Abort({PLAIT_ERROR_ABORTED, Cat("rank ", aborted.rank(), " aborted the group",
+                                                      why.empty() ? "" : ": ", why)});
   });
 }
 

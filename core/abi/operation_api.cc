@@ -2,23 +2,23 @@
 #include <vector>
 
 #include "core/abi/handles.h"
-#include "core/engine/background.h"
-#include "core/engine/wait.h"
+#include "core/progress/background.h"
+#include "core/progress/wait.h"
 
 using namespace plait::core;
 
 namespace {
 
-plait_status WaitFor(plait_request* request, plait_state goal, uint64_t patience_ms,
+plait_status WaitFor(plait_request* request, plait_state wanted, uint64_t timeout_ms,
                      plait_result* result) {
   return Guard([&] {
     const plait_request& handle = Use(request, "the request");
     CheckResult(result);
-    if (!handle.request->reached(goal)) {
+    if (const Goal goal{handle.request->visible_state, wanted}; !goal.reached()) {
       const Time now = Clock::now();
-      Await(*handle.engine, {*handle.request, goal}, now, After(now, patience_ms));
+      Await(*handle.engine, goal, now, After(now, timeout_ms));
     }
-    return Report(*handle.request, result, goal);
+    return handle.request->Report(result, wanted);
   });
 }
 
@@ -35,16 +35,16 @@ plait_status plait_group_post(plait_group* group, const plait_op* op, plait_requ
 plait_status plait_group_post_batch(plait_group* group, const plait_op* const* ops, uint64_t count,
                                     plait_request** requests) {
   return Guard([&] {
-    // A copy: a callback that runs during this call may be another thread's cue to destroy the
+    // A copy, since a callback that runs during this call may lead another thread to destroy the
     // group.
-    const std::shared_ptr<Engine> engine =
-        Use(group, "the group").group->engine()->shared_from_this();
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
+    const std::shared_ptr<Engine> engine = Use(group, "the group").group->engine();
     if (count == 0) return;
     NotNull(ops, "ops");
     std::vector<std::unique_ptr<plait_request>> handles;
     std::vector<Request*> pointers;
-    // A count beyond any batch is no guide to how much of `ops` can be read.
-    engine->Validate({ops, count <= Engine::kMaxPending ? count : 0}, [&] {
+    // A count above the limit is probably garbage, so `ops` is not read that far.
+    engine->Validate({ops, count <= kMaxPendingRequests ? count : 0}, [&] {
       engine->CheckRoom(count);
       NotNull(requests, "the request's out-parameter");
       Background::Require();
@@ -64,7 +64,7 @@ plait_status plait_group_post_batch(plait_group* group, const plait_op* const* o
     }
     // If an earlier callback is pending, the thread has been woken for that.
     const bool urgent = callbacks != 0 && engine->pending_callbacks() <= callbacks;
-    if (engine->has_work()) Background::Attend(*engine, urgent);
+    if (engine->has_work()) Background::Notify(*engine, urgent);
   });
 }
 

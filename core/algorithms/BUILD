@@ -16,11 +16,12 @@ plait_cc_library(
         exclude = ["simulation.h"],
     ),
     deps = [
-        "//core/abi:boundary",
+        "//core/executor",
         "//core/kernels",
         "//core/operation",
+        "//core/operation:traits",
         "//core/settings",
-        "//core/topology",
+        "//core/text",
     ],
 )
 
@@ -29,7 +30,13 @@ plait_cc_library(
     testonly = True,
     srcs = ["simulation.cc"],
     hdrs = ["simulation.h"],
-    deps = [":algorithms"],
+    deps = [
+        ":algorithms",
+        "//core/device:test_device",
+        "//core/executor",
+        "//core/operation",
+        "//core/text",
+    ],
 )
 
 plait_cc_test(
@@ -40,6 +47,7 @@ plait_cc_test(
     deps = [
         ":simulation",
         "//core:plait",
+        "//core/device:test_device",
         "//testing/conformance:exercise",
         "//testing/harness:errors",
         "//third_party:gtest_main",

@@ -1,7 +1,12 @@
 // The algorithms' results, in simulation.
+#include <array>
+#include <deque>
+#include <vector>
+
 #include <gtest/gtest.h>
 
 #include "core/algorithms/simulation.h"
+#include "core/device/test_device.h"
 #include "testing/conformance/exercise.h"
 #include "testing/harness/errors.h"
 
@@ -11,21 +16,23 @@ namespace {
 using conformance::Exercise;
 using conformance::Spec;
 
-constexpr Tuning kFewestRounds{.small_bytes = 1 << 30, .piece_bytes = 1 << 30};
+constexpr Tuning kAllSmall{.small_bytes = 1 << 30, .piece_bytes = 1 << 30};
 constexpr Tuning kTinyPieces{.small_bytes = 0, .piece_bytes = 8, .check = true};
+constexpr Tuning kDirect{.piece_bytes = 1 << 30, .stage_bytes = 512, .fewest_rounds = true};
 
-void ExpectRight(int size, const Spec& spec, const Tuning& tuning, std::span<const int> hosts) {
+void ExpectRight(int size, const Spec& spec, const Tuning& tuning, std::span<const int> hosts,
+                 bool on_device) {
   std::deque<Exercise> exercises;
   std::vector<plait_op> ops(size);
   for (int rank = 0; rank < size; ++rank) ops[rank] = exercises.emplace_back(rank, size, spec).op();
-  Simulate(ops, tuning, hosts);
+  on_device ? SimulateOnDevice(ops, tuning) : Simulate(ops, tuning, hosts);
   for (const Exercise& exercise : exercises) ASSERT_TRUE(exercise.Verify());
 }
 
-void ExpectAllRight(int size, std::span<const int> hosts = {}) {
+void ExpectAllRight(int size, std::span<const int> hosts = {}, bool on_device = false) {
   SCOPED_TRACE(std::to_string(size) + " ranks, on hosts " + ::testing::PrintToString(hosts));
   for (const plait_kind kind : conformance::kCollectives) {
-    for (const Tuning& tuning : {kFewestRounds, kTinyPieces}) {
+    for (const Tuning& tuning : {kAllSmall, kTinyPieces, kDirect}) {
       for (const uint64_t count : {1, 21, 101}) {
         ExpectRight(size,
                     {.kind = kind,
@@ -33,10 +40,11 @@ void ExpectAllRight(int size, std::span<const int> hosts = {}) {
                      .type = PLAIT_INT32,
                      .reduction = PLAIT_AVERAGE,
                      .root = static_cast<int>(count % size),
-                     .in_place = count == 21 && kind < PLAIT_ALLTOALL,
+                     .in_place = count == 21 && kind != PLAIT_ALLTOALL && kind != PLAIT_ALLTOALLV,
                      .scattered = count > 1},
-                    tuning, hosts);
-        ExpectRight(size, {kind, count, PLAIT_FLOAT16, PLAIT_AVERAGE, size / 2}, tuning, hosts);
+                    tuning, hosts, on_device);
+        ExpectRight(size, {kind, count, PLAIT_FLOAT16, PLAIT_AVERAGE, size / 2}, tuning, hosts,
+                    on_device);
         if (::testing::Test::HasFailure()) return;
       }
     }
@@ -45,6 +53,14 @@ void ExpectAllRight(int size, std::span<const int> hosts = {}) {
 
 TEST(Algorithms, AreRightForAnyNumberOfRanks) {
   for (const int size : {1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 17, 33}) ExpectAllRight(size);
+}
+
+// The device's memory faults if an algorithm touches it in any other way than through its team.
+TEST(Algorithms, AreAllRightOnADeviceToo) {
+  for (const bool has_reductions : {true, false}) {
+    TestDevice::has_reductions = has_reductions;
+    for (const int size : {1, 2, 3, 4, 7}) ExpectAllRight(size, {}, true);
+  }
 }
 
 TEST(Algorithms, AreRightForAnyPlacementOnHosts) {

@@ -3,61 +3,72 @@
 
 #include "core/algorithms/two_level.h"
 #include "core/operation/traits.h"
+#include "core/text/text.h"
 
 namespace plait::core {
 namespace {
 
-Routine RunOnOneHost(Context& context, const plait_task& task) { co_await context.PostLocal(task); }
+Routine RunOnOneHost(Team& team, const plait_task& task) { co_await team.PostLocal(task); }
 
-Routine RunInTwoLevels(Context& context, const plait_task& task) {
-  const Topology& hosts = *context.hosts();
-  if (hosts.count() == 1) return RunOnOneHost(context, task);
-  if (hosts.largest() == 1 || PartialsMayOverflow(task)) return RunFlat(context, task);
+Routine RunInTwoLevels(Team& team, const plait_task& task) {
+  const Topology& hosts = *team.topology();
+  if (hosts.count() == 1) return RunOnOneHost(team, task);
+  if (hosts.largest() == 1 || PartialsMayOverflow(task)) return RunFlat(team, task);
   switch (task.kind) {
     case PLAIT_BROADCAST:
-      return TwoLevelBroadcast(context, task);
+      return TwoLevelBroadcast(team, task);
     case PLAIT_ALLREDUCE:
-      return TwoLevelAllreduce(context, task);
+      return TwoLevelAllreduce(team, task);
     case PLAIT_REDUCE:
-      return TwoLevelReduce(context, task);
+      return TwoLevelReduce(team, task);
     case PLAIT_ALLGATHER:
     case PLAIT_ALLGATHERV:
-      return TwoLevelAllgather(context, task);
+      return TwoLevelAllgather(team, task);
     case PLAIT_REDUCE_SCATTER:
     case PLAIT_REDUCE_SCATTERV:
-      return TwoLevelReduceScatter(context, task);
+      return TwoLevelReduceScatter(team, task);
+    case PLAIT_GATHER:
+    case PLAIT_GATHERV:
+    case PLAIT_SCATTER:
+    case PLAIT_SCATTERV:
+    case PLAIT_ALLTOALL:
+    case PLAIT_ALLTOALLV:
+      return TwoLevelExchange(team, task);
     default:
-      return TwoLevelDelivery(context, task);
+      return RunFlat(team, task);
   }
 }
 
 }  // namespace
 
-Routine RunFlat(Context& context, const plait_task& task) {
+Routine RunFlat(Team& team, const plait_task& task) {
   switch (task.kind) {
     case PLAIT_BROADCAST:
-      return Broadcast(context, task);
+      return Broadcast(team, task);
     case PLAIT_ALLREDUCE:
-      return Allreduce(context, task);
+      return Allreduce(team, task);
     case PLAIT_REDUCE:
-      return Reduce(context, task);
+      return Reduce(team, task);
     case PLAIT_ALLGATHER:
     case PLAIT_ALLGATHERV:
-      return Allgather(context, task);
+      return Allgather(team, task);
     case PLAIT_GATHER:
     case PLAIT_GATHERV:
-      return Gather(context, task);
+      return Gather(team, task);
     case PLAIT_SCATTER:
     case PLAIT_SCATTERV:
-      return Scatter(context, task);
+      return Scatter(team, task);
     case PLAIT_REDUCE_SCATTER:
     case PLAIT_REDUCE_SCATTERV:
-      return ReduceScatter(context, task);
+      return ReduceScatter(team, task);
     case PLAIT_ALLTOALL:
     case PLAIT_ALLTOALLV:
-      return Alltoall(context, task);
+      return Alltoall(team, task);
+    case PLAIT_BARRIER:
+      return team.stream() != nullptr ? StreamBarrier(team, task)
+                                      : CompareFingerprints(team, *task.fingerprint);
     default:
-      return CompareFingerprints(context, *task.fingerprint);
+      Fail(PLAIT_ERROR_UNSUPPORTED, "the core has no algorithm for ", kKinds[task.kind].name);
   }
 }
 
@@ -68,39 +79,40 @@ bool IsEmpty(const plait_task& task, int ranks) {
   return std::all_of(counts, counts + ranks, [](uint64_t count) { return count == 0; });
 }
 
-Routine RunUnchecked(Context& context, const plait_task& task) {
-  if (context.Supports(task)) {
-    co_await context.PostNative(task);
-  } else if (context.hosts() != nullptr) {
-    co_await RunInTwoLevels(context, task);
+Routine RunUnchecked(Team& team, const plait_task& task) {
+  if (team.Supports(task)) {
+    co_await team.PostNative(task);
+  } else if (team.topology() != nullptr) {
+    co_await RunInTwoLevels(team, task);
   } else {
-    co_await RunFlat(context, task);
+    co_await RunFlat(team, task);
   }
 }
 
-Routine CompareCalls(Context& context, const plait_task& task) {
-  if (!context.tuning().self_checking) {
-    co_return co_await CompareFingerprints(context, *task.fingerprint);
+Routine CompareCalls(Team& team, const plait_task& task) {
+  if (!team.tuning().self_checking) {
+    co_return co_await CompareFingerprints(team, *task.fingerprint);
   }
-  // Through the plugin, or it could not meet a rank whose mistaken call runs natively.
+  // The plugin must do it: a rank that made a different call may be running that natively, and only
+  // the plugin's own check would meet it.
   const plait_task barrier{
       .kind = PLAIT_BARRIER, .scale = 1, .element_bytes = 1, .fingerprint = task.fingerprint};
-  co_await context.PostNative(barrier);
+  co_await team.PostNative(barrier);
 }
 
-Routine CheckCollective(Context& context, const plait_task& task) {
-  const Tuning& tuning = context.tuning();
+Routine CheckCollective(Team& team, const plait_task& task) {
+  const Tuning& tuning = team.tuning();
   if (tuning.self_checking || tuning.check || task.kind == PLAIT_BARRIER) {
-    co_await CompareCalls(context, task);
+    co_await CompareCalls(team, task);
   }
   if ((tuning.check || tuning.self_checking) && kKinds[task.kind].counted()) {
-    co_await CompareCounts(context, task);
+    co_await CompareCounts(team, task);
   }
 }
 
-Routine RunCollective(Context& context, const plait_task& task) {
-  co_await CheckCollective(context, task);
-  if (!IsEmpty(task, context.size())) co_await RunUnchecked(context, task);
+Routine RunCollective(Team& team, const plait_task& task) {
+  co_await CheckCollective(team, task);
+  if (!IsEmpty(task, team.size())) co_await RunUnchecked(team, task);
 }
 
 }  // namespace plait::core

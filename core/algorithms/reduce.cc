@@ -1,5 +1,9 @@
 // Pieces flow up a tree: a rank sends one partial result while it receives the parts of the next.
+#include <algorithm>
+#include <array>
+
 #include "core/algorithms/algorithms.h"
+#include "core/algorithms/reducer.h"
 #include "core/algorithms/tree.h"
 #include "core/operation/blocks.h"
 
@@ -7,26 +11,26 @@ namespace plait::core {
 namespace {
 
 // As a reduce-scatter in which the root's block is the only one.
-Routine ReduceAtRoot(Context& context, const plait_task& task) {
-  const std::span<uint64_t> layout = context.ScratchOf<uint64_t>(uint64_t{2} * context.size());
+Routine ReduceAtRoot(Team& team, const plait_task& task) {
+  const std::span<uint64_t> layout = team.HostArray<uint64_t>(uint64_t{2} * team.size());
   std::ranges::fill(layout, 0);
   layout[task.peer] = task.count;
   plait_task scatter = task;
   scatter.input_counts = layout.data();
-  scatter.input_offsets = &layout[context.size()];
-  co_await DirectReduceScatter(context, scatter);
+  scatter.input_offsets = &layout[team.size()];
+  co_await DirectReduceScatter(team, scatter);
 }
 
 }  // namespace
 
-Routine Reduce(Context& context, const plait_task& task) {
-  if (PartialsMayOverflow(task)) co_return co_await ReduceAtRoot(context, task);
+Routine Reduce(Team& team, const plait_task& task) {
+  if (ReducesDirectly(team, task)) co_return co_await ReduceAtRoot(team, task);
   const ConstBytes input = Input(task);
-  const Tree tree = Tree::ForPipeline(context, task.peer, input.size());
-  const Reducer reducer(context, task);
-  const uint64_t piece = std::min<uint64_t>(context.tuning().piece_bytes, input.size());
+  const Tree tree = Tree::ForPipeline(team, task.peer, input.size());
+  Reducer reducer(team, task);
+  const uint64_t piece = std::min<uint64_t>(team.tuning().piece_bytes, input.size());
   const size_t children = tree.children().size();
-  const Bytes scratch = context.Scratch(piece * (children + 1));
+  const Bytes scratch = team.Scratch(piece * (children + 1));
 
   std::array<const void*, Tree::kMaxChildren + 1> parts{};
   ConstBytes partial;
@@ -36,16 +40,16 @@ Routine Reduce(Context& context, const plait_task& task) {
     for (size_t child = 0; child < children; ++child) {
       const Bytes part = scratch.subspan(piece * (child + 1), own.size());
       parts[child + 1] = part.data();
-      context.Recv(tree.children()[child].rank, part);
+      team.Recv(tree.children()[child].rank, part);
     }
-    if (!tree.is_root()) context.Send(tree.parent(), partial);
-    co_await context.Post();
+    if (!tree.is_root()) team.Send(tree.parent(), partial);
+    co_await team.Post();
 
     partial = own;
     if (tree.is_root() || children > 0) {
       const Bytes result =
           tree.is_root() ? Piece(Output(task), step, piece) : scratch.first(own.size());
-      reducer.Combine(std::span(parts).first(children + 1), result, tree.is_root());
+      co_await reducer.Combine(std::span(parts).first(children + 1), result, tree.is_root());
       partial = result;
     }
   }

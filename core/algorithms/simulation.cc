@@ -1,11 +1,13 @@
 #include "core/algorithms/simulation.h"
 
 #include <cstring>
+#include <deque>
 #include <list>
 #include <map>
 #include <unordered_map>
 
 #include "core/algorithms/algorithms.h"
+#include "core/device/test_device.h"
 #include "core/operation/fingerprint.h"
 #include "core/operation/validate.h"
 #include "core/text/text.h"
@@ -13,9 +15,7 @@
 namespace plait::core {
 namespace {
 
-void Complete(const plait_task* task, uint64_t bytes) {
-  Task::Of(task).owner->OnComplete(Task::Of(task), {.bytes = bytes});
-}
+void Complete(const plait_task* task, uint64_t bytes) { Task::Of(task).Complete({.bytes = bytes}); }
 
 // Tasks that wait for their other half, by sender and receiver.
 class Wires {
@@ -31,7 +31,8 @@ class Wires {
     const plait_task* receive = sends ? waiting.front() : posted;
     waiting.pop_front();
     if (waiting.empty()) waiting_.erase(wire);
-    std::memcpy(receive->output, send->input, std::min(send->count, receive->count));
+    std::memcpy(TestDevice::ToHost(receive->output), TestDevice::ToHost(send->input),
+                std::min(send->count, receive->count));
     const uint64_t bytes = send->count;
     Complete(send, bytes);
     Complete(receive, bytes);
@@ -42,76 +43,83 @@ class Wires {
 };
 
 // Stands in for shm, with the flat algorithms on wires of the host's own.
-class LocalLevel final : Carrier {
+class LocalLevel final : Transport {
  public:
   LocalLevel(Wires& wires, const Topology& hosts, const Tuning& tuning)
-      : wires_(wires), context_(*this, hosts.local_rank(), hosts.local_size(), tuning) {}
+      : wires_(wires),
+        executor_(hosts.local_rank()),
+        team_(executor_, hosts.local_rank(), hosts.local_size(), tuning) {}
 
   void Start(const plait_task* task) {
     if (task_ != nullptr) Fail(PLAIT_ERROR_INVALID, "two local collectives are under way");
     task_ = task;
-    context_.Start(RunFlat(context_, *task));
+    executor_.Start(*this, RunFlat(team_, *task));
   }
 
   bool Step() {
     if (task_ == nullptr) return false;
-    const bool moved = context_.Step();
-    if (!context_.done()) return moved;
-    context_.Reset();
+    const bool moved = executor_.Step();
+    if (!executor_.done()) return moved;
+    executor_.Reset();
     Complete(std::exchange(task_, nullptr), 0);
     return true;
   }
 
  private:
-  bool Supports(const plait_task& /*task*/) override { return false; }
   void Post(std::span<const plait_task* const> tasks) override {
-    for (const plait_task* task : tasks) wires_.Post(context_.rank(), task);
+    for (const plait_task* task : tasks) wires_.Post(team_.rank(), task);
   }
 
   Wires& wires_;
-  Context context_;
+  Executor executor_;
+  Team team_;
   const plait_task* task_ = nullptr;
 };
 
 struct World {
   std::span<const int> hosts;
+  bool on_device;
   Wires network{};
   std::map<int, Wires> local_wires{};
   std::map<int, uint64_t> bytes_into_host{};
 };
 
-class SimulatedRank final : Carrier {
+class SimulatedRank final : Transport {
  public:
   SimulatedRank(World& world, int rank, int size, const plait_op& op, const Tuning& tuning)
       : world_(world),
         rank_(rank),
-        context_(*this, rank, size, tuning,
-                 world.hosts.empty() ? std::nullopt : std::optional(Topology(world.hosts, rank))) {
-    if (const Topology* hosts = context_.hosts()) {
-      local_.emplace(world.local_wires[hosts->own()], *hosts, tuning);
-    }
+        hosts_(world.hosts.empty() ? std::nullopt : std::optional(Topology(world.hosts, rank))),
+        executor_(rank,
+                  world.on_device ? &stream_.emplace(TestDevice::Get(), task_, false) : nullptr),
+        team_(executor_, rank, size, tuning, hosts_ ? &*hosts_ : nullptr) {
+    if (hosts_) local_.emplace(world.local_wires[hosts_->own()], *hosts_, tuning);
     Validate(op, {rank, size, 0}, task_, layout_);
     fingerprint_ = Fingerprint(task_, 1);
     task_.fingerprint = &fingerprint_;
-    context_.Start(RunCollective(context_, task_));
+    if (world.on_device) {
+      task_.input = TestDevice::ToDevice(task_.input);
+      task_.output = TestDevice::ToDevice(task_.output);
+    }
+    // The mismatch check always runs on the host.
+    executor_.Start(*this,
+                    world.on_device ? RunUnchecked(team_, task_) : RunCollective(team_, task_));
   }
 
   bool Step() {
-    const bool moved = context_.Step();
+    const bool moved = executor_.Step();
     return (local_ && local_->Step()) || moved;
   }
 
-  void CheckDone() const {
-    if (const std::optional<Fault>& fault = context_.fault()) Fail(fault->status, fault->message);
-    if (context_.done() && !context_.holds_any()) return;
+  void CheckDone() {
+    if (const std::optional<Fault>& fault = executor_.fault()) Fail(fault->status, fault->message);
+    if (executor_.done() && !executor_.holds_tasks()) return;
     Fail(PLAIT_ERROR_TIMEOUT, "rank ", rank_, " is stuck in ", Describe(Unpack(fingerprint_)));
   }
 
   Cost cost;
 
  private:
-  bool Supports(const plait_task& /*task*/) override { return false; }
-
   void Post(std::span<const plait_task* const> tasks) override {
     if (local_ && tasks.front()->channel == kLocalChannel) return local_->Start(tasks.front());
     ++cost.rounds;
@@ -129,14 +137,14 @@ class SimulatedRank final : Carrier {
   plait_task task_{};
   plait_fingerprint fingerprint_{};
   std::vector<uint64_t> layout_;
-  Context context_;
+  std::optional<Topology> hosts_;
+  std::optional<DeviceStream> stream_;
+  Executor executor_;
+  Team team_;
   std::optional<LocalLevel> local_;
 };
 
-}  // namespace
-
-Cost Simulate(std::span<const plait_op> ops, const Tuning& tuning, std::span<const int> hosts) {
-  World world{hosts};
+Cost Run(World world, std::span<const plait_op> ops, const Tuning& tuning) {
   std::deque<SimulatedRank> ranks;
   const int size = static_cast<int>(ops.size());
   for (int rank = 0; rank < size; ++rank) ranks.emplace_back(world, rank, size, ops[rank], tuning);
@@ -144,7 +152,7 @@ Cost Simulate(std::span<const plait_op> ops, const Tuning& tuning, std::span<con
     for (SimulatedRank& rank : ranks) moved |= rank.Step();
   }
   Cost most;
-  for (const SimulatedRank& rank : ranks) {
+  for (SimulatedRank& rank : ranks) {
     rank.CheckDone();
     most.rounds = std::max(most.rounds, rank.cost.rounds);
     most.bytes_sent = std::max(most.bytes_sent, rank.cost.bytes_sent);
@@ -153,6 +161,16 @@ Cost Simulate(std::span<const plait_op> ops, const Tuning& tuning, std::span<con
     most.bytes_into_host = std::max(most.bytes_into_host, bytes);
   }
   return most;
+}
+
+}  // namespace
+
+Cost Simulate(std::span<const plait_op> ops, const Tuning& tuning, std::span<const int> hosts) {
+  return Run({hosts, false}, ops, tuning);
+}
+
+Cost SimulateOnDevice(std::span<const plait_op> ops, const Tuning& tuning) {
+  return Run({{}, true}, ops, tuning);
 }
 
 }  // namespace plait::core

@@ -2,9 +2,10 @@
 // that buffers nothing and counts what it moves.
 #pragma once
 
+#include <cstdint>
 #include <span>
 
-#include "core/algorithms/context.h"
+#include "core/executor/team.h"
 
 namespace plait::core {
 
@@ -18,5 +19,8 @@ struct Cost {
 // Runs an operation for each rank, and throws unless all end well. With `hosts`, a label for each
 // rank, the backend has two levels.
 Cost Simulate(std::span<const plait_op> ops, const Tuning& tuning, std::span<const int> hosts = {});
+
+// The same on a simulated device, with the operations' host buffers standing for its memory.
+Cost SimulateOnDevice(std::span<const plait_op> ops, const Tuning& tuning);
 
 }  // namespace plait::core

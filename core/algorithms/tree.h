@@ -6,13 +6,14 @@
 #include <cstdint>
 #include <span>
 
-#include "core/algorithms/local.h"
+#include "core/executor/team.h"
 
 namespace plait::core {
 
 class Tree {
  public:
-  // A relative and the ranks below it, which follow it in order of distance from the root.
+  // A rank and its subtree, whose `size` ranks are consecutive around the ring. `distance` is the
+  // rank's from the root.
   struct Branch {
     int rank;
     int distance;
@@ -20,39 +21,38 @@ class Tree {
   };
 
   // log2 N deep.
-  static Tree Binomial(const Context& context, int root) {
-    Tree tree(context, root);
+  static Tree Binomial(const Team& team, int root) {
+    Tree tree(team, root);
     const int own = tree.self_.distance;
     const int reach =
-        own == 0 ? static_cast<int>(std::bit_ceil<unsigned>(context.size())) : own & -own;
-    tree.self_.size = std::min(reach, context.size() - own);
-    if (own != 0) tree.parent_ = context.RankAt(-reach);
+        own == 0 ? static_cast<int>(std::bit_ceil<unsigned>(team.size())) : own & -own;
+    tree.self_.size = std::min(reach, team.size() - own);
+    if (own != 0) tree.parent_ = team.RankAt(-reach);
     for (int step = reach / 2; step > 0; step /= 2) {
       if (step >= tree.self_.size) continue;
-      tree.children_[tree.child_count_++] = {context.RankAt(step), own + step,
+      tree.children_[tree.child_count_++] = {team.RankAt(step), own + step,
                                              std::min(step, tree.self_.size - step)};
     }
     return tree;
   }
 
   // N deep, but no rank sends anything twice.
-  static Tree Chain(const Context& context, int root) {
-    Tree tree(context, root);
+  static Tree Chain(const Team& team, int root) {
+    Tree tree(team, root);
     const int own = tree.self_.distance;
-    tree.self_.size = context.size() - own;
-    if (own != 0) tree.parent_ = context.RankAt(-1);
+    tree.self_.size = team.size() - own;
+    if (own != 0) tree.parent_ = team.RankAt(-1);
     if (tree.self_.size > 1) {
-      tree.children_[tree.child_count_++] = {context.RankAt(1), own + 1, tree.self_.size - 1};
+      tree.children_[tree.child_count_++] = {team.RankAt(1), own + 1, tree.self_.size - 1};
     }
     return tree;
   }
 
   // Whichever pipelines `bytes` in fewer steps of one piece.
-  static Tree ForPipeline(const Context& context, int root, uint64_t bytes) {
-    const uint64_t pieces = PieceCount(bytes, context.tuning().piece_bytes);
-    const uint64_t depth = std::bit_width<unsigned>(context.size() - 1);
-    return pieces + context.size() - 2 < pieces * depth ? Chain(context, root)
-                                                        : Binomial(context, root);
+  static Tree ForPipeline(const Team& team, int root, uint64_t bytes) {
+    const uint64_t pieces = PieceCount(bytes, team.tuning().piece_bytes);
+    const uint64_t depth = std::bit_width<unsigned>(team.size() - 1);
+    return pieces + team.size() - 2 < pieces * depth ? Chain(team, root) : Binomial(team, root);
   }
 
   bool is_root() const { return parent_ < 0; }
@@ -63,8 +63,8 @@ class Tree {
   static constexpr size_t kMaxChildren = 31;
 
  private:
-  Tree(const Context& context, int root)
-      : self_{context.rank(), (context.rank() - root + context.size()) % context.size(), 1} {}
+  Tree(const Team& team, int root)
+      : self_{team.rank(), (team.rank() - root + team.size()) % team.size(), 1} {}
 
   Branch self_;
   int parent_ = -1;

@@ -2,6 +2,9 @@
 // the flat algorithms, run among one rank of each host: a rail. No byte enters a host twice.
 #pragma once
 
+#include <algorithm>
+#include <span>
+#include <tuple>
 #include <utility>
 
 #include "core/algorithms/algorithms.h"
@@ -9,43 +12,44 @@
 
 namespace plait::core {
 
-Routine TwoLevelAllreduce(Context& context, const plait_task& task);
-Routine TwoLevelBroadcast(Context& context, const plait_task& task);
-Routine TwoLevelReduce(Context& context, const plait_task& task);
-Routine TwoLevelAllgather(Context& context, const plait_task& task);
-Routine TwoLevelReduceScatter(Context& context, const plait_task& task);
+Routine TwoLevelAllreduce(Team& team, const plait_task& task);
+Routine TwoLevelBroadcast(Team& team, const plait_task& task);
+Routine TwoLevelReduce(Team& team, const plait_task& task);
+Routine TwoLevelAllgather(Team& team, const plait_task& task);
+Routine TwoLevelReduceScatter(Team& team, const plait_task& task);
 // Gather, scatter and all-to-all, in which a block has one destination.
-Routine TwoLevelDelivery(Context& context, const plait_task& task);
+Routine TwoLevelExchange(Team& team, const plait_task& task);
 
-// A step of `served` within this host. The average and the scale are left to a later step.
-inline plait_task LocalStep(const plait_task& served, plait_kind kind, const void* input,
+// A step of the collective `whole` within this host. The average and the scale are left to a later
+// step.
+inline plait_task LocalStep(const plait_task& whole, plait_kind kind, const void* input,
                             void* output, uint64_t count, int root = 0) {
-  const bool keeps_reduction = kKinds[kind].reduces && served.reduction != PLAIT_AVERAGE;
+  const bool keeps_reduction = kKinds[kind].reduces && whole.reduction != PLAIT_AVERAGE;
   return {.kind = kind,
           .input = input,
           .output = output,
           .count = count,
-          .type = served.type,
-          .reduction = keeps_reduction ? served.reduction : PLAIT_SUM,
+          .type = whole.type,
+          .reduction = keeps_reduction ? whole.reduction : PLAIT_SUM,
           .peer = root,
           .scale = 1,
-          .element_bytes = served.element_bytes,
-          .fingerprint = served.fingerprint};
+          .element_bytes = whole.element_bytes,
+          .fingerprint = whole.fingerprint};
 }
 
-inline Context::Round LocalBroadcast(Context& context, const plait_task& served, Bytes data,
-                                     int root = 0) {
-  const Topology& hosts = *context.hosts();
+inline Executor::Round LocalBroadcast(Team& team, const plait_task& whole, Bytes data,
+                                      int root = 0) {
+  const Topology& hosts = *team.topology();
   if (hosts.local_size() == 1 || data.empty()) return {};
-  return context.PostLocal(LocalStep(served, PLAIT_BROADCAST,
-                                     hosts.local_rank() == root ? data.data() : nullptr,
-                                     data.data(), data.size() / served.element_bytes, root));
+  return team.PostLocal(LocalStep(whole, PLAIT_BROADCAST,
+                                  hosts.local_rank() == root ? data.data() : nullptr, data.data(),
+                                  data.size() / whole.element_bytes, root));
 }
 
-// The ranks with one local rank. On a host that is too small, a lower one stands in.
-inline std::span<int> Rail(Context& context, int local_rank) {
-  const Topology& hosts = *context.hosts();
-  const std::span<int> ranks = context.ScratchOf<int>(hosts.count());
+// The ranks with one local rank. A host with too few ranks supplies a lower one.
+inline std::span<int> Rail(Team& team, int local_rank) {
+  const Topology& hosts = *team.topology();
+  const std::span<int> ranks = team.HostArray<int>(hosts.count());
   for (int host = 0; host < hosts.count(); ++host) {
     ranks[host] = hosts.members(host)[local_rank % hosts.size(host)];
   }
@@ -54,8 +58,8 @@ inline std::span<int> Rail(Context& context, int local_rank) {
 
 // Counts and offsets, in elements, for a "V" task that an algorithm makes.
 struct Layout {
-  Layout(Context& context, int blocks)
-      : counts(context.ScratchOf<uint64_t>(blocks)), offsets(context.ScratchOf<uint64_t>(blocks)) {}
+  Layout(Team& team, int blocks)
+      : counts(team.HostArray<uint64_t>(blocks)), offsets(team.HostArray<uint64_t>(blocks)) {}
 
   void Set(int block, std::pair<uint64_t, uint64_t> count_and_offset) const {
     std::tie(counts[block], offsets[block]) = count_and_offset;

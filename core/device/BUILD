@@ -1,16 +1,77 @@
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//core:__subpackages__"])
+
+# What the executor needs of a device.
+plait_cc_library(
+    name = "stream",
+    srcs = [
+        "device.cc",
+        "stream.cc",
+    ],
+    hdrs = [
+        "device.h",
+        "stream.h",
+    ],
+    deps = [
+        "//core:plugin_header",
+        "//core/abi:boundary",
+        "//core/operation",
+        "//core/operation:traits",
+        "//core/os",
+        "//core/settings",
+    ],
+)
 
 plait_cc_library(
     name = "device",
     srcs = glob(
         ["*.cc"],
-        exclude = ["*_test.cc"],
+        exclude = [
+            "*_test.cc",
+            "device.cc",
+            "stream.cc",
+        ],
     ),
-    hdrs = glob(["*.h"]),
+    hdrs = glob(
+        ["*.h"],
+        exclude = [
+            "device.h",
+            "stream.h",
+            "test_device.h",
+        ],
+    ),
     deps = [
+        ":stream",
+        "//core:plugin_header",
+        "//core/abi:boundary",
         "//core/algorithms",
-        "//core/os",
+        "//core/executor",
+        "//core/operation",
+        "//core/operation:traits",
+        "//core/settings",
+        "//core/text",
+        "//core/transport",
+    ],
+)
+
+plait_cc_library(
+    name = "test_device",
+    testonly = True,
+    hdrs = ["test_device.h"],
+    deps = [
+        ":stream",
+        "//core/kernels",
+    ],
+)
+
+plait_cc_test(
+    name = "device_queue_test",
+    srcs = ["device_queue_test.cc"],
+    deps = [
+        ":device",
+        ":test_device",
+        "//core/transport:test_plugin",
+        "//third_party:gtest_main",
     ],
 )

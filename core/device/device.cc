@@ -8,15 +8,14 @@
 #include "core/abi/sized.h"
 #include "core/operation/traits.h"
 #include "core/os/per_process.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 namespace {
 
-constexpr uint64_t kSmallestLoan = 4096;
-
 struct Devices {
-  std::mutex mutex;
-  std::map<std::pair<const plait_memory_provider*, int>, Device> all;
+  Mutex mutex;
+  std::map<std::pair<const plait_memory_provider*, int>, Device> all PLAIT_GUARDED_BY(mutex);
 };
 
 plait_memory_provider ReadProvider(const plait_memory_provider* given) {
@@ -44,7 +43,7 @@ int CountDevices(const plait_memory_provider& provider) {
 
 }  // namespace
 
-int DeviceChoice::Among(const plait_memory_provider* provider) const {
+int DeviceChoice::Resolve(const plait_memory_provider* provider) const {
   const plait_memory_provider table = ReadProvider(provider);
   const int count = CountDevices(table);
   // A launcher that gives each rank its own device may hide the others.
@@ -59,7 +58,7 @@ int DeviceChoice::Among(const plait_memory_provider* provider) const {
 
 Device& Device::Of(const plait_memory_provider* provider, int number) {
   Devices& devices = PerProcess<Devices>();
-  const std::lock_guard lock(devices.mutex);
+  const MutexLock lock(devices.mutex);
   if (const auto known = devices.all.find({provider, number}); known != devices.all.end()) {
     return known->second;
   }
@@ -71,19 +70,19 @@ Device& Device::Of(const plait_memory_provider* provider, int number) {
   return devices.all.try_emplace({provider, number}, table, number).first->second;
 }
 
-Device::Ticket::Ticket(Device& device) : device_(device) {
-  const std::lock_guard lock(device.mutex_);
-  place_ = device.line_.insert(device.line_.end(), this);
+Device::LaunchSlot::LaunchSlot(Device& device) : device_(device) {
+  const MutexLock lock(device.mutex_);
+  place_ = device.launch_order_.insert(device.launch_order_.end(), this);
 }
 
-Device::Ticket::~Ticket() {
-  const std::lock_guard lock(device_.mutex_);
-  device_.line_.erase(place_);
+Device::LaunchSlot::~LaunchSlot() {
+  const MutexLock lock(device_.mutex_);
+  device_.launch_order_.erase(place_);
 }
 
-bool Device::Ticket::first() const {
-  const std::lock_guard lock(device_.mutex_);
-  return device_.line_.front() == this;
+bool Device::LaunchSlot::first() const {
+  const MutexLock lock(device_.mutex_);
+  return device_.launch_order_.front() == this;
 }
 
 Device::Selection::Selection(const Device& device) : device_(device) {
@@ -102,53 +101,54 @@ void Device::Check(plait_status status, const char* action) const {
        LastError());
 }
 
-void Device::Return::operator()(void* item) const {
-  const std::lock_guard lock(device->mutex_);
-  Guard([&] { shelf->push_back(item); });
+void Device::ReturnToPool::operator()(void* item) const {
+  const MutexLock lock(device->mutex_);
+  std::vector<void*>& items = device->pools_[pool];
+  Guard([&] { items.push_back(item); });
 }
 
 template <typename Make>
-Device::Loan Device::Take(std::vector<void*>& shelf, Make make) {
+Device::Pooled Device::Take(size_t pool, Make make) {
   void* item = nullptr;
   {
-    const std::lock_guard lock(mutex_);
-    if (!shelf.empty()) {
-      item = shelf.back();
-      shelf.pop_back();
+    const MutexLock lock(mutex_);
+    if (!pools_[pool].empty()) {
+      item = pools_[pool].back();
+      pools_[pool].pop_back();
     }
   }
   if (item == nullptr) make(item);
-  return {item, {this, &shelf}};
+  return {item, {this, pool}};
 }
 
-Device::Loan Device::Borrow(Place place, uint64_t bytes) {
-  bytes = std::bit_ceil(std::max(bytes, kSmallestLoan));
-  return Take(memory_[static_cast<size_t>(place)][std::countr_zero(bytes)], [&](void*& memory) {
+Device::Pooled Device::TakeMemory(Place place, uint64_t bytes) {
+  bytes = std::bit_ceil(std::max(bytes, kMinPooledBytes));
+  return Take(1 + 64 * static_cast<size_t>(place) + std::countr_zero(bytes), [&](void*& memory) {
     const Selection selection(*this);
     if (place == Place::kDevice) {
       Check(provider_.allocate(bytes, &memory), "allocate scratch memory");
     } else if (provider_.allocate_host != nullptr) {
       Check(provider_.allocate_host(bytes, &memory), "allocate host memory");
     } else {
-      memory = std::aligned_alloc(kSmallestLoan, bytes);
+      memory = std::aligned_alloc(kMinPooledBytes, bytes);
     }
     if (memory == nullptr) throw std::bad_alloc();
   });
 }
 
-Device::Loan Device::BorrowEvent() {
-  return Take(events_, [&](void*& made) {
+Device::Pooled Device::TakeEvent() {
+  return Take(0, [&](void*& made) {
     const Selection selection(*this);
     Check(provider_.event_create(&made), "make an event");
   });
 }
 
-void Device::Record(const Loan& event, void* stream) const {
+void Device::Record(const Pooled& event, void* stream) const {
   const Selection selection(*this);
   Check(provider_.event_record(event.get(), stream), "record an event on the stream");
 }
 
-bool Device::Passed(const Loan& event) const {
+bool Device::Passed(const Pooled& event) const {
   const Selection selection(*this);
   const plait_status status = provider_.event_test(event.get());
   if (status != PLAIT_PENDING) Check(status, "finish the work on a stream");
@@ -160,20 +160,19 @@ void Device::Copy(ConstBytes from, Bytes to, void* stream) const {
   Check(provider_.copy(to.data(), from.data(), from.size(), stream), "copy");
 }
 
-bool Device::Reduce(const plait_task& task, std::span<const void* const> inputs,
-                    Bytes output) const {
+bool Device::Reduce(const plait_task& task, std::span<const void* const> inputs, Bytes output,
+                    uint32_t divisor, double scale) const {
   if (provider_.reduce == nullptr) return false;
   const Selection selection(*this);
-  const plait_status status = provider_.reduce(
-      task.type, task.reduction, inputs.data(), inputs.size(), output.data(),
-      output.size() / task.element_bytes, task.reduction == PLAIT_AVERAGE ? inputs.size() : 1,
-      task.scale, task.stream);
+  const plait_status status =
+      provider_.reduce(task.type, task.reduction, inputs.data(), inputs.size(), output.data(),
+                       output.size() / task.element_bytes, divisor, scale, task.stream);
   if (status != PLAIT_ERROR_UNSUPPORTED) Check(status, "reduce");
   return status == PLAIT_OK;
 }
 
 void* Device::StagingStream() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (staging_stream_) return *staging_stream_;
   const Selection selection(*this);
   void* stream = nullptr;

@@ -8,13 +8,12 @@
 #include <array>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "core/algorithms/context.h"
+#include "core/operation/blocks.h"
+#include "plait/mutex.hpp"
 #include "plait/plugin.h"
 
 namespace plait::core {
@@ -22,7 +21,7 @@ namespace plait::core {
 // Which device a group is bound to.
 struct DeviceChoice {
   // Throws if the provider has no such device.
-  int Among(const plait_memory_provider* provider) const;
+  int Resolve(const plait_memory_provider* provider) const;
 
   std::optional<int> given;
   int local_rank;
@@ -32,30 +31,31 @@ class Device {
  public:
   enum class Place : uint8_t { kHost, kDevice };
 
-  struct Return {
+  struct ReturnToPool {
     void operator()(void* item) const;
 
     Device* device;
-    std::vector<void*>* shelf;
+    size_t pool;
   };
-  // An event or some memory.
-  using Loan = std::unique_ptr<void, Return>;
+  // An event or some memory, which goes back to its pool.
+  using Pooled = std::unique_ptr<void, ReturnToPool>;
 
-  // A place in the order in which all groups' operations reach this device.
-  class Ticket {
+  // A place in the order in which the operations of all groups are launched on this device.
+  class LaunchSlot {
    public:
-    explicit Ticket(Device& device);
-    Ticket(const Ticket&) = delete;
-    Ticket& operator=(const Ticket&) = delete;
-    ~Ticket();
+    explicit LaunchSlot(Device& device);
+    LaunchSlot(const LaunchSlot&) = delete;
+    LaunchSlot& operator=(const LaunchSlot&) = delete;
+    ~LaunchSlot();
 
     bool first() const;
 
    private:
     Device& device_;
-    std::list<const Ticket*>::iterator place_;
+    std::list<const LaunchSlot*>::iterator place_;
   };
 
+  // Selects the device for this thread while it lives.
   class Selection {
    public:
     explicit Selection(const Device& device);
@@ -76,29 +76,29 @@ class Device {
   int number() const { return number_; }
 
   // Host memory that the device copies quickly, or the device's own.
-  Loan Borrow(Place place, uint64_t bytes);
-  Loan BorrowEvent();
-  void Record(const Loan& event, void* stream) const;
-  bool Passed(const Loan& event) const;
+  Pooled TakeMemory(Place place, uint64_t bytes);
+  Pooled TakeEvent();
+  void Record(const Pooled& event, void* stream) const;
+  bool Passed(const Pooled& event) const;
   void Copy(ConstBytes from, Bytes to, void* stream) const;
-  // As Reducer's last step. False if the provider lacks this reduction.
-  bool Reduce(const plait_task& task, std::span<const void* const> inputs, Bytes output) const;
+  // On the task's stream. False if the provider lacks this reduction.
+  bool Reduce(const plait_task& task, std::span<const void* const> inputs, Bytes output,
+              uint32_t divisor, double scale) const;
   // For copies that wait for nothing but each other.
   void* StagingStream();
 
  private:
   template <typename Make>
-  Loan Take(std::vector<void*>& shelf, Make make);
+  Pooled Take(size_t pool, Make make);
   void Check(plait_status status, const char* action) const;
 
   const plait_memory_provider provider_;
   const int number_;
-  std::mutex mutex_;
-  std::list<const Ticket*> line_;
-  std::vector<void*> events_;
-  // By place, and by the logarithm of the size.
-  std::array<std::array<std::vector<void*>, 64>, 2> memory_;
-  std::optional<void*> staging_stream_;
+  Mutex mutex_;
+  std::list<const LaunchSlot*> launch_order_ PLAIT_GUARDED_BY(mutex_);
+  // The events, and then the memory of each place by the logarithm of its size.
+  std::array<std::vector<void*>, 1 + 2 * 64> pools_ PLAIT_GUARDED_BY(mutex_);
+  std::optional<void*> staging_stream_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::core

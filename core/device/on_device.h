@@ -1,12 +1,12 @@
-// Operations for a plugin that moves device memory. What it lacks is built from its sends and
-// receives, in as few batches as possible, since each costs a launch. The host waits for the
-// stream only to make a reduction that neither the plugin nor its provider has.
+// Runs an operation on a plugin that moves device memory: natively, or else by the core's
+// algorithms on the operation's stream.
 #pragma once
 
-#include "core/device/work.h"
+#include "core/device/device_op.h"
+#include "core/operation/abi_gate.h"
 
 namespace plait::core {
 
-Routine RunOnDevice(Work& work);
+Routine RunOnDevice(DeviceOp& op, const AbiGate& gate);
 
 }  // namespace plait::core

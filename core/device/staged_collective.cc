@@ -1,23 +1,26 @@
 #include "core/device/staged_collective.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "core/algorithms/algorithms.h"
-#include "core/algorithms/local.h"
 #include "core/operation/blocks.h"
 #include "core/operation/traits.h"
 
 namespace plait::core {
 namespace {
 
-// One buffer of the task, and its piece on the host, where the blocks are packed.
+// The task's input or output, and a host buffer that holds the same piece of each of its blocks.
 template <typename Byte>
-class Side {
+class StagedBuffer {
  public:
-  Side(Work& work, Shape shape, const Blocks<Byte>& blocks, uint64_t piece)
+  StagedBuffer(DeviceOp& op, Shape shape, const Blocks<Byte>& blocks, uint64_t piece)
       : blocks_(blocks),
         piece_(piece),
-        counts_(shape == Shape::kOne ? 1 : work.size()),
+        counts_(shape == Shape::kOne ? 1 : op.team.size()),
         offsets_(counts_.size()) {
-    if (blocks.base != nullptr) host_ = work.Scratch(Device::Place::kHost, piece * counts_.size());
+    if (blocks.base != nullptr)
+      host_ = op.stream.Scratch(Device::Place::kHost, piece * counts_.size());
   }
 
   void Select(uint64_t index) {
@@ -56,40 +59,43 @@ class Side {
   uint64_t total_ = 0;
 };
 
-Routine AwaitDevice(Context& context, Work& work) {
-  co_await context.Until([&work] { return work.Ready() && work.Drained(); });
-  if (!work.fault()) co_return;
-  context.Fail(*work.fault());
-  co_await context.Until(nullptr);
+// The group's executor runs this routine, and the operation's own only watches the stream.
+Routine AwaitDevice(Team& team, DeviceOp& op) {
+  Executor& watcher = op.executor;
+  co_await team.executor().Until(
+      [&watcher] { return watcher.StreamReady() && watcher.StreamDrained(); });
+  if (!watcher.fault()) co_return;
+  team.executor().Fail(*watcher.fault());
+  co_await team.executor().Until(nullptr);
 }
 
 }  // namespace
 
-Routine RunStaged(Context& context, Work& work) {
-  const plait_task& task = work.task();
+Routine RunStaged(Team& team, DeviceOp& op) {
+  const plait_task& task = op.task;
   const KindTraits& kind = kKinds[task.kind];
-  const int size = context.size();
-  co_await AwaitDevice(context, work);
-  co_await CheckCollective(context, task);
+  const int size = team.size();
+  co_await AwaitDevice(team, op);
+  co_await CheckCollective(team, task);
 
   uint64_t longest = std::max(InputBlocks(task).Longest(size), OutputBlocks(task).Longest(size));
   if (task.kind == PLAIT_ALLTOALLV) {
-    plait_task agree = WordsTask(PLAIT_ALLREDUCE, &longest, &longest, 1, task);
+    plait_task agree = Uint64Task(PLAIT_ALLREDUCE, &longest, &longest, 1, task);
     agree.reduction = PLAIT_MAX;
-    co_await RunUnchecked(context, agree);
+    co_await RunUnchecked(team, agree);
   }
   if (longest == 0) co_return;
 
   const int blocks = kind.input == Shape::kOne && kind.output == Shape::kOne ? 1 : size;
   const uint64_t piece =
-      std::min(longest, std::max<uint64_t>(8, work.stage_bytes() / blocks / 8 * 8));
-  Side input(work, kind.input, InputBlocks(task), piece);
-  Side output(work, kind.output, OutputBlocks(task), piece);
+      std::min(longest, std::max<uint64_t>(8, op.tuning.stage_bytes / blocks / 8 * 8));
+  StagedBuffer input(op, kind.input, InputBlocks(task), piece);
+  StagedBuffer output(op, kind.output, OutputBlocks(task), piece);
   for (uint64_t index = 0; index < PieceCount(longest, piece); ++index) {
     input.Select(index);
     output.Select(index);
-    input.ForEach([&](ConstBytes device, Bytes host) { work.Copy(device, host); });
-    co_await AwaitDevice(context, work);
+    input.ForEach([&](ConstBytes device, Bytes host) { op.stream.Copy(device, host); });
+    co_await AwaitDevice(team, op);
 
     const uint64_t own = task.count * task.element_bytes;
     plait_task part = task;
@@ -103,11 +109,11 @@ Routine RunStaged(Context& context, Work& work) {
     part.output = output.host();
     part.output_counts = output.counts();
     part.output_offsets = output.offsets();
-    const Context::Scope scope(context);
-    co_await RunUnchecked(context, part);
-    output.ForEach([&](Bytes device, ConstBytes host) { work.Copy(host, device); });
+    const Executor::ScratchScope scope(team.executor());
+    co_await RunUnchecked(team, part);
+    output.ForEach([&](Bytes device, ConstBytes host) { op.stream.Copy(host, device); });
   }
-  co_await AwaitDevice(context, work);
+  co_await AwaitDevice(team, op);
 }
 
 }  // namespace plait::core

@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -9,27 +9,28 @@ plait_cc_library(
         ["*.cc"],
         exclude = ["*_test.cc"],
     ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = ["shm_extension.h"],
-    ),
+    hdrs = glob(["*.h"]),
     deps = [
-        ":shm_extension",
+        "//core:plugin_header",
+        "//core/abi:boundary",
+        "//core/algorithms",
         "//core/device",
+        "//core/executor",
         "//core/membership",
+        "//core/membership:event_log",
+        "//core/operation",
+        "//core/os",
+        "//core/progress",
         "//core/recorder",
         "//core/registry",
+        "//core/request",
+        "//core/settings",
+        "//core/text",
+        "//core/transport",
     ],
 )
 
-plait_cc_library(
-    name = "shm_extension",
-    hdrs = ["shm_extension.h"],
-    visibility = ["//plugins/shm:__pkg__"],
-    deps = ["//core:plugin_header"],
-)
-
-plait_api_test(name = "alone_test")
+plait_api_test(name = "fast_path_test")
 
 plait_api_test(
     name = "device_test",
@@ -63,7 +64,7 @@ plait_api_test(
 )
 
 plait_api_test(
-    name = "transfers_test",
+    name = "p2p_test",
     size = "medium",
     srcs = [
         "leaving_test.cc",
@@ -74,5 +75,24 @@ plait_api_test(
     deps = [
         "//testing/harness:engines",
         "//testing/plugins:wrapper",
+    ],
+)
+
+plait_cc_test(
+    name = "scheduler_test",
+    srcs = ["scheduler_test.cc"],
+    deps = [
+        ":engine",
+        "//core/transport:test_plugin",
+        "//third_party:gtest_main",
+    ],
+)
+
+plait_cc_test(
+    name = "failure_policy_test",
+    srcs = ["failure_policy_test.cc"],
+    deps = [
+        ":engine",
+        "//third_party:gtest_main",
     ],
 )

@@ -1,166 +1,158 @@
-// The path of an operation on device memory. It has a work, which the lane, the relay or, for a
-// staged collective, the engine's own routine runs. A collective in the lane also has its turn on
-// the host, in which it is checked and awaited.
+#include "core/engine/device_requests.h"
+
+#include <memory>
+#include <utility>
+
 #include "core/abi/guard.h"
 #include "core/algorithms/algorithms.h"
 #include "core/device/staged_collective.h"
-#include "core/engine/engine.h"
-#include "core/os/process.h"
 #include "core/registry/registry.h"
+#include "core/text/text.h"
 
 namespace plait::core {
 namespace {
 
-using Stage = Request::Stage;
+using Runner = DeviceOp::Runner;
 
-Request& RequestOf(const Work& work) { return static_cast<Request&>(Task::Of(&work.task())); }
-
-// A failure in the lane is told only after the check, since a mismatch would explain it better.
-Routine Accompany(Context& context, Request& request, bool confirms) {
-  if (context.tuning().check) co_await CheckCollective(context, request.view);
-  request.work->awaits_check = false;
-  co_await context.Until([&request] { return !request.work_is_out; });
-  if (const std::optional<Fault>& fault = request.work->fault()) co_return context.Fail(*fault);
-  if (confirms) co_await CompareCalls(context, request.view);
+// The device's fault is reported only after the check, since a mismatch would explain it better.
+Routine CheckAndAwaitDevice(Team& team, DeviceOp& op, bool confirms) {
+  if (team.tuning().check) co_await CheckCollective(team, op.task);
+  op.awaits_check = false;
+  co_await team.executor().Until([&op] { return op.runner == Runner::kNone; });
+  if (op.executor.fault()) co_return team.executor().Fail(*op.executor.fault());
+  if (confirms) co_await CompareCalls(team, op.task);
 }
 
 }  // namespace
 
+DeviceRequests::DeviceRequests(const Backend& backend, const DeviceTransport& transport,
+                               const GroupInfo& group, const EngineConfig& config,
+                               Requests& requests, Transports& transports)
+    : backend_(backend),
+      group_(group),
+      config_(config),
+      requests_(requests),
+      transports_(transports),
+      device_backend_(backend.Has(PLAIT_CAPABILITY_ON_DEVICE) ? &backend : nullptr),
+      opened_backend_(device_backend_ != nullptr ? backend.name() : ""),
+      queue_(*this, transport),
+      staging_(*this) {}
+
 // Null if the memory is to be staged.
-const Backend* Engine::DeviceBackendFor(const plait_memory_provider* provider) {
+const Backend* DeviceRequests::BackendFor(const plait_memory_provider* provider) const {
   if (device_backend_ != nullptr && device_backend_->provider() == provider) return device_backend_;
   if (backend_.Has(PLAIT_CAPABILITY_ON_DEVICE)) {
     Fail(PLAIT_ERROR_UNSUPPORTED, "the backend ", backend_.name(), " moves only its own ",
          backend_.provider()->name, " memory; name its provider, or use the backend auto");
   }
-  const Backend* owner = settings_.open_device ? FindDeviceBackend(provider) : nullptr;
-  if (owner != nullptr && !lane_backend_name_.empty() && lane_backend_name_ != owner->name()) {
-    Fail(PLAIT_ERROR_UNSUPPORTED, "the group already moves device memory with ", lane_backend_name_,
+  const Backend* owner = config_.open_device ? FindDeviceBackend(provider) : nullptr;
+  if (owner != nullptr && !opened_backend_.empty() && opened_backend_ != owner->name()) {
+    Fail(PLAIT_ERROR_UNSUPPORTED, "the group already moves device memory with ", opened_backend_,
          "; make another for ", owner->name());
   }
   return owner;
 }
 
-void Engine::PrepareOnDevice(const plait_op& op, Request& request) {
-  if (op.provider == nullptr && (op.kind == PLAIT_BARRIER || request.form == Form::kSplit)) {
-    return core::Validate(op, group_, request.view, request.layout);
-  }
-  const Backend* const carrier = DeviceBackendFor(op.provider);
+const Backend* DeviceRequests::Prepare(const plait_op& op, Request& request) {
+  const Backend* const plugin = BackendFor(op.provider);
   GroupInfo group = group_;
-  if (carrier != nullptr) group.capabilities = carrier->plugin().capabilities;
-  core::Validate(op, group, request.view, request.layout);
+  if (plugin != nullptr) group.capabilities = plugin->plugin().capabilities;
+  Validate(op, group, request.view, request.layout);
   Device& device = Device::Of(op.provider, op.device);
-  const bool to_self = !request.collective() && op.peer == group.rank;
-  if (carrier == nullptr && !request.collective() && !to_self &&
+  const bool to_self = transports_.IsToSelf(request.view);
+  if (plugin == nullptr && !request.collective() && !to_self &&
       !backend_.Has(PLAIT_CAPABILITY_TAGGED)) {
     Fail(PLAIT_ERROR_UNSUPPORTED, "to send or receive ", op.provider->name,
          " memory through the host takes the tagged capability, which the backend lacks");
   }
-  if (carrier != nullptr) {
-    if (bound_device_ < 0 || carrier != device_backend_) {
-      bound_device_ = settings_.device.Among(op.provider);
+  if (plugin != nullptr) {
+    if (bound_device_ < 0 || plugin != device_backend_) {
+      bound_device_ = config_.device.Resolve(op.provider);
     }
     if (op.device != bound_device_) {
       Fail(PLAIT_ERROR_INVALID, "it is on device ", op.device,
            ", but the group is bound to device ", bound_device_,
            "; create the group with the option device=", op.device);
     }
-    device_backend_ = carrier;
+    device_backend_ = plugin;
   }
-  const bool staged = carrier == nullptr || to_self;
+  const bool staged = plugin == nullptr || to_self;
   request.form = staged ? Form::kStaged : Form::kOnDevice;
-  request.work = std::make_unique<Work>(device, request.view, group, settings_.stage_bytes, staged);
-  if (staged || !lane_backend_name_.empty()) return;
-  OpenLane(carrier->name());
-  // A collective brings every rank here by itself.
-  if (!request.collective())
-    membership_->Announce(Event::Kind::kOpenDeviceRequest, PLAIT_OK, carrier->name());
+  request.device_op =
+      std::make_unique<DeviceOp>(device, request.view, group, config_.tuning.stage_bytes, staged);
+  if (staged || !opened_backend_.empty()) return nullptr;
+  Open(plugin->name());
+  // Every rank calls a collective, and so opens the plugin unasked.
+  return request.collective() ? nullptr : plugin;
 }
 
-void Engine::OpenLane(const std::string& backend) {
-  lane_.Await(settings_.open_device(backend));
-  lane_backend_name_ = backend;
+void DeviceRequests::Open(const std::string& backend) {
+  if (!config_.open_device || !opened_backend_.empty()) return;
+  queue_.SetOpening(config_.open_device(backend));
+  opened_backend_ = backend;
 }
 
-void Engine::AnswerSummons() {
-  const std::string backend = membership_->Read([](const EventLog& log) {
-    return std::ranges::find(log.events(), Event::Kind::kOpenDeviceRequest, &Event::kind)->reason;
-  });
-  if (!settings_.open_device || !lane_backend_name_.empty()) return;
-  if (Guard([&] { OpenLane(backend); }) != PLAIT_OK) Warn(Cat(ErrorPrefix(), LastError()));
-}
-
-void Engine::RouteOnDevice(Request& request) {
-  Work& work = *request.work;
-  const bool staged = request.form == Form::kStaged;
-  request.stage = request.collective() ? Stage::kQueued : Stage::kWithDevice;
-  if (request.collective()) queue_.Push(request);
-  if (staged && request.collective()) return;
-
-  work.awaits_check = request.collective() && settings_.strict_check;
-  for (const Request* at = &request; !staged && at->joins_previous && !work.joins_previous;) {
-    at = at->previous;
-    work.joins_previous = at->form == Form::kOnDevice;
+void DeviceRequests::Start(Request& request) {
+  DeviceOp& op = *request.device_op;
+  if (request.form == Form::kStaged) {
+    if (request.collective()) return;
+    if (transports_.IsToSelf(op.task)) return staging_.Add(op, transports_.loopback());
+    return staging_.Add(op, transports_);
   }
-  try {
-    staged ? relay_.Add(work) : lane_.Add(work, device_backend_->Has(PLAIT_CAPABILITY_TAGGED));
-    request.work_is_out = true;
-  } catch (...) {
-    FailToStart(request);
+  op.awaits_check = request.collective() && config_.strict_check;
+  // The user's batch may mix host and device memory.
+  for (const Request* at = &request; at->joins_previous && !op.joins_previous;) {
+    at = requests_.pending().Before(*at);
+    op.joins_previous = at->form == Form::kOnDevice;
   }
+  queue_.Add(op, device_backend_->Has(PLAIT_CAPABILITY_TAGGED));
 }
 
-bool Engine::NeedsConfirmation() const {
+bool DeviceRequests::NeedsConfirmation() const {
   return (device_backend_->plugin().needs & PLAIT_NEEDS_CONFIRMATION) != 0;
 }
 
-Routine Engine::HostRoutineOf(Request& request) {
-  if (request.form == Form::kStaged) return RunStaged(context_, *request.work);
-  if (request.form == Form::kOnDevice) return Accompany(context_, request, NeedsConfirmation());
-  return RunCollective(context_, request.view);
+Routine DeviceRequests::HostRoutine(Team& team, Request& request) const {
+  if (request.form == Form::kStaged) return RunStaged(team, *request.device_op);
+  return CheckAndAwaitDevice(team, *request.device_op, NeedsConfirmation());
 }
 
-bool Engine::AdvanceDevices(Time now) {
-  bool moved = lane_.busy() && lane_.Progress();
-  if (relay_.busy()) moved |= relay_.Progress();
-  if (moved) devices_moved_ = now;
+bool DeviceRequests::Progress(Time now) {
+  bool moved = queue_.busy() && queue_.Progress();
+  if (staging_.busy()) moved |= staging_.Progress();
+  if (moved) last_activity = now;
   return moved;
 }
 
-void Engine::OnWorkEnqueued(Work& work) {
-  RequestOf(work).state.store(PLAIT_ENQUEUED, std::memory_order_release);
+void DeviceRequests::ProgressAfterPost() {
+  Guard([&] { Progress(last_activity = Clock::now()); });
 }
 
-void Engine::OnWorkOver(Work& work) {
-  Request& request = RequestOf(work);
-  request.work_is_out = false;
-  if (request.stage != Stage::kWithDevice) return;
-  // Without tags, it might have met part of a collective on which the ranks disagree.
-  if (request.form == Form::kOnDevice && !request.confirming && !work.fault() &&
-      (NeedsConfirmation() || !device_backend_->Has(PLAIT_CAPABILITY_TAGGED))) {
-    if (request.doom) return;
+void DeviceRequests::OnEnqueued(DeviceOp& op) {
+  Request::Of(op.task).visible_state.store(PLAIT_ENQUEUED, std::memory_order_release);
+}
+
+void DeviceRequests::OnFinished(DeviceOp& op) {
+  Request& request = Request::Of(op.task);
+  const Runner runner = std::exchange(op.runner, Runner::kNone);
+  if (request.collective()) return;  // CheckAndAwaitDevice takes it from here.
+  if (op.executor.fault()) {
+    request.fault = op.executor.fault()->Copy();
+  } else if (runner == Runner::kDeviceQueue &&
+             (NeedsConfirmation() || !device_backend_->Has(PLAIT_CAPABILITY_TAGGED))) {
+    // Without tags, it might have been paired with part of a mismatched collective.
+    if (request.failure) return;
     try {
-      relay_.Confirm(work);
-      request.confirming = request.work_is_out = true;
+      return staging_.Confirm(op, transports_);
     } catch (...) {
-      FailToStart(request);
+      request.fault = Fault::FromException(group_.rank);
     }
-    return;
   }
-  request.stage = Stage::kReturned;
-  if (work.fault()) request.fault = work.fault()->Copy();
   if (request.view.kind == PLAIT_RECV) {
-    request.result.source = work.received.source;
-    request.result.bytes = work.received.bytes;
+    request.result.source = op.executor.received.source;
+    request.result.bytes = op.executor.received.bytes;
   }
-  returned_.Push(request);
-}
-
-// Whether a transfer in the relay could be called off before its peer knew of it.
-bool Engine::Withdraw(Request& request) {
-  Work& work = *request.work;
-  const plait_task* const task = work.opening_task();
-  return task != nullptr && transports_.Cancel(*task) && work.fault();
+  requests_.Move(request, State::kReturned);
 }
 
 }  // namespace plait::core

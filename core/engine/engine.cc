@@ -1,174 +1,147 @@
 #include "core/engine/engine.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
+#include <vector>
 
 #include "core/abi/guard.h"
 #include "core/abi/sized.h"
-#include "core/algorithms/algorithms.h"
-#include "core/algorithms/local.h"
-#include "core/engine/background.h"
-#include "core/engine/wait.h"
-#include "core/operation/blocks.h"
 #include "core/os/process.h"
+#include "core/progress/background.h"
+#include "core/progress/wait.h"
 
 namespace plait::core {
 namespace {
 
-using Stage = Request::Stage;
-
-// How long a plugin that offers nothing to sleep on is left unpolled.
-constexpr auto kPollPause = 1ms;
-// A device wakes nobody. Its work is noticed late by at most this share of the time that it took.
-constexpr int kDeviceLateness = 64;
-constexpr auto kShortestDevicePause = 20us;
-// A rank that is stopped halfway through waking this one must not hold up its other transfers.
-constexpr auto kLongestNap = 250ms;
-// How long a group is left alone before it counts as idle. Watching a busy one would slow it.
-constexpr auto kIdleAfter = 5ms;
-
-[[gnu::cold, gnu::noinline]] void NoteFault(Request& request, const plait_outcome& outcome,
-                                            int rank) {
-  request.fault = Fault::From(request.view, outcome, rank);
+// Only the lock's holder writes, so this needs no atomic addition.
+void Add(std::atomic<uint64_t>& counter, int change) {
+  counter.store(counter.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
 }
 
 }  // namespace
 
 std::shared_ptr<Engine> Engine::Make(const Backend& backend, const Transports& transports,
                                      const DeviceTransport& on_device,
-                                     std::shared_ptr<Membership> membership,
-                                     EngineSettings settings) {
-  auto engine = std::make_shared<Engine>(backend, transports, on_device, std::move(membership),
-                                         std::move(settings));
-  Background::Welcome(*engine, transports.needs_idle_progress());
-  engine->membership_->Listen([raw = engine.get()](Event::Kind kind) { raw->OnNews(kind); });
+                                     const std::shared_ptr<Membership>& membership,
+                                     EngineConfig config) {
+  auto engine =
+      std::make_shared<Engine>(backend, transports, on_device, membership, std::move(config));
+  Background::Register(*engine, transports.needs_idle_progress());
+  membership->Listen([raw = engine.get()](Event::Kind kind) { raw->OnEvent(kind); });
   return engine;
 }
 
 Engine::Engine(const Backend& backend, const Transports& transports,
                const DeviceTransport& on_device, std::shared_ptr<Membership> membership,
-               EngineSettings settings)
-    : backend_(backend),
-      settings_(std::move(settings)),
+               EngineConfig config)
+    : ProgressSource(config.spin),
+      backend_(backend),
+      config_(std::move(config)),
       group_{membership->rank(), membership->size(), backend.plugin().capabilities},
-      trace_directory_(Environment("PLAIT_TRACE_DIR")),
-      transports_(transports),
-      membership_(std::move(membership)),
-      peers_ended_(group_.size),
-      losses_told_(group_.size),
       device_only_(backend.Has(PLAIT_CAPABILITY_ON_DEVICE)),
-      device_backend_(device_only_ ? &backend : nullptr),
-      lane_backend_name_(device_only_ ? backend.name() : ""),
-      lane_(*this, on_device),
-      relay_(*this, *this),
-      context_(*this, group_.rank, group_.size, settings_.tuning, settings_.hosts) {
-  transports_.Connect(group_.rank, settings_.hosts ? &*settings_.hosts : nullptr);
-  transfers_.reserve(1);
-  alone_.For(*this);
+      trace_directory_(Environment("PLAIT_TRACE_DIR")),
+      membership_(std::move(membership)),
+      transports_(transports),
+      requests_(group_.rank),
+      devices_(backend, on_device, group_, config_, requests_, transports_),
+      scheduler_(group_, config_, requests_, transports_, devices_),
+      failures_(group_, *membership_, requests_, transports_, devices_, scheduler_,
+                trace_directory_ ? std::bind_front(&Engine::DumpOnFailure, this)
+                                 : std::function<void(const std::string&)>()) {
+  transports_.Connect(group_.rank, config_.hosts ? &*config_.hosts : nullptr);
 }
 
 std::string Engine::ErrorPrefix() const {
-  return Cat("group ", Quote(settings_.name), ", rank ", group_.rank, " of ", group_.size, ": ");
+  return Cat("group ", Quote(config_.name), ", rank ", group_.rank, " of ", group_.size, ": ");
 }
 
-void Engine::RefuseForRoom(uint64_t count) {
-  Fail(PLAIT_ERROR_LIMIT, "a group has at most ", kMaxPending,
-       " pending operations; wait for some before posting ", count, " more");
-}
+// ---- Accepting requests
 
-Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* const> requests) {
-  Lock lock(mutex_);
+Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* const> requests,
+                    bool polls) {
+  LightLock lock(mutex_);
   PrepareAll(ops, requests);
-  return Admit(lock, requests, false);
-}
-
-void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests) {
-  size_t prepared = 0;
-  try {
-    if (closing_) RefuseWhileClosing();
-    CheckRoom(ops.size());
-    for (; prepared < ops.size(); ++prepared) Prepare(ops[prepared], *requests[prepared]);
-    if (ops.size() > 1) transfers_.reserve(ops.size());
-    deadlines_.Reserve(pending_count_.load(std::memory_order_relaxed) + ops.size());
-  } catch (...) {
-    Refuse(ops, prepared);
-  }
-}
-
-Time Engine::Admit(Lock& lock, std::span<Request* const> requests, bool polls) {
-  bool follows_transfer = false;
+  if (requests.size() > 1) scheduler_.LinkBatch(requests);
   for (Request* request : requests) {
-    Accept(*request, follows_transfer);
-    follows_transfer =
-        !request->collective() && (follows_transfer || request->view.peer != group_.rank);
+    Number(*request);
+    AddPending(*request);
   }
-  if (troubled_ || news_.load(std::memory_order_relaxed)) [[unlikely]] {
-    now_ = Clock::now();
-    for (Request* request : requests) request->posted = now_;
+  if (!failures_.healthy() || new_events_.load(std::memory_order_relaxed)) [[unlikely]] {
+    for (Request* request : requests) {
+      request->posted = Clock::now();
+      failures_.ApplyEarlierFailure(*request);
+    }
     Review(requests.front(), true);
   }
-  for (Request* request : requests) Route(*request);
-  PostTransfers();
-  // Before its check, which then costs the operation nothing.
-  if (devices_busy()) Guard([&] { AdvanceDevices(devices_moved_ = Clock::now()); });
-  if (!queue_.empty()) StartQueued();
+  for (Request* request : requests) {
+    try {
+      if (!request->failure) scheduler_.Schedule(*request);
+    } catch (...) {
+      Fault fault = Fault::FromException(group_.rank);
+      failures_.Fail(*request, {fault.status, std::move(fault.message)});
+    }
+  }
+  scheduler_.PostBatch();
+  // A device operation is launched before its mismatch check starts, so the check delays nothing.
+  if (devices_.busy()) devices_.ProgressAfterPost();
+  if (scheduler_.can_start()) scheduler_.StartNext();
 
-  // Read only now, while the other ranks' data is on its way.
+  // The clock is read only now, while the other ranks' data is on its way.
   const Time now = now_ = Clock::now();
   for (Request* request : requests) StartClock(*request);
-  if (polls) PollBriefly(load());
+  if (polls) PollBriefly(transports_.load());
   Collect();
-  UnlockAndNotify(lock, true);
+  if (callbacks_due()) RunCallbacks();
+  lock.unlock();
+  sleepers.Wake();
   return now;
 }
 
-void Engine::PollBriefly(Transports::Load load) {
-  if (!returned_.empty()) return;
-  for (int polls = PollsPerLook(); polls > 0 && returned_.empty(); --polls) {
-    if (transports_.Progress(load)) return;
+void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests) {
+  size_t i = 0;
+  try {
+    if (phase_.load(std::memory_order_relaxed) != Phase::kOpen) RefuseWhileClosing();
+    CheckRoom(ops.size());
+    for (; i < ops.size(); ++i) Prepare(ops[i], *requests[i]);
+    scheduler_.Reserve(ops.size());
+    requests_.deadlines.Reserve(incomplete_.load(std::memory_order_relaxed) + ops.size());
+  } catch (...) {
+    const Error error = CurrentError();
+    UseUpNumbers(ops);
+    const plait_op* op = i < ops.size() ? ops[i] : nullptr;
+    Fail(error.status(), ErrorPrefix(),
+         op != nullptr && Has(kKinds, op->kind) ? kKinds[op->kind].name : "an operation",
+         ops.size() > 1 ? Cat(" at position ", i, " of a batch") : "",
+         " was refused: ", error.what());
   }
 }
 
 void Engine::Prepare(const plait_op* given, Request& request) {
   plait_op storage;
   const plait_op& op = ViewSized(given, "plait_op", storage);
-  if (op.provider != nullptr || device_only_) [[unlikely]] {
-    PrepareOnDevice(op, request);
-  } else {
+  // A group whose plugin moves only device memory still has barriers and splits on the host.
+  if (op.provider == nullptr &&
+      (!device_only_ || op.kind == PLAIT_BARRIER || request.form == Form::kSplit)) [[likely]] {
     core::Validate(op, group_, request.view, request.layout);
+  } else if (const Backend* to_open = devices_.Prepare(op, request)) {
+    membership_->Announce(Event::Kind::kOpenDeviceRequest, PLAIT_OK, to_open->name());
   }
-  CopyTimeoutAndCallback(op, request);
-}
-
-void Engine::CopyTimeoutAndCallback(const plait_op& op, Request& request) const {
-  request.timeout_ms = op.timeout_ms != 0 ? op.timeout_ms : settings_.timeout_ms;
+  request.timeout_ms = TimeoutOf(op);
   request.callback = op.callback;
   request.callback_context = op.callback_context;
 }
 
-// A call too garbled to tell is taken for a collective.
+void Engine::RefuseForRoom(uint64_t count) {
+  Fail(PLAIT_ERROR_LIMIT, "a group has at most ", kMaxPendingRequests,
+       " pending operations; wait for some before posting ", count, " more");
+}
+
+// An operation whose kind cannot be read counts as a collective.
 void Engine::UseUpNumbers(std::span<const plait_op* const> ops) {
   sequence_ += std::ranges::count_if(ops, [](const plait_op* op) {
-    return op == nullptr || !Has(kKinds, op->kind) || !kKinds[op->kind].point_to_point();
+    return op == nullptr || !Has(kKinds, op->kind) || IsCollective(op->kind);
   });
-}
-
-void Engine::Refuse(std::span<const plait_op* const> ops, size_t culprit) {
-  const Error error = CurrentError();
-  UseUpNumbers(ops);
-  const plait_op* op = culprit < ops.size() ? ops[culprit] : nullptr;
-  Fail(error.status(), ErrorPrefix(),
-       op != nullptr && Has(kKinds, op->kind) ? kKinds[op->kind].name : "an operation",
-       ops.size() > 1 ? Cat(" at position ", culprit, " of a batch") : "",
-       " was refused: ", error.what());
-}
-
-void Engine::Accept(Request& request, bool follows_transfer) {
-  Number(request);
-  request.joins_previous = follows_transfer && !request.collective();
-  request.For(*this);
-  Enlist(request);
-  if (!troubled_) return;
-  if (const Cause* failure = StandingFailure(request)) Doom(request, *failure);
 }
 
 void Engine::Number(Request& request) {
@@ -181,192 +154,203 @@ void Engine::Number(Request& request) {
   if (request.view.kind == PLAIT_SEND) membership_->CountSends(1);
 }
 
-void Engine::CountPending(const Request& request, int change) {
-  if (request.collective()) {
-    pending_collectives_ += change;
-    return;
-  }
-  const Transports::Load load = transports_.LoadOf(request.view.peer);
-  if (load.transfers) pending_transfers_ += change;
-  if (load.local_transfers) pending_local_transfers_ += change;
-}
-
-void Engine::Enlist(Request& request) {
-  CountPending(request, 1);
-  if (request.callback != nullptr) ++pending_callbacks_;
-  request.keep_alive = request.weak_from_this().lock();
-
-  request.previous = std::exchange(last_pending_, &request);
-  (request.previous != nullptr ? request.previous->next : first_pending_) = &request;
-  pending_count_.store(pending_count_.load(std::memory_order_relaxed) + 1,
-                       std::memory_order_relaxed);
+void Engine::AddPending(Request& request) {
+  requests_.AddPending(request);
+  transports_.CountPending(request.view, 1);
+  Add(incomplete_, 1);
+  if (request.callback != nullptr) Add(pending_callbacks_, 1);
 }
 
 void Engine::StartClock(Request& request) {
   request.posted = now_;
-  deadlines_.Add(request, After(now_, request.timeout_ms));
+  requests_.deadlines.Add(request, After(now_, request.timeout_ms));
 }
 
-void Engine::Route(Request& request) {
-  if (request.doom) return;
-  if (request.work) [[unlikely]] {
-    RouteOnDevice(request);
-  } else if (!request.collective() && request.view.peer == group_.rank) {
-    MatchWithSelf(request);
-  } else if (!request.collective() && backend_.Has(PLAIT_CAPABILITY_TAGGED)) {
-    request.stage = Stage::kWithPlugin;
-    transfers_.push_back(&request.view);
-  } else {
-    request.stage = Stage::kQueued;
-    queue_.Push(request);
+void Engine::SetTimeout(Request& request, uint64_t timeout_ms) {
+  LightLock lock(mutex_);
+  if (request.complete() || !Deadlines::Has(request) || request.failure) return;
+  request.timeout_ms = timeout_ms;
+  requests_.deadlines.Remove(request);
+  requests_.deadlines.Add(request, After(Clock::now(), timeout_ms));
+  lock.unlock();
+  sleepers.Wake();  // A thread may be asleep until the old deadline.
+}
+
+// ---- Progress
+
+void Engine::PollBriefly(Transports::Load load) {
+  const Requests::SameState& returned = requests_.in<State::kReturned>();
+  if (!returned.empty()) return;
+  for (int polls = PollsPerClockRead(); polls > 0 && returned.empty(); --polls) {
+    if (transports_.Progress(load)) return;
   }
 }
 
-void Engine::MatchWithSelf(Request& request) {
-  const bool sends = request.view.kind == PLAIT_SEND;
-  const SelfTransfers::key_type wanted(sends ? PLAIT_RECV : PLAIT_SEND, request.view.tag);
-  const auto oldest = self_transfers_.lower_bound(wanted);
-  if (oldest == self_transfers_.end() || oldest->first != wanted) {
-    try {
-      request.self_entry =
-          self_transfers_.emplace(std::pair(request.view.kind, request.view.tag), &request);
-      request.stage = Stage::kWithSelf;
-    } catch (...) {
-      FailToStart(request);
-    }
-    return;
+bool Engine::Advance(Time now) {
+  LightLock lock(mutex_);
+  if (closed()) return false;
+  now_ = std::max(now_, now);
+  bool changed = transports_.Progress(transports_.load());
+  if (device_requested_.load(std::memory_order_relaxed)) OpenRequestedDevice();
+  if (devices_.busy()) changed |= devices_.Progress(now_);
+  changed |= scheduler_.Step();
+  changed |= Collect();
+  if (now_ >= requests_.deadlines.next()) [[unlikely]] {
+    failures_.ExpireDeadlines(now_);
+    changed |= Collect();
   }
-  Request& other = *oldest->second;
-  self_transfers_.erase(oldest);
-  const ConstBytes data = Input((sends ? request : other).view);
-  const Bytes room = Output((sends ? other : request).view);
-  if (!data.empty() && !room.empty()) {
-    std::memmove(room.data(), data.data(), std::min(data.size(), room.size()));
+  if (new_events_.load(std::memory_order_relaxed) || now_ >= failures_.review_at()) [[unlikely]] {
+    Review(requests_.pending().front(), changed);
+    changed |= Collect();
   }
-  const plait_outcome outcome{.peer = group_.rank, .bytes = data.size()};
-  OnComplete(other, outcome);
-  OnComplete(request, outcome);
+  if (scheduler_.can_start()) {
+    scheduler_.StartNext();
+    Collect();
+    changed = true;
+  }
+  if (callbacks_due()) [[unlikely]] {
+    RunCallbacks();
+    changed = true;
+  }
+  if (phase_ == Phase::kDraining && incomplete_ == 0) Release();
+  lock.unlock();
+  if (changed) sleepers.Wake();
+  return changed;
 }
 
-void Engine::PostTransfers() {
-  if (transfers_.empty()) return;
-  Post(transfers_);
-  transfers_.clear();
+std::optional<WaitSet> Engine::PrepareToSleep() {
+  LightLock lock(mutex_);
+  if (closed()) return WaitSet{kNever};
+  if (new_events_ || device_requested_ || callbacks_due() || scheduler_.can_start() ||
+      scheduler_.can_step()) {
+    return std::nullopt;
+  }
+  WaitSet set{};
+  const Transports::Armed armed = transports_.Arm(set.descriptors);
+  if (armed == Transports::Armed::kHasWork) {
+    // Arming may have consumed another sleeper's wake-up, so this thread must do the work.
+    lock.unlock();
+    Advance(Clock::now());
+    return std::nullopt;
+  }
+  // An abort need not make a plugin's descriptor readable.
+  const bool polls =
+      armed == Transports::Armed::kMustPoll || !requests_.in<State::kFailing>().empty();
+  const Time now = Clock::now();
+  Clock::duration pause = polls ? kPollInterval : kMaxSleep;
+  if (devices_.must_poll() || scheduler_.executor().must_poll()) {
+    pause = std::clamp<Clock::duration>((now - devices_.last_activity) / kDevicePollDivisor,
+                                        kMinDevicePollInterval, kPollInterval);
+  }
+  set.until = std::min({failures_.review_at(), requests_.deadlines.next(), now + pause});
+  return set;
 }
 
-void Engine::Post(std::span<const plait_task* const> tasks) { transports_.Post(tasks); }
-
-bool Engine::Supports(const plait_task& task) { return transports_.Supports(task); }
-
-// Whether a plugin may have such a collective as it is, with no check of the core's before it.
-bool Engine::NeedsNoRoutine(plait_kind kind) const {
-  const Tuning& tuning = settings_.tuning;
-  return (tuning.self_checking || !tuning.check) && !settings_.hosts && !IsCounted(kind);
+WaitSet Engine::IdleProgress(const Doorbell& bell) {
+  const Time now = Clock::now();
+  if (!mutex_.try_lock()) return {now + kIdleAfter};
+  const LightLock lock(mutex_, std::adopt_lock);
+  if (now - now_ < kIdleAfter) return {now + kIdleAfter};
+  WaitSet set{kNever};
+  if (closed()) return set;
+  sleepers.Add(bell);
+  // Whoever advances the pending requests polls the plugin anyway.
+  if (incomplete_ != 0) return set;
+  const Transports::Armed armed =
+      transports_.Progress({}) ? Transports::Armed::kHasWork : transports_.Arm(set.descriptors);
+  if (armed == Transports::Armed::kHasWork) set.until = now;
+  if (armed == Transports::Armed::kMustPoll) set.until = now + kMaxSleep;
+  return set;
 }
 
-bool Engine::IsPlainNative(const plait_task& task) const {
-  return NeedsNoRoutine(task.kind) && !IsEmpty(task) && transports_.Supports(task);
+// On the control mesh's thread, with the mesh's lock held.
+void Engine::OnEvent(Event::Kind kind) {
+  const bool opens_device = kind == Event::Kind::kOpenDeviceRequest;
+  (opens_device ? device_requested_ : new_events_) = true;
+  sleepers.Wake();
+  // With tracing on, a rank that is stuck outside Plait, the likely culprit, must leave a dump too.
+  if (trace_directory_ || opens_device) Background::Notify(*this, true);
 }
 
-bool Engine::StartQueued() {
-  if (queue_holders_ != 0 || queue_.empty()) return false;
-  do {
-    Request& request = queue_.Pop();
-    if (request.doom) continue;
-    request.stage = Stage::kWithPlugin;
-    HoldQueue(request);
-    if (!request.collective()) {
-      transfers_.push_back(&request.view);
-    } else if (!request.work && IsPlainNative(request.view)) {
-      const plait_task* task = &request.view;
-      Post({&task, 1});
-    } else {
-      StartRoutine(request);
-    }
-  } while (!queue_.empty() && queue_.front().joins_previous);
-  PostTransfers();
-  return true;
+void Engine::Review(Request* first, bool data_arriving) {
+  const bool new_events = new_events_.exchange(false);
+  now_ = Clock::now();
+  failures_.Review(first, new_events, data_arriving, now_);
 }
 
-void Engine::StartRoutine(Request& request) {
-  request.stage = Stage::kInRoutine;
-  in_routine_ = &request;
+void Engine::OpenRequestedDevice() {
+  device_requested_ = false;
+  const std::string backend = membership_->Read([](const EventLog& log) {
+    return std::ranges::find(log.events(), Event::Kind::kOpenDeviceRequest, &Event::kind)->reason;
+  });
   try {
-    context_.Start(HostRoutineOf(request));
+    devices_.Open(backend);
   } catch (...) {
-    return FailToStart(request);
+    Warn(Cat(ErrorPrefix(), CurrentError().what()));
   }
-  StepRoutine();
 }
 
-bool Engine::StepRoutine() {
-  if (in_routine_ == nullptr || in_routine_->doom || in_routine_->fault) return false;
-  Request& request = *in_routine_;
-  const bool stepped = context_.Step();
-  if (stepped && request.work) devices_moved_ = now_;
-  if (context_.done()) {
-    Release(request);
-    OnComplete(request, {});
-  } else if (context_.fault()) {
-    request.fault = context_.fault()->Copy();
-    returned_.Push(request);
-  }
-  return stepped;
-}
+// ---- Results
 
-void Engine::OnComplete(Task& task, const plait_outcome& outcome) {
-  auto& request = static_cast<Request&>(task);
-  request.stage = Stage::kReturned;
-  if (outcome.status != PLAIT_OK) [[unlikely]] {
-    NoteFault(request, outcome, group_.rank);
-  } else if (request.view.kind == PLAIT_RECV) {
-    request.result.source = outcome.peer;
-    request.result.bytes = outcome.bytes;
-  }
-  returned_.Push(request);
-}
-
-void Engine::HoldQueue(Request& request) {
-  request.holds_queue = true;
-  ++queue_holders_;
-}
-
-// Lets the requests behind this one go ahead.
-void Engine::Release(Request& request) {
-  if (std::exchange(request.holds_queue, false)) --queue_holders_;
-  if (in_routine_ != &request) return;
-  in_routine_ = nullptr;
-  context_.Reset();
-}
-
+// Moves the returned requests on, and ends the failed ones that can end. Returns whether any moved.
 bool Engine::Collect() {
-  const bool any = !returned_.empty();
-  while (!returned_.empty()) {
-    Request& request = returned_.Pop();
-    if (request.fault) [[unlikely]] {
-      OnFault(request);
-    } else if (request.truncated()) [[unlikely]] {
-      FinishTruncated(request);
+  const Requests::SameState& returned = requests_.in<State::kReturned>();
+  const bool any = !returned.empty();
+  while (Request* request = returned.front()) {
+    if (request->fault || request->truncated()) [[unlikely]] {
+      CollectFault(*request);
     } else {
-      Finish(request, PLAIT_OK, {});
+      Finish(*request, PLAIT_OK, {});
     }
   }
-  return (first_doomed_ != nullptr && Reap()) || any;
+  return (!requests_.in<State::kFailing>().empty() && FinishFailed()) || any;
 }
 
-void Engine::FinishTruncated(Request& request) {
-  Finish(request, PLAIT_ERROR_TRUNCATED, TryFormat([&] {
-           return Cat("rank ", request.result.source, " sent ", request.result.bytes,
-                      " bytes, but there was room for ", request.room(), "; post a larger receive");
-         }));
+void Engine::CollectFault(Request& request) {
+  if (!request.fault) {
+    return Finish(request, PLAIT_ERROR_TRUNCATED, TryFormat([&] {
+                    return Cat("rank ", request.result.source, " sent ", request.result.bytes,
+                               " bytes, but there was room for ", request.room(),
+                               "; post a larger receive");
+                  }));
+  }
+  requests_.Move(request, request.failure ? State::kFailing : State::kFaulted);
+  if (request.failure) return;
+  MutexLock lock(abort_mutex_);
+  const auto abort_cause = abort_cause_ ? std::optional(CopyOf(*abort_cause_)) : std::nullopt;
+  lock.unlock();
+  // An abort that is still waiting for the group's lock has caused the fault.
+  abort_cause ? failures_.FailGroup(*abort_cause) : failures_.OnFault(request, now_);
 }
 
-Record Engine::RecordOf(const Request& request, plait_status status) const {
-  return {request.fingerprint, request.view.tag, status, request.posted,
-          std::max(now_, request.posted)};
+bool Engine::FinishFailed() {
+  const Requests::SameState& failing = requests_.in<State::kFailing>();
+  bool any = false;
+  for (Request* next = failing.front(); next != nullptr;) {
+    Request& request = *std::exchange(next, failing.After(*next));
+    if (scheduler_.HoldsBuffers(request)) continue;
+    Finish(request, request.failure->status, request.failure->message);
+    any = true;
+  }
+  return any;
 }
 
-void Engine::Conclude(Request& request, plait_status status) {
+void Engine::Finish(Request& request, plait_status status, std::string_view message) {
+  scheduler_.Release(request);
+  request.device_op.reset();
+  requests_.RemovePending(request);
+  transports_.CountPending(request.view, -1);
+  SetStatus(request, status);
+  if (status != PLAIT_OK) [[unlikely]] {
+    failures_.OnReported(request);
+    request.message = TryFormat(
+        [&] { return Cat(ErrorPrefix(), Describe(request.call()), " failed: ", message); });
+  }
+  request.callback != nullptr ? requests_.Move(request, State::kCallback) : Complete(request);
+}
+
+// Also tells the membership, shm and the flight recorder.
+void Engine::SetStatus(Request& request, plait_status status) {
   if (request.view.kind == PLAIT_SEND) membership_->CountSends(-1);
   if (request.collective() && status == PLAIT_OK) {
     const auto sequence = static_cast<int64_t>(request.call().sequence);
@@ -377,130 +361,65 @@ void Engine::Conclude(Request& request, plait_status status) {
   request.result.status = status;
 }
 
-void Engine::Finish(Request& request, plait_status status, std::string_view message) {
-  Release(request);
-  request.work.reset();
-  if (request.doom) ForgetDoomed(request);
-  deadlines_.Remove(request);
-  (request.previous != nullptr ? request.previous->next : first_pending_) = request.next;
-  (request.next != nullptr ? request.next->previous : last_pending_) = request.previous;
-  CountPending(request, -1);
-  Conclude(request, status);
-  if (status != PLAIT_OK) Explain(request, message);
-  if (request.callback != nullptr) {
-    awaiting_callback_.Push(request);
-  } else {
-    Complete(request);
-  }
-}
-
-void Engine::Explain(Request& request, std::string_view message) {
-  if (request.lost_peer >= 0) losses_told_[request.lost_peer] = true;
-  request.message =
-      TryFormat([&] { return Cat(ErrorPrefix(), Describe(request.call()), " failed: ", message); });
-}
-
 void Engine::Complete(Request& request) {
-  pending_count_.store(pending_count_.load(std::memory_order_relaxed) - 1,
-                       std::memory_order_relaxed);
-  const std::shared_ptr<Request> keep_alive = std::move(request.keep_alive);
-  request.state.store(PLAIT_COMPLETE, std::memory_order_release);
+  Add(incomplete_, -1);
+  requests_.Move(request, State::kComplete);
 }
 
 // One thread at a time runs a group's callbacks, and only those that were due when it began. So a
-// chain of them neither deepens the stack nor keeps the thread from its own business.
-void Engine::RunCallbacks(Lock& lock) {
+// chain of callbacks neither deepens the stack nor keeps the thread forever.
+void Engine::RunCallbacks() {
   callback_thread_ = std::this_thread::get_id();
-  for (RequestLine due = std::exchange(awaiting_callback_, {}); !due.empty();) {
-    Request& request = due.Pop();
-    --pending_callbacks_;
-    lock.unlock();
-    sleepers_.Wake();
+  const Requests::SameState& due = requests_.in<State::kCallback>();
+  for (const Request* last = due.back(); last != nullptr;) {
+    Request& request = *due.front();
+    if (&request == last) last = nullptr;
+    Add(pending_callbacks_, -1);
+    mutex_.unlock();
+    sleepers.Wake();
     if (request.result.status != PLAIT_OK) SetError(request.result.status, request.message);
     if (Guard([&] { request.callback(request.callback_context, &request.result); }) != PLAIT_OK) {
       Guard([] { Warn(Cat("a completion callback threw: ", LastError())); });
     }
-    lock.lock();
+    mutex_.lock();
     Complete(request);
   }
   callback_thread_ = {};
 }
 
-bool Engine::UnlockAndNotify(Lock& lock, bool changed) {
-  if (CallbacksDue()) [[unlikely]] {
-    RunCallbacks(lock);
-    changed = true;
-  }
-  lock.unlock();
-  if (changed) sleepers_.Wake();
-  return changed;
+// ---- The flight recorder
+
+Record Engine::RecordOf(const Request& request, plait_status status) const {
+  return {request.fingerprint, request.view.tag, status, request.posted,
+          std::max(now_, request.posted)};
 }
 
-bool Engine::Advance(Time now) {
-  Lock lock(mutex_);
-  if (closed_) return false;
-  now_ = std::max(now_, now);
-  bool changed = transports_.Progress(load());
-  if (summoned_.load(std::memory_order_relaxed) && summoned_.exchange(false)) AnswerSummons();
-  if (devices_busy()) changed |= AdvanceDevices(now_);
-  if (in_routine_ != nullptr) changed |= StepRoutine();
-  changed |= Collect();
-  if (now_ >= deadlines_.next()) [[unlikely]] {
-    ExpireDeadlines();
-    changed |= Collect();
-  }
-  if (news_.load(std::memory_order_relaxed) || now_ >= review_at_) [[unlikely]] {
-    Review(first_pending_, changed);
-    changed |= Collect();
-  }
-  if (!queue_.empty() && StartQueued()) {
-    Collect();
-    changed = true;
-  }
-  return UnlockAndNotify(lock, changed);
+void Engine::Dump(const std::string& directory) {
+  const LightLock lock(mutex_);
+  const std::optional<Cause>& failure = failures_.collective_failure();
+  DumpLocked(directory, failure ? failure->message : "");
 }
 
-std::optional<Engine::Nap> Engine::PrepareNap() {
-  Lock lock(mutex_);
-  if (closed_) return Nap{kNever};
-  if (news_ || summoned_ || CallbacksDue() || (queue_holders_ == 0 && !queue_.empty()) ||
-      (in_routine_ != nullptr && !in_routine_->doom && context_.can_step())) {
-    return std::nullopt;
+void Engine::DumpOnFailure(const std::string& failure) {
+  mutex_.AssertHeld();
+  try {
+    DumpLocked(*trace_directory_, failure);
+  } catch (...) {
+    Guard([] { Warn(CurrentError().what()); });
   }
-  Nap nap{};
-  const Transports::Armed armed = transports_.Arm(load(), nap.descriptors);
-  if (armed == Transports::Armed::kHasWork) {
-    // Arming may have used up the wake-up of another sleeper, who now depends on this thread.
-    lock.unlock();
-    Advance(Clock::now());
-    return std::nullopt;
-  }
-  // An abort owes nobody a readable descriptor.
-  const bool polls = armed == Transports::Armed::kMustPoll || first_doomed_ != nullptr;
-  const Time now = Clock::now();
-  Clock::duration pause = polls ? kPollPause : kLongestNap;
-  if (lane_.busy() || relay_.must_poll() || context_.must_poll()) {
-    pause = std::clamp<Clock::duration>((now - devices_moved_) / kDeviceLateness,
-                                        kShortestDevicePause, kPollPause);
-  }
-  nap.until = std::min({review_at_, deadlines_.next(), now + pause});
-  return nap;
 }
 
-Engine::Nap Engine::Tend(const Doorbell& bell) {
-  const Time now = Clock::now();
-  const Lock lock(mutex_, std::try_to_lock);
-  if (!lock || now - now_ < kIdleAfter) return {now + kIdleAfter};
-  Nap nap{kNever};
-  if (closed_) return nap;
-  sleepers_.Add(bell);
-  // Whoever attends to those does this too.
-  if (pending_count_ != 0) return nap;
-  const Transports::Armed armed =
-      transports_.Progress({}) ? Transports::Armed::kHasWork : transports_.Arm({}, nap.descriptors);
-  if (armed == Transports::Armed::kHasWork) nap.until = now;
-  if (armed == Transports::Armed::kMustPoll) nap.until = now + kLongestNap;
-  return nap;
+void Engine::DumpLocked(const std::string& directory, const std::string& failure) {
+  std::vector<Record> pending;
+  for (const Request* request = requests_.pending().front();
+       request != nullptr && pending.size() < Recorder::kCapacity;
+       request = requests_.pending().After(*request)) {
+    pending.push_back(RecordOf(*request, PLAIT_PENDING));
+  }
+  recorder_.Dump(directory,
+                 {config_.name, membership_->id(), backend_.name(), group_.rank, group_.size,
+                  sequence_, failure},
+                 pending);
 }
 
 }  // namespace plait::core

@@ -18,6 +18,7 @@ plait_cc_library(
         "//core/net",
         "//core/net:wire",
         "//core/os",
+        "//core/progress",
         "//core/registry",
         "//core/rendezvous",
         "//core/rendezvous:launcher",
@@ -26,5 +27,6 @@ plait_cc_library(
         "//core/text",
         "//core/topology",
         "//core/topology:machine",
+        "//core/transport",
     ],
 )

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "core/engine/transports.h"
 #include "core/group/group_config.h"
 #include "core/membership/bootstrap.h"
 #include "core/topology/topology.h"
+#include "core/transport/transports.h"
 
 namespace plait::core {
 

@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "core/abi/guard.h"
-#include "core/engine/wait.h"
 #include "core/group/world.h"
 #include "core/membership/survivors.h"
 #include "core/net/secret.h"
 #include "core/net/wire.h"
 #include "core/os/process.h"
+#include "core/progress/wait.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
@@ -140,7 +140,7 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
                            .timeout_ms = config.timeout_ms};
   Request request;
   request.form = Form::kSplit;
-  Await(*engine_, {request}, engine_->Submit({{&allgather}}, {{&request}}));
+  Await(*engine_, {request.visible_state}, engine_->Submit({{&allgather}}, {{&request}}));
   if (request.result.status != PLAIT_OK) {
     Fail(request.result.status, "cannot split ", request.message);
   }
@@ -158,7 +158,10 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
 
 std::unique_ptr<Group> Group::Shrink(const plait_group_config& given) {
   const GroupConfig config = config_.ForChild(given, config_.name);
-  engine_->Abandon();
+  // Where a failure is already known, the other ranks should report that as the cause.
+  engine_->Abort(
+      membership_->Read([](const EventLog& log) { return log.GroupCause(); })
+          .value_or(Cause{PLAIT_ERROR_ABORTED, Cat("rank ", rank(), " is shrinking the group")}));
   return WithPrefix(Cat(engine_->ErrorPrefix(), "cannot shrink: "), [&] {
     // A rank that is lost while the new group is being built leaves that group to be shrunk in
     // turn. Members that had finished building it do the same when they next use it.

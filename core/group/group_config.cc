@@ -52,27 +52,27 @@ Options OptionsFromEnvironment(const Backend& backend) {
   return options;
 }
 
-EngineSettings SettingsOf(const GroupConfig& config, const HostBackend& host,
-                          const Membership& membership) {
+EngineConfig EngineConfigOf(const GroupConfig& config, const HostBackend& host,
+                            const Membership& membership) {
   const Options& options = config.options;
-  EngineSettings settings{
+  EngineConfig engine{
       .name = config.name,
       .tuning = {.small_bytes = options.Number("small_bytes"),
                  .piece_bytes = options.Number("piece_bytes") / 8 * 8,
                  .check = options.Number("check") != 0,
-                 .self_checking = host.backend->Has(PLAIT_CAPABILITY_SELF_CHECKING)},
+                 .self_checking = host.backend->Has(PLAIT_CAPABILITY_SELF_CHECKING),
+                 .stage_bytes = options.Number("stage_bytes")},
       .timeout_ms = config.timeout_ms,
       .spin = std::chrono::microseconds(std::min<uint64_t>(options.Number("spin_us"), INT_MAX)),
       .hosts = host.hosts,
       .strict_check = options.Number("check") == kStrictCheck,
-      .stage_bytes = options.Number("stage_bytes"),
       .device = config.device};
   if (config.finds_device_backend) {
-    settings.open_device = [&membership, choice = config.device](const std::string& backend) {
+    engine.open_device = [&membership, choice = config.device](const std::string& backend) {
       return std::make_unique<LateOpening>(membership, backend, choice);
     };
   }
-  return settings;
+  return engine;
 }
 
 }  // namespace
@@ -118,7 +118,7 @@ std::shared_ptr<Engine> GroupConfig::Build(const std::shared_ptr<Membership>& me
     }
     bootstrap.Finish();
     return Engine::Make(backend->automatic() ? *host.backend : *backend, transports, on_device,
-                        membership, SettingsOf(*this, host, *membership));
+                        membership, EngineConfigOf(*this, host, *membership));
   } catch (...) {
     bootstrap.Abort(CurrentError());
     transports.Close();

@@ -5,7 +5,7 @@
 #include <string>
 #include <thread>
 
-#include "core/device/lane.h"
+#include "core/device/device_queue.h"
 #include "core/membership/membership.h"
 #include "core/registry/options.h"
 

@@ -77,26 +77,27 @@ void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& b
 void OpenTransports(const Backend& backend, const Options& options,
                     const std::optional<Topology>& hosts, Bootstrap& bootstrap,
                     Transports& transports) {
-  const auto open = [&](Transports::Lane lane, const Backend& part, std::span<const int> ranks) {
-    transports.Adopt(lane, part.plugin(), Open(part.plugin(), {{}, options, bootstrap, ranks}));
+  const auto open = [&](TransportRole role, const Backend& part, std::span<const int> ranks) {
+    transports.Adopt(role, OpenTransport::Of(part.plugin(),
+                                             Open(part.plugin(), {{}, options, bootstrap, ranks})));
   };
-  open(Transports::kMain, backend.inter_host(), bootstrap.all_ranks());
+  open(kMain, backend.inter_host(), bootstrap.all_ranks());
   if (backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION) &&
       !backend.Has(PLAIT_CAPABILITY_SELF_CHECKING)) {
-    open(Transports::kCollectives, backend.inter_host(), bootstrap.all_ranks());
+    open(kCollectives, backend.inter_host(), bootstrap.all_ranks());
   }
-  if (hosts) open(Transports::kLocal, *backend.intra_host(), hosts->members(hosts->own()));
+  if (hosts) open(kLocal, *backend.intra_host(), hosts->members(hosts->own()));
   if (hosts && hosts->local_size() > 1 && backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) {
-    open(Transports::kLocalTransfers, *backend.intra_host(), hosts->members(hosts->own()));
+    open(kLocalPointToPoint, *backend.intra_host(), hosts->members(hosts->own()));
   }
 }
 
 DeviceTransport OpenDeviceTransport(const Backend& backend, const Options& options,
                                     const DeviceChoice& choice, Bootstrap& bootstrap) {
-  Device& device = Device::Of(backend.provider(), choice.Among(backend.provider()));
+  Device& device = Device::Of(backend.provider(), choice.Resolve(backend.provider()));
   const Setup setup{{.device = device.number()}, options, bootstrap, bootstrap.all_ranks()};
   const Device::Selection selection(device);
-  return {&backend.plugin(), Open(backend.plugin(), setup), &device};
+  return {OpenTransport::Of(backend.plugin(), Open(backend.plugin(), setup)), &device};
 }
 
 }  // namespace plait::core

@@ -4,11 +4,11 @@
 #include <optional>
 #include <span>
 
-#include "core/device/lane.h"
-#include "core/engine/transports.h"
+#include "core/device/device_queue.h"
 #include "core/membership/bootstrap.h"
 #include "core/registry/backend.h"
 #include "core/topology/topology.h"
+#include "core/transport/transports.h"
 #include "plait/plugin.h"
 
 namespace plait::core {

@@ -14,6 +14,7 @@ plait_cc_library(
     ),
     deps = [
         ":traits",
+        "//core:plugin_header",
         "//core/text",
     ],
 )

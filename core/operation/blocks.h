@@ -1,4 +1,4 @@
-// The per-rank blocks of a task's buffers.
+// The parts of a task's buffers: a block for each rank, and pieces for pipelining.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,18 @@
 #include "plait/plugin.h"
 
 namespace plait::core {
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+inline uint64_t PieceCount(uint64_t bytes, uint64_t piece) { return (bytes + piece - 1) / piece; }
+
+// Empty past the end.
+template <typename Byte>
+std::span<Byte> Piece(std::span<Byte> whole, uint64_t index, uint64_t piece) {
+  const uint64_t start = std::min<uint64_t>(index * piece, whole.size());
+  return whole.subspan(start, std::min<uint64_t>(piece, whole.size() - start));
+}
 
 // A buffer with a block for each rank, of equal or of given counts.
 template <typename Byte>
@@ -42,12 +54,12 @@ inline Blocks<std::byte> OutputBlocks(const plait_task& task) {
 }
 
 // The buffer of `count` elements; empty on a rank that does not use it.
-inline std::span<const std::byte> Input(const plait_task& task) {
+inline ConstBytes Input(const plait_task& task) {
   if (task.input == nullptr) return {};
   return {static_cast<const std::byte*>(task.input), task.count * task.element_bytes};
 }
 
-inline std::span<std::byte> Output(const plait_task& task) {
+inline Bytes Output(const plait_task& task) {
   if (task.output == nullptr) return {};
   return {static_cast<std::byte*>(task.output), task.count * task.element_bytes};
 }

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 #include "plait/plugin.h"
 
@@ -12,9 +14,9 @@ struct Task;
 
 class TaskOwner {
  public:
-  // Called from inside the plugin, so neither may call the plugin.
+  // Both are called from inside the plugin, so they must not call the plugin.
   virtual void OnComplete(Task& task, const plait_outcome& outcome) = 0;
-  virtual void OnEnqueued(Task& task) = 0;
+  virtual void OnEnqueued(Task& /*task*/) {}
 
  protected:
   ~TaskOwner() = default;
@@ -25,27 +27,45 @@ struct Task {
     return *reinterpret_cast<Task*>(const_cast<plait_task*>(view));
   }
 
-  // Readies it for posting.
-  const plait_task* For(TaskOwner& new_owner) {
+  const plait_task* PrepareToPost(TaskOwner& new_owner) {
     owner = &new_owner;
     view.scratch = scratch.data();
+    held = true;
     return &view;
+  }
+  void Complete(const plait_outcome& outcome) {
+    held = false;
+    owner->OnComplete(*this, outcome);
+  }
+  void FailForMemory() {
+    Complete({.status = PLAIT_ERROR_LIMIT, .peer = -1, .message = "out of memory"});
   }
 
   plait_task view;  // First, for Of.
   TaskOwner* owner;
+  bool held = false;  // A transport has it, and may touch its buffers.
   alignas(16) std::array<std::byte, PLAIT_TASK_SCRATCH_BYTES> scratch;
+};
+
+// Whatever tasks are posted to.
+class Transport {
+ public:
+  virtual void Post(std::span<const plait_task* const> tasks) = 0;
+  // Whether it runs this collective natively.
+  virtual bool Supports(const plait_task& /*task*/) const { return false; }
+
+ protected:
+  ~Transport() = default;
 };
 
 constexpr uint32_t kUserChannel = 0;
 constexpr uint32_t kCollectiveChannel = 1;
-constexpr uint32_t kLocalChannel = 2;  // Of a two-level collective's steps within this host.
-// Of the user's transfers on staged device memory.
-constexpr uint32_t kAnnouncementChannel = 3;
-constexpr uint32_t kReadinessChannel = 4;
-constexpr uint32_t kDemandChannel = 5;
-constexpr uint32_t kPieceChannel = 6;
-// Of transfers that a device plugin has finished.
+constexpr uint32_t kLocalChannel = 2;  // A two-level collective's steps within this host.
+// The protocol of device/staging.h.
+constexpr uint32_t kHeaderChannel = 3;
+constexpr uint32_t kReadyToSendChannel = 4;
+constexpr uint32_t kClearToSendChannel = 5;
+constexpr uint32_t kDataChannel = 6;
 constexpr uint32_t kConfirmationChannel = 7;
 
 }  // namespace plait::core

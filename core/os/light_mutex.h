@@ -6,27 +6,33 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cassert>
 #include <cstdint>
+#include <mutex>
+
+#include "plait/mutex.hpp"
 
 namespace plait::core {
 
-class LightMutex {
+class PLAIT_THREAD_SAFETY(capability("mutex")) LightMutex {
  public:
-  bool try_lock() {
+  bool try_lock() PLAIT_THREAD_SAFETY(try_acquire_capability(true)) {
     State free = kFree;
     return state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire);
   }
-  void lock() {
-    if (try_lock()) [[likely]] {
+  void lock() PLAIT_ACQUIRES() {
+    if (State free = kFree; state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire))
+        [[likely]] {
       return;
     }
     while (state_.exchange(kWanted, std::memory_order_acquire) != kFree) {
       Futex(FUTEX_WAIT_PRIVATE, kWanted);
     }
   }
-  void unlock() {
+  void unlock() PLAIT_RELEASES() {
     if (state_.exchange(kFree, std::memory_order_release) == kWanted) Futex(FUTEX_WAKE_PRIVATE, 1);
   }
+  void AssertHeld() const PLAIT_THREAD_SAFETY(assert_capability()) { assert(state_ != kFree); }
 
  private:
   // NOLINTNEXTLINE(performance-enum-size): the kernel reads 32 bits.
@@ -37,6 +43,16 @@ class LightMutex {
   }
 
   std::atomic<State> state_ = kFree;
+};
+
+class PLAIT_THREAD_SAFETY(scoped_lockable) LightLock : std::unique_lock<LightMutex> {
+ public:
+  explicit LightLock(LightMutex& mutex) PLAIT_ACQUIRES(mutex) : unique_lock(mutex) {}
+  LightLock(LightMutex& mutex, std::adopt_lock_t tag) PLAIT_REQUIRES(mutex)
+      : unique_lock(mutex, tag) {}
+  ~LightLock() PLAIT_RELEASES() {}  // NOLINT(modernize-use-equals-default): it needs a body.
+  void lock() PLAIT_ACQUIRES() { unique_lock::lock(); }
+  void unlock() PLAIT_RELEASES() { unique_lock::unlock(); }
 };
 
 }  // namespace plait::core

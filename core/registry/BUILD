@@ -22,6 +22,7 @@ plait_cc_library(
         "//core/operation:traits",
         "//core/os",
         "//core/text",
+        "//core/transport",
     ],
 )
 

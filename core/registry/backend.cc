@@ -4,6 +4,7 @@
 
 #include "core/abi/sized.h"
 #include "core/registry/host.h"
+#include "core/transport/open_transport.h"
 
 namespace plait::core {
 
@@ -115,7 +116,8 @@ bool Backend::RunsNatively(plait_kind kind) const {
   if (plugin_.supports == nullptr) return false;
   plait_task task{.struct_size = sizeof(plait_task), .kind = kind, .scale = 1, .element_bytes = 1};
   if (Has(PLAIT_CAPABILITY_ON_DEVICE)) task.provider = provider_;
-  if (kind == PLAIT_BARRIER) return plugin_.supports(nullptr, &task) != 0;
+  const OpenTransport in_general = OpenTransport::Of(plugin_, nullptr);
+  if (kind == PLAIT_BARRIER) return in_general.Supports(task);
   const int reductions = kKinds[kind].reduces ? std::ssize(kReductions) : 1;
   for (task.type = 0; core::Has(kTypes, task.type); ++task.type) {
     task.element_bytes = kTypes[task.type].bytes;
@@ -123,7 +125,7 @@ bool Backend::RunsNatively(plait_kind kind) const {
       const bool valid = !kKinds[kind].reduces || Applies(task.reduction, task.type);
       // A plugin may take only the small calls, or only the large ones.
       for (task.count = 1; valid && task.count <= uint64_t{1} << 32; task.count *= 4) {
-        if (plugin_.supports(nullptr, &task) != 0) return true;
+        if (in_general.Supports(task)) return true;
       }
     }
   }

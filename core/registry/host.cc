@@ -24,21 +24,21 @@ void Log(plait_log_level level, const char* message) {
     outcome = {.status = PLAIT_ERROR_SYSTEM, .message = LastError().c_str()};
   }
   if (outcome.status != PLAIT_OK) outcome.status = KnownFailure(outcome.status);
-  task.owner->OnComplete(task, outcome);
+  task.Complete(outcome);
 }
 
 [[gnu::noinline]] void CompleteWholeReceive(Task& receive) {
   const plait_task& view = receive.view;
-  receive.owner->OnComplete(receive, {.peer = view.peer, .bytes = view.count * view.element_bytes});
+  receive.Complete({.peer = view.peer, .bytes = view.count * view.element_bytes});
 }
 
 void Complete(const plait_task* view, const plait_outcome* outcome) {
   Task& task = Task::Of(view);
   static constexpr plait_outcome kSuccess{};
   if (outcome == nullptr) {
-    view->kind == PLAIT_RECV ? CompleteWholeReceive(task) : task.owner->OnComplete(task, kSuccess);
+    view->kind == PLAIT_RECV ? CompleteWholeReceive(task) : task.Complete(kSuccess);
   } else if (outcome->struct_size == sizeof(plait_outcome) && outcome->status == PLAIT_OK) {
-    task.owner->OnComplete(task, *outcome);
+    task.Complete(*outcome);
   } else {
     CompleteSlowPath(task, outcome);
   }

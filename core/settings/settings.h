@@ -11,9 +11,70 @@ using namespace std::chrono_literals;
 
 // ---- Requests and progress
 
+// Bounds the memory that a program which never waits can take.
+constexpr uint64_t kMaxPendingRequests = uint64_t{1} << 20;
+// Reading the clock costs more than a poll does.
+constexpr int kPollsPerClockRead = 31;
+// Polling a transport that has no task adds to a small call's latency, so it is done rarely.
+constexpr int kPollsPerIdlePoll = 256;
+// How long a waiting thread with a core to itself polls before it offers the core to others.
+constexpr auto kSpinBeforeYield = 5us;
+// How long the background thread spins. Short, since the cores belong to the application.
+constexpr auto kBackgroundSpin = 20us;
+// After a post, the background thread wakes at this interval for a while, so that the next posts
+// need no system call to wake it.
+constexpr auto kBackgroundTick = 1ms;
+constexpr auto kBackgroundTickDuration = 50ms;
+// How often a plugin that offers no descriptor to sleep on is polled.
+constexpr auto kPollInterval = 1ms;
+// A peer that is stopped halfway through waking this rank must not hold up its other messages.
+constexpr auto kMaxSleep = 250ms;
+// How long a group goes unused before the background thread gives it idle progress. Doing that for
+// a busy group would slow it.
+constexpr auto kIdleAfter = 5ms;
+// How soon a step that ran out of memory or descriptors is tried again.
+constexpr auto kOutOfMemoryPause = 1ms;
+// The same for the background thread, which warns each time.
+constexpr auto kBackgroundErrorPause = 100ms;
+// How long destroying a group waits for an aborted plugin to give its tasks back.
+constexpr auto kCloseTimeout = 5s;
+// How long exit waits for a group's lock. A thread that exits from a signal handler may hold it.
+constexpr auto kExitLockTimeout = 200ms;
+// For fairness: after one level of a two-level backend has matched this many receives from any
+// source in a row, the other level is polled first.
+constexpr int kMaxAnySourceStreak = 16;
+
 // ---- Failure policy
 
+// How long the control mesh has to say why a plugin lost a peer, before the plugin's own message
+// is reported.
+constexpr auto kLostPeerCauseTimeout = 500ms;
+// How long a receive may go on collecting data that a lost peer had already sent.
+constexpr auto kDrainTimeout = 100ms;
+
 // ---- Algorithms and devices
+
+// These two bound how long one call of progress holds the group's lock.
+constexpr int kMaxResumesPerStep = 4;
+constexpr int kMaxDeviceStepsPerPoll = 8;
+// These two bound how many tasks a direct exchange has with a host plugin at once.
+constexpr int kAlltoallPeersPerRound = 8;
+constexpr int kRootPeersPerRound = 16;
+// The scratch of a direct reduce-scatter on the host, and of a two-level one, in pieces.
+constexpr uint64_t kDirectScratchPieces = 4;
+constexpr uint64_t kTwoLevelScratchPieces = 16;
+// Pieces in a chunk of a two-level broadcast or reduce: enough to fill a pipeline across the hosts.
+constexpr uint64_t kPiecesPerChunk = 16;
+// Pieces in each host's block of a two-level allreduce's chunk: the ring has two in flight.
+constexpr uint64_t kPiecesPerBlock = 2;
+// Devices read fastest at multiples of this.
+constexpr uint64_t kDeviceAlignment = 256;
+// Pooled device and staging memory is a power of two, and at least a page.
+constexpr uint64_t kMinPooledBytes = 4096;
+// A device wakes nobody, so the core polls it. The pause between polls is the time waited so far
+// divided by this, and lies between kMinDevicePollInterval and kPollInterval.
+constexpr int kDevicePollDivisor = 64;
+constexpr auto kMinDevicePollInterval = 20us;
 
 // ---- Membership
 

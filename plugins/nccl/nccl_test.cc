@@ -338,14 +338,26 @@ TEST(Auto, MemberThatLeftBeforeTheOpeningIsNamed) {
 
 TEST(Nccl, RequestOutlivesAGroupThatWasDestroyedOnABusyStream) {
   EXPECT_TRUE(RunNccl(1, [](const Group& world) {
+    const auto descriptors = [] {
+      return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+    };
     const Exercise exercise(world, {});
+    world.Post(exercise.op()).Wait();              // Starts the background thread.
+    const auto without_group = descriptors() + 1;  // This thread's doorbell may be yet to come.
     Gate gate(*accelerator, accelerator->stream());
     std::optional<Group> group = world.Subgroup({0});
     Request request = group->Post(exercise.op());
     request.WaitEnqueued();
     group.reset();
+    ASSERT_GT(descriptors(), without_group);
     gate.Open();
     EXPECT_EQ(plait_request_wait_for(request.get(), 20000, nullptr), PLAIT_ERROR_ABORTED);
+    // The background thread may be the one that releases the group.
+    const auto deadline = std::chrono::steady_clock::now() + 20s;
+    while (descriptors() > without_group && std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::yield();
+    }
+    EXPECT_LE(descriptors(), without_group) << "the group was never released";
   }));
 }
 

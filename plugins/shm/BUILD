@@ -3,7 +3,7 @@ load("//testing/harness:rules.bzl", "plait_api_test")
 load("//tools/build:cc.bzl", "plait_cc_plugin", "plait_cc_test")
 
 DEPS = [
-    "//core/engine:shm_extension",
+    "//core/transport:shm_extension",
     "//core/operation:traits",
     "//plugins/boundary",
     "//plugins/boundary:matcher",

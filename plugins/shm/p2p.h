@@ -14,7 +14,7 @@
 #include <span>
 #include <vector>
 
-#include "core/engine/shm_extension.h"
+#include "core/transport/shm_extension.h"
 #include "plugins/boundary/matcher.h"
 #include "plugins/shm/copy_policy.h"
 #include "plugins/shm/fifo.h"

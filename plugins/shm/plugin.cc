@@ -8,8 +8,8 @@
 #include <string_view>
 #include <utility>
 
-#include "core/engine/shm_extension.h"
 #include "core/operation/traits.h"
+#include "core/transport/shm_extension.h"
 #include "plugins/shm/collectives.h"
 #include "plugins/shm/p2p.h"
 

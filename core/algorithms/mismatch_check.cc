@@ -1,0 +1,158 @@
+// The mismatch check: finds out whether the ranks are making the same call. Its messages do not
+// depend on the call, so they match even if the calls do not.
+#include <algorithm>
+#include <cstring>
+
+#include "core/algorithms/dissemination.h"
+#include "core/algorithms/two_level.h"
+#include "core/operation/fingerprint.h"
+#include "core/text/hash.h"
+#include "core/text/text.h"
+
+namespace plait::core {
+namespace {
+
+struct RankedCall {
+  plait_fingerprint fingerprint;
+  int64_t rank;
+};
+
+// The least and the greatest fingerprint seen, each with the lowest rank that has it.
+struct Extremes {
+  RankedCall least;
+  RankedCall greatest;
+};
+
+int Compare(const RankedCall& a, const RankedCall& b) {
+  return std::memcmp(&a.fingerprint, &b.fingerprint, sizeof(plait_fingerprint));
+}
+
+void Keep(RankedCall& kept, const RankedCall& other, int direction) {
+  const int order = Compare(other, kept);
+  if (order == 0 ? other.rank < kept.rank : (order > 0) == (direction > 0)) kept = other;
+}
+
+// A rank states what it will send to each rank and what it expects from each. In all but the
+// all-to-all, both are the counts that every rank must share.
+struct Counts {
+  const uint64_t* sends;
+  const uint64_t* expects;
+};
+
+Counts CountsOf(const plait_task& task) {
+  const uint64_t* shared = task.input_counts != nullptr ? task.input_counts : task.output_counts;
+  return {shared, task.kind == PLAIT_ALLTOALLV ? task.output_counts : shared};
+}
+
+// Sums to zero over the ranks if their counts fit, and almost surely not otherwise.
+uint64_t Imbalance(const Team& team, const plait_task& task) {
+  const Counts counts = CountsOf(task);
+  const int self = team.rank();
+  uint64_t sum = 0;
+  for (int other = 0; other < team.size(); ++other) {
+    const int partner = task.kind == PLAIT_ALLTOALLV ? other : team.RankAt(1);
+    const auto term = [&](int from, int to, uint64_t count) {
+      return task.kind == PLAIT_ALLTOALLV ? Mix(Mix(Mix(0, from), to), count)
+                                          : Mix(Mix(Mix(0, from), other), count);
+    };
+    sum += term(self, partner, counts.sends[other]) - term(partner, self, counts.expects[other]);
+  }
+  return sum;
+}
+
+// `all` has a row for each rank: what it sends, then what it expects.
+[[noreturn]] void ReportCounts(const plait_task& task, const uint64_t* all, int size) {
+  const std::string call = Describe(Unpack(*task.fingerprint));
+  const auto row = [&](int rank) { return all + size_t{2} * size * rank; };
+  for (int a = 0; a < size; ++a) {
+    for (int b = 0; b < size; ++b) {
+      if (task.kind == PLAIT_ALLTOALLV && row(a)[b] != row(b)[size + a]) {
+        Fail(PLAIT_ERROR_MISMATCH, "ranks disagree on the counts of ", call, ": rank ", a,
+             " sends ", row(a)[b], " elements to rank ", b, ", which expects ", row(b)[size + a]);
+      }
+      if (task.kind != PLAIT_ALLTOALLV && row(0)[b] != row(a)[b]) {
+        Fail(PLAIT_ERROR_MISMATCH, "ranks disagree on the counts of ", call, ": the block of rank ",
+             b, " has ", row(0)[b], " elements on rank 0 but ", row(a)[b], " on rank ", a);
+      }
+    }
+  }
+  Fail(PLAIT_ERROR_SYSTEM, "the backend garbled the counts of ", call);
+}
+
+Routine ShareExtremes(Team& team, Extremes& seen, Extremes& heard) {
+  return Disseminate(team, std::as_bytes(std::span(&seen, 1)),
+                     std::as_writable_bytes(std::span(&heard, 1)), [&seen, &heard] {
+                       Keep(seen.least, heard.least, -1);
+                       Keep(seen.greatest, heard.greatest, 1);
+                     });
+}
+
+// Only the first rank of each host uses the network.
+Routine ShareExtremesByHost(Team& team, Extremes& seen, Extremes& heard) {
+  // The same on every rank, so that shm's own check passes, and this one names the mismatch.
+  static constexpr plait_fingerprint kBlank{};
+  constexpr plait_task kBytes{.element_bytes = 1, .fingerprint = &kBlank};
+  const Topology& hosts = *team.topology();
+  const bool leads = hosts.local_rank() == 0;
+  const std::span<RankedCall> local = team.HostArray<RankedCall>(hosts.local_size());
+  co_await team.PostLocal(LocalStep(kBytes, PLAIT_GATHER, &seen.least,
+                                    leads ? local.data() : nullptr, sizeof(RankedCall)));
+  if (leads) {
+    for (const RankedCall& call : local) {
+      Keep(seen.least, call, -1);
+      Keep(seen.greatest, call, 1);
+    }
+    Team across_hosts(team, Rail(team, 0));
+    co_await ShareExtremes(across_hosts, seen, heard);
+  }
+  co_await LocalBroadcast(team, kBytes, std::as_writable_bytes(std::span(&seen, 1)));
+}
+
+}  // namespace
+
+plait_task Uint64Task(plait_kind kind, const void* input, void* output, uint64_t count,
+                      const plait_task& whole) {
+  return {.struct_size = sizeof(plait_task),
+          .kind = kind,
+          .input = input,
+          .output = output,
+          .count = count,
+          .type = PLAIT_UINT64,
+          .scale = 1,
+          .element_bytes = sizeof(uint64_t),
+          .fingerprint = whole.fingerprint};
+}
+
+Routine CompareFingerprints(Team& team, const plait_fingerprint& own) {
+  Extremes seen{{own, team.rank()}, {own, team.rank()}};
+  Extremes heard{};
+  if (team.topology() != nullptr) {
+    co_await ShareExtremesByHost(team, seen, heard);
+  } else {
+    co_await ShareExtremes(team, seen, heard);
+  }
+  if (Compare(seen.least, seen.greatest) == 0) co_return;
+  throw Error(
+      PLAIT_ERROR_MISMATCH,
+      DescribeMismatch(static_cast<int>(seen.least.rank), Unpack(seen.least.fingerprint),
+                       static_cast<int>(seen.greatest.rank), Unpack(seen.greatest.fingerprint)));
+}
+
+// One word decides. Only a disagreement pays for gathering the counts themselves.
+Routine CompareCounts(Team& team, const plait_task& task) {
+  uint64_t imbalance = Imbalance(team, task);
+  const plait_task sum = Uint64Task(PLAIT_ALLREDUCE, &imbalance, &imbalance, 1, task);
+  co_await RunUnchecked(team, sum);
+  if (imbalance == 0) co_return;
+
+  const uint64_t size = team.size();
+  uint64_t* all = team.HostArray<uint64_t>(2 * size * size).data();
+  uint64_t* own = all + 2 * size * team.rank();
+  std::copy_n(CountsOf(task).sends, size, own);
+  std::copy_n(CountsOf(task).expects, size, own + size);
+  const plait_task gather = Uint64Task(PLAIT_ALLGATHER, own, all, 2 * size, task);
+  co_await RunUnchecked(team, gather);
+  ReportCounts(task, all, team.size());
+}
+
+}  // namespace plait::core

@@ -1,0 +1,54 @@
+// Applies a task's reduction to buffers of this rank, on the host or on the team's device.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "core/executor/team.h"
+#include "core/kernels/kernels.h"
+
+namespace plait::core {
+
+class Reducer {
+ public:
+  Reducer(Team& team, const plait_task& task)
+      : team_(team),
+        task_(task),
+        kernel_(FindKernel(task.type, task.reduction)),
+        divisor_(task.reduction == PLAIT_AVERAGE ? team.group_size() : 1) {}
+
+  // `last` says that the inputs now cover every rank, so that the average and scale apply.
+  Routine Combine(std::span<const void* const> inputs, Bytes output, bool last) {
+    if (team_.stream() != nullptr) [[unlikely]] {
+      return StartOnDevice(inputs, output, last);
+    }
+    CombineOnHost(inputs, output, last);
+    return {};
+  }
+  Routine Combine(const void* first, const void* second, Bytes output, bool last) {
+    return Combine(std::array{first, second}, output, last);
+  }
+  // For a team of one rank.
+  Routine Finish(const void* input, Bytes output) { return Combine({&input, 1}, output, true); }
+
+  std::pmr::memory_resource* pool() { return team_.pool(); }
+
+ private:
+  void CombineOnHost(std::span<const void* const> inputs, Bytes output, bool last) const {
+    void* const to = output.data();
+    kernel_(inputs.data(), inputs.size(), &to, 1, output.size() / task_.element_bytes,
+            last ? divisor_ : 1, last ? task_.scale : 1);
+  }
+  Routine StartOnDevice(std::span<const void* const> inputs, Bytes output, bool last);
+  static Routine CombineThroughHost(Reducer& self, std::vector<const void*> inputs, Bytes output,
+                                    bool last);
+
+  Team& team_;
+  const plait_task& task_;
+  plait_reduce_kernel kernel_;
+  uint32_t divisor_;
+  Bytes host_copy_;
+};
+
+}  // namespace plait::core

@@ -1,0 +1,53 @@
+// One operation's use of a device stream: its copies, reductions and scratch, and the event that
+// tells when they are over. Not thread-safe. Any function throws if the device fails.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/device/device.h"
+#include "core/operation/blocks.h"
+
+namespace plait::core {
+
+class DeviceStream {
+ public:
+  // A `staged` operation works on the core's own stream, once the task's stream has reached its
+  // present end. Any other works on the task's stream.
+  DeviceStream(Device& device, const plait_task& task, bool staged);
+
+  Device& device() const { return device_; }
+  // Gives a task that an algorithm made the operation's provider, device and stream.
+  void SetTarget(plait_task& part) const;
+  // Valid as long as this object.
+  Bytes Scratch(Device::Place place, uint64_t bytes);
+  void Copy(ConstBytes from, Bytes to);
+  // False if the provider lacks this reduction.
+  bool Reduce(const plait_task& task, std::span<const void* const> inputs, Bytes output,
+              uint32_t divisor, double scale);
+  // Makes Drained wait for all that is on the stream now.
+  void MarkBusy() { needs_event_ = true; }
+  // Whether a staged operation may touch its buffers.
+  bool Ready() { return Passed(awaits_user_stream_); }
+  // Whether all copies and reductions so far are over.
+  bool Drained();
+
+  // False if the provider is older than the operation's type or reduction.
+  bool provider_may_reduce = true;
+
+ private:
+  bool Passed(bool& awaited);
+
+  Device& device_;
+  const plait_task& task_;
+  void* stream_;
+  // Marks the user's stream until Ready, and then this operation's own copies. It is taken at the
+  // start, so that a copy can never be running with no event to wait for.
+  Device::Pooled event_;
+  bool awaits_user_stream_;
+  bool awaits_copies_ = false;
+  bool needs_event_ = false;
+  std::vector<Device::Pooled> scratch_;
+};
+
+}  // namespace plait::core

@@ -1,0 +1,44 @@
+load("//tools/build:cc.bzl", "plait_cc_library")
+
+package(default_visibility = ["//core:__subpackages__"])
+
+plait_cc_library(
+    name = "transport",
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = [
+            "shm_extension.h",
+            "test_plugin.h",
+        ],
+    ),
+    deps = [
+        ":shm_extension",
+        "//core:plugin_header",
+        "//core/operation",
+        "//core/operation:traits",
+        "//core/settings",
+        "//core/text",
+        "//core/topology",
+    ],
+)
+
+plait_cc_library(
+    name = "shm_extension",
+    hdrs = ["shm_extension.h"],
+    visibility = ["//plugins/shm:__pkg__"],
+    deps = ["//core:plugin_header"],
+)
+
+plait_cc_library(
+    name = "test_plugin",
+    testonly = True,
+    hdrs = ["test_plugin.h"],
+    deps = [
+        ":transport",
+        "//core/operation",
+    ],
+)
