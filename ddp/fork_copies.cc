@@ -5,7 +5,8 @@
 
 #include <cstring>
 #include <map>
-#include <mutex>
+
+#include "plait/mutex.hpp"
 
 namespace plait::ddp {
 namespace {
@@ -14,20 +15,19 @@ class ForkCopies {
  public:
   static ForkCopies& Get() {
     static ForkCopies* const self = [] {
-      pthread_atfork([] { Get().BeforeFork(); }, [] { Get().mutex_.unlock(); },
-                     [] { Get().InChild(); });
+      pthread_atfork(BeforeFork, InParent, InChild);
       return new ForkCopies;
     }();
     return *self;
   }
 
   void Add(void* memory, uint64_t bytes) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ranges_[memory] = {bytes};
   }
 
   void Remove(void* memory) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto node = ranges_.extract(memory);
     if (node && node.mapped().copy != MAP_FAILED) munmap(node.mapped().copy, node.mapped().bytes);
   }
@@ -40,9 +40,9 @@ class ForkCopies {
 
   // The parent makes the copies, since it may write again before the child has run. It keeps them,
   // so that children which start together, as a DataLoader's do, share the same pages.
-  void BeforeFork() {
-    mutex_.lock();
-    for (auto& [memory, range] : ranges_) {
+  static void BeforeFork() PLAIT_ACQUIRES(Get().mutex_) {
+    Get().mutex_.lock();
+    for (auto& [memory, range] : Get().ranges_) {
       if (range.copy == MAP_FAILED) {
         range.copy =
             mmap(nullptr, range.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -53,20 +53,22 @@ class ForkCopies {
     }
   }
 
-  void InChild() {
-    for (const auto& [memory, range] : ranges_) {
+  static void InParent() PLAIT_RELEASES(Get().mutex_) { Get().mutex_.unlock(); }
+
+  static void InChild() PLAIT_RELEASES(Get().mutex_) {
+    for (const auto& [memory, range] : Get().ranges_) {
       const bool is_private =
           range.copy != MAP_FAILED && mremap(range.copy, range.bytes, range.bytes,
                                              MREMAP_MAYMOVE | MREMAP_FIXED, memory) != MAP_FAILED;
-      // Out of memory. A write then ends the child, and still spares the parent.
+      // Out of memory: a write then crashes the child, and does not reach the parent.
       if (!is_private) mprotect(memory, range.bytes, PROT_READ);
     }
-    ranges_.clear();
-    mutex_.unlock();
+    Get().ranges_.clear();
+    Get().mutex_.unlock();
   }
 
-  std::mutex mutex_;
-  std::map<void*, Range> ranges_;  // Guarded by mutex_, which is held across a fork.
+  Mutex mutex_;  // Held across a fork.
+  std::map<void*, Range> ranges_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "ddp/verify.h"
-
 namespace plait::ddp {
 namespace {
 
@@ -29,7 +27,7 @@ std::vector<Bucket> Layout::Plan(std::span<const Parameter> parameters,
         latest != buckets.rend() && std::none_of(latest + 1, buckets.rend(), fits);
     if (latest != buckets.rend() && latest->count * plait_type_size(bucket.type) <
                                         (is_first ? rules.first_bytes : rules.bytes)) {
-      // It now fills up after all the others.
+      // Moved to the end, since this bucket now fills up after all the others.
       bucket = std::move(*latest);
       buckets.erase(std::next(latest).base());
     }
@@ -38,7 +36,7 @@ std::vector<Bucket> Layout::Plan(std::span<const Parameter> parameters,
     buckets.push_back(std::move(bucket));
   }
   for (size_t i = 0; i < buckets.size(); ++i) {
-    // So that one of an odd size does not put the others off their cache lines.
+    // Gradients of odd sizes go last, so that the others start on cache lines.
     std::ranges::stable_partition(buckets[i].parameters, [&](size_t number) {
       return rules.keeps_order || BytesOf(parameters[number]) % 64 == 0;
     });
@@ -56,14 +54,14 @@ Layout Layout::Make(std::span<const Parameter> parameters, std::vector<Bucket> p
   Layout layout{std::move(plan), std::vector<Slot>(parameters.size())};
   auto* start = static_cast<std::byte*>(whole.get());
   for (Bucket& bucket : layout.buckets) {
-    layout.Seat(bucket, parameters, {whole, start});
+    layout.AssignSlots(bucket, parameters, {whole, start});
     start += PaddedBytes(bucket);
   }
   return layout;
 }
 
-void Layout::Seat(Bucket& bucket, std::span<const Parameter> parameters,
-                  std::shared_ptr<void> data) {
+void Layout::AssignSlots(Bucket& bucket, std::span<const Parameter> parameters,
+                         std::shared_ptr<void> data) {
   bucket.data = std::move(data);
   auto* next = static_cast<std::byte*>(bucket.data.get());
   for (const size_t number : bucket.parameters) {
@@ -77,12 +75,12 @@ void Layout::Relocate(size_t bucket, std::span<const Parameter> parameters, cons
   const uint64_t bytes = PaddedBytes(buckets[bucket]);
   std::shared_ptr<void> fresh = memory.Allocate(bytes);
   memory.Copy(fresh.get(), buckets[bucket].data.get(), bytes, stream);
-  memory.Finish(stream);
-  Seat(buckets[bucket], parameters, std::move(fresh));
+  memory.Synchronize(stream);
+  AssignSlots(buckets[bucket], parameters, std::move(fresh));
   has_holes = true;
 }
 
-bool Layout::Follows(std::span<const Bucket> plan) const {
+bool Layout::HasBuckets(std::span<const Bucket> plan) const {
   return std::ranges::equal(buckets, plan, {}, &Bucket::parameters, &Bucket::parameters);
 }
 

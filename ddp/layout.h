@@ -1,4 +1,4 @@
-// Where each gradient lies.
+// Assigns each gradient a slot in a bucket.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,11 @@
 
 namespace plait::ddp {
 
+bool IsFloat(plait_type type);
+inline uint64_t BytesOf(const Parameter& parameter) {
+  return parameter.count * plait_type_size(parameter.type);
+}
+
 struct Layout {
   struct Slot {
     std::shared_ptr<void> data;
@@ -17,29 +22,30 @@ struct Layout {
   };
 
   struct Rules {
-    uint64_t first_bytes;  // At which each type's first bucket closes.
-    uint64_t bytes;        // Likewise for the rest.
-    bool keeps_order;      // Within a bucket, even if that puts gradients off their cache lines.
+    uint64_t first_bytes;  // The size at which each type's first bucket closes.
+    uint64_t bytes;        // The size at which later buckets close.
+    bool keeps_order;      // Within a bucket, even if that misaligns gradients.
   };
 
   // Buckets for the parameters in `order`, in the order that they fill up. They have no memory yet.
   static std::vector<Bucket> Plan(std::span<const Parameter> parameters,
                                   std::span<const size_t> order, const Rules& rules);
-  // In one new allocation, whose contents are undefined.
+  // Puts the buckets in one new allocation, whose contents are undefined.
   static Layout Make(std::span<const Parameter> parameters, std::vector<Bucket> plan,
                      const Memory& memory);
 
-  bool Follows(std::span<const Bucket> plan) const;
+  bool HasBuckets(std::span<const Bucket> plan) const;
   // Copies one bucket to an allocation of its own.
   void Relocate(size_t bucket, std::span<const Parameter> parameters, const Memory& memory,
                 void* stream);
 
   std::vector<Bucket> buckets;
   std::vector<Slot> slots;  // By parameter.
-  bool has_holes = false;   // Buckets have left the first allocation.
+  bool has_holes = false;   // A bucket has been relocated.
 
  private:
-  void Seat(Bucket& bucket, std::span<const Parameter> parameters, std::shared_ptr<void> data);
+  void AssignSlots(Bucket& bucket, std::span<const Parameter> parameters,
+                   std::shared_ptr<void> data);
 };
 
 }  // namespace plait::ddp

@@ -12,15 +12,15 @@ namespace {
 
 constexpr uint64_t kZeroBytes = 1 << 20;
 
-class Selection {
+class DeviceGuard {
  public:
-  Selection(const plait_memory_provider* provider, int32_t device) : provider_(provider) {
+  DeviceGuard(const plait_memory_provider* provider, int32_t device) : provider_(provider) {
     provider->selected_device(&before_);
     status_ = provider->select_device(device);
   }
-  Selection(const Selection&) = delete;
-  Selection& operator=(const Selection&) = delete;
-  ~Selection() {
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
     if (before_ >= 0) provider_->select_device(before_);
   }
 
@@ -40,7 +40,7 @@ class Selection {
 Memory::Memory(const plait_memory_provider* provider, int32_t device, bool copy_on_fork)
     : provider_(provider), device_(provider != nullptr ? device : 0), copy_on_fork_(copy_on_fork) {
   if (provider == nullptr) return;
-  const Selection selected(provider_, device_);
+  const DeviceGuard selected(provider_, device_);
   void* handle = nullptr;
   Check(selected->stream_create(&handle));
   stream_ = Own(handle, provider->stream_destroy);
@@ -49,12 +49,12 @@ Memory::Memory(const plait_memory_provider* provider, int32_t device, bool copy_
   zeros_ = Allocate(kZeroBytes);
   const std::vector<std::byte> zeros(kZeroBytes);
   Copy(zeros_.get(), zeros.data(), kZeroBytes, own_stream());
-  Finish(own_stream());
+  Synchronize(own_stream());
 }
 
 std::shared_ptr<void> Memory::Own(void* handle, plait_status (*release)(void*)) const {
   return {handle, [provider = provider_, device = device_, release](void* owned) {
-            const Selection selected(provider, device);
+            const DeviceGuard selected(provider, device);
             release(owned);
           }};
 }
@@ -67,7 +67,7 @@ std::shared_ptr<void> Memory::Allocate(uint64_t bytes) const {
     const std::shared_ptr<void> owned(memory, plait_free);
     return copy_on_fork_ ? CopyOnFork(owned, bytes) : owned;
   }
-  Check(Selection(provider_, device_)->allocate(bytes, &memory));
+  Check(DeviceGuard(provider_, device_)->allocate(bytes, &memory));
   return Own(memory, provider_->release);
 }
 
@@ -76,7 +76,7 @@ void Memory::Copy(void* to, const void* from, uint64_t bytes, void* stream) cons
   if (provider_ == nullptr) {
     std::memcpy(to, from, bytes);
   } else {
-    Check(Selection(provider_, device_)->copy(to, from, bytes, stream));
+    Check(DeviceGuard(provider_, device_)->copy(to, from, bytes, stream));
   }
 }
 
@@ -91,23 +91,23 @@ void Memory::Zero(void* to, uint64_t bytes, void* stream) const {
   }
 }
 
-void Memory::Follow(void* stream, void* earlier) const {
+void Memory::WaitStream(void* stream, void* earlier) const {
   if (provider_ == nullptr || stream == earlier) return;
-  const Selection selected(provider_, device_);
+  const DeviceGuard selected(provider_, device_);
   Check(selected->event_record(event_.get(), earlier));
   Check(selected->stream_wait(stream, event_.get()));
 }
 
-void Memory::Finish(void* stream) const {
+void Memory::Synchronize(void* stream) const {
   if (provider_ == nullptr) return;
-  const Selection selected(provider_, device_);
+  const DeviceGuard selected(provider_, device_);
   plait_status status = selected->event_record(event_.get(), stream);
   Check(status);
   while ((status = selected->event_test(event_.get())) == PLAIT_PENDING) std::this_thread::yield();
   Check(status);
 }
 
-std::byte* Scratch::Reserve(const Memory& memory, uint64_t bytes) {
+std::byte* ScratchBuffer::Reserve(const Memory& memory, uint64_t bytes) {
   if (bytes > bytes_) {
     const uint64_t ample = std::max(bytes, 2 * bytes_);
     data_ = memory.Allocate(ample);

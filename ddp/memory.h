@@ -1,4 +1,4 @@
-// The host's memory, or one device's. Streams mean nothing on the host.
+// Allocates and copies in the host's memory, or in one device's. Streams are ignored on the host.
 #pragma once
 
 #include <memory>
@@ -16,13 +16,13 @@ class Memory {
   int32_t device() const { return device_; }
   void* own_stream() const { return stream_.get(); }
 
-  // Never null. It may outlive this.
+  // The result is never null, and may outlive this object.
   std::shared_ptr<void> Allocate(uint64_t bytes) const;
   void Copy(void* to, const void* from, uint64_t bytes, void* stream) const;
   void Zero(void* to, uint64_t bytes, void* stream) const;
-  // Later work on `stream` comes after what is on `earlier` now.
-  void Follow(void* stream, void* earlier) const;
-  void Finish(void* stream) const;
+  // Makes later work on `stream` wait for the work that is on `earlier` now.
+  void WaitStream(void* stream, void* earlier) const;
+  void Synchronize(void* stream) const;
 
  private:
   std::shared_ptr<void> Own(void* handle, plait_status (*release)(void*)) const;
@@ -32,11 +32,11 @@ class Memory {
   bool copy_on_fork_;
   std::shared_ptr<void> stream_;
   std::shared_ptr<void> event_;
-  std::shared_ptr<void> zeros_;  // A provider can only copy.
+  std::shared_ptr<void> zeros_;  // A provider has no memset, so Zero copies these.
 };
 
-// It grows, and then loses what it held.
-class Scratch {
+// A buffer that loses its contents when it grows.
+class ScratchBuffer {
  public:
   std::byte* Reserve(const Memory& memory, uint64_t bytes);
   std::byte* data() const { return static_cast<std::byte*>(data_.get()); }

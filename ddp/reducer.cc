@@ -1,12 +1,11 @@
 #include <algorithm>
 
 #include "ddp/state.h"
-#include "ddp/verify.h"
 
 namespace plait::ddp {
 namespace {
 
-// A host's bucket is best reduced while the cache still has it. A device's pays more for each call.
+// On the host, a bucket is best reduced while it is in cache. On a device, each call costs more.
 constexpr uint64_t kHostBucketBytes = 4 << 20;
 constexpr uint64_t kDeviceBucketBytes = 25 << 20;
 
@@ -39,18 +38,19 @@ Reducer::State::State(const Group& group, std::vector<Parameter> described, Opti
       own_rules{BucketBytes(options), BucketBytes(options), false},
       pytorch_rules(PyTorchRules(options)),
       memory(options.provider, options.device, options.copy_on_fork),
-      link(group, memory, std::move(options.while_waiting), std::move(options.observer)),
+      comm(group, memory, std::move(options.while_waiting), std::move(options.observer)),
       reports(parameters.size()),
       gathered(parameters.size()),
-      given(parameters.size()) {
-  identity = Verify(link, parameters, own_rules.bytes);
-  // Until a step has shown better, the guess is that a backward pass meets them in reverse.
+      gradients(parameters.size()) {
+  identity = Verify(comm, parameters, own_rules.bytes);
+  // Until the first step shows the real order, assume that gradients come in reverse.
   std::vector<size_t> order;
   for (size_t i = parameters.size(); i-- > 0;) {
     if (!parameters[i].frozen && parameters[i].row == 0) order.push_back(i);
   }
-  Guarded(
-      [&] { Adopt(Layout::Make(parameters, Layout::Plan(parameters, order, own_rules), memory)); });
+  AbortOnError([&] {
+    SetLayout(Layout::Make(parameters, Layout::Plan(parameters, order, own_rules), memory));
+  });
 }
 
 const Parameter& Reducer::State::Find(size_t parameter) const {
@@ -60,7 +60,7 @@ const Parameter& Reducer::State::Find(size_t parameter) const {
 }
 
 void Reducer::State::RequireBetweenSteps(const char* call) const {
-  if (arrivals == 0 && !(outcome && outcome->turn == Turn::kFinish)) return;
+  if (num_ready == 0 && !(outcome && outcome->turn == Turn::kFinish)) return;
   throw Error(PLAIT_ERROR_INVALID,
               std::string(call) + " was called within a step; finish or abandon that first");
 }
@@ -74,25 +74,25 @@ Reducer::~Reducer() = default;
 void Reducer::Broadcast(std::span<const std::span<std::byte>> tensors, void* stream) {
   State& state = *state_;
   state.RequireBetweenSteps("Broadcast");
-  state.Guarded([&] {
+  state.AbortOnError([&] {
     const uint64_t sizes = HashOfSizes(tensors);
-    // After kEnd the roll is called again, so that the sizes are compared then too.
-    const std::optional<RollCall::Outcome> told = state.outcome;
+    // After kEnd there is another handshake, so that the sizes are compared then too.
+    const std::optional<Handshake::Outcome> told = state.outcome;
     const bool ends_join = told && told->turn == Turn::kEnd;
     if (ends_join) {
-      state.link.AwaitAll();
+      state.comm.AwaitAll();
       state.Reset();
     }
-    if (!state.has_called_roll) state.PostRollCall(Turn::kBroadcast, sizes);
-    const RollCall::Outcome outcome = state.AwaitRollCall();
+    if (!state.has_posted_handshake) state.PostHandshake(Turn::kBroadcast, sizes);
+    const Handshake::Outcome outcome = state.AwaitHandshake();
     if (outcome.sizes != sizes) {
       throw Error(PLAIT_ERROR_MISMATCH,
                   "the tensors to broadcast differ in number or size between rank " +
                       std::to_string(outcome.root) + " and rank " +
-                      std::to_string(state.link.rank()));
+                      std::to_string(state.comm.rank()));
     }
-    state.link.AwaitAll();
-    state.broadcast.Run(state.link, tensors, ends_join ? told->root : outcome.root, stream);
+    state.comm.AwaitAll();
+    state.broadcast.Run(state.comm, tensors, ends_join ? told->root : outcome.root, stream);
     state.Reset();
   });
 }
@@ -106,8 +106,8 @@ void Reducer::Relocate(size_t parameter, void* stream) {
   const Parameter& described = state_->Find(parameter);
   const std::optional<size_t> bucket = state_->layout.slots[parameter].bucket;
   if (!bucket) Refuse(described, "is in no bucket, since it is frozen or sparse");
-  if (state_->given[parameter].position != 0) Refuse(described, "was ready, and must stay");
-  if (state_->arrivals != 0) state_->memory.Follow(stream, state_->last_stream);
+  if (state_->gradients[parameter].position != 0) Refuse(described, "was ready, and must stay");
+  if (state_->num_ready != 0) state_->memory.WaitStream(stream, state_->last_stream);
   state_->layout.Relocate(*bucket, state_->parameters, state_->memory, stream);
 }
 
@@ -116,29 +116,29 @@ void Reducer::Ready(size_t parameter, void* stream) {
   if (state_->has_joined) Refuse(described, "came after Join, and before its last Broadcast");
   if (described.row != 0) Refuse(described, "is sparse; give its rows");
   if (!gradient(parameter)) Refuse(described, "has no place, since it is frozen; use Amend");
-  if (state_->given[parameter].position != 0) Refuse(described, "was ready already; use Amend");
-  state_->Guarded([&] { state_->Ready(parameter, stream); });
+  if (state_->gradients[parameter].position != 0) Refuse(described, "was ready already; use Amend");
+  state_->AbortOnError([&] { state_->Ready(parameter, stream); });
 }
 
 void Reducer::Carry(size_t parameter, void* stream) {
   Ready(parameter, stream);
-  state_->given[parameter].is_carried = true;
+  state_->gradients[parameter].is_carried = true;
 }
 
 void Reducer::Ready(size_t parameter, const Rows& rows, void* stream) {
   const Parameter& described = state_->Find(parameter);
   if (state_->has_joined) Refuse(described, "came after Join, and before its last Broadcast");
   if (described.row == 0) Refuse(described, "is dense, but was given as rows");
-  if (state_->given[parameter].position != 0) Refuse(described, "was ready already");
-  state_->given[parameter].rows = rows;
-  state_->Guarded([&] { state_->Ready(parameter, stream); });
+  if (state_->gradients[parameter].position != 0) Refuse(described, "was ready already");
+  state_->gradients[parameter].rows = rows;
+  state_->AbortOnError([&] { state_->Ready(parameter, stream); });
 }
 
 void Reducer::Amend(size_t parameter, std::function<void()> add) {
   const Parameter& described = state_->Find(parameter);
   if (described.row != 0 || !IsFloat(described.type)) Refuse(described, "must be dense floats");
-  if (state_->given[parameter].amendment) Refuse(described, "was amended already");
-  state_->given[parameter].amendment = std::move(add);
+  if (state_->gradients[parameter].amendment) Refuse(described, "was amended already");
+  state_->gradients[parameter].amendment = std::move(add);
 }
 
 void Reducer::ContinueLastStep() {
@@ -150,11 +150,11 @@ void Reducer::Finish(void* stream) {
   if (state_->outcome && state_->outcome->turn != Turn::kFinish) {
     throw Error(PLAIT_ERROR_INVALID, "Finish was called, but Join asked for Broadcast");
   }
-  state_->Guarded([&] { state_->Finish(stream); });
+  state_->AbortOnError([&] { state_->Finish(stream); });
 }
 
 void Reducer::Abandon(const std::string& reason) {
-  if (state_->has_called_roll) state_->link.Abort(reason);
+  if (state_->has_posted_handshake) state_->comm.Abort(reason);
   state_->Reset();
 }
 
@@ -164,22 +164,22 @@ Turn Reducer::Join() {
   if (state.outcome) {
     throw Error(PLAIT_ERROR_INVALID, "Join was called, but had asked for Broadcast");
   }
-  return state.Guarded([&] {
-    state.PostRollCall(Turn::kEnd);
-    return state.AwaitRollCall().turn;
+  return state.AbortOnError([&] {
+    state.PostHandshake(Turn::kEnd);
+    return state.AwaitHandshake().turn;
   });
 }
 
 bool Reducer::Recover(const Group& survivors, void* stream) {
   State& state = *state_;
-  state.link.Attach(survivors);
+  state.comm.Attach(survivors);
   state.Reset();
-  // A rank that was left out may yet write to them.
+  // New buffers, here and below, since a rank that was left out may still write to the old ones.
   state.broadcast = {};
-  return state.Guarded([&] {
-    std::vector<uint64_t> steps(state.link.size(), state.steps);
-    state.link.PostAllgather(steps);
-    state.link.AwaitAll();
+  return state.AbortOnError([&] {
+    std::vector<uint64_t> steps(state.comm.size(), state.steps);
+    state.comm.PostAllgather(steps);
+    state.comm.AwaitAll();
     const uint64_t whole = std::ranges::max(steps);
     if (whole == state.steps + 1 && state.is_averaged) {
       state.Commit(stream);
@@ -188,13 +188,13 @@ bool Reducer::Recover(const Group& survivors, void* stream) {
     if (whole != state.steps) {
       throw Error(PLAIT_ERROR_MISMATCH,
                   "a survivor has taken " + std::to_string(whole) + " training steps, but rank " +
-                      std::to_string(state.link.rank()) + " only " + std::to_string(state.steps) +
+                      std::to_string(state.comm.rank()) + " only " + std::to_string(state.steps) +
                       "; do they recover the same model?");
     }
     state.is_averaged = false;
     state.last_trained = std::min(state.last_trained, whole);
     state.gathered.assign(state.parameters.size(), {});
-    state.Adopt(Layout::Make(state.parameters, state.layout.buckets, state.memory));
+    state.SetLayout(Layout::Make(state.parameters, state.layout.buckets, state.memory));
     return false;
   });
 }

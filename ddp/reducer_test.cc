@@ -145,7 +145,7 @@ TEST(Reducer, RebuildsItsBucketsInTheOrderOfArrival) {
     EXPECT_EQ(First(reducer, 3), 3);
     EXPECT_EQ(First(reducer, 4), 1.5);
 
-    // The roll call and the first bucket, before the other gradients exist.
+    // The handshake and the first bucket, before the other gradients exist.
     tap.posts = 0;
     reducer.Ready(0);
     EXPECT_EQ(tap.posts, 0);
@@ -250,7 +250,7 @@ TEST(Reducer, BroadcastsSmallTensorsTogether) {
     }
     tap.posts = 0;
     reducer.Broadcast(spans);
-    EXPECT_EQ(tap.posts, 4) << "the roll call, the large one, and two packs";
+    EXPECT_EQ(tap.posts, 4) << "the handshake, the large one, and two packs";
     for (int i = 0; i < 300; ++i) {
       ASSERT_EQ(std::ranges::count(tensors[i], i), std::ssize(tensors[i]));
     }

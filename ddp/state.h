@@ -1,20 +1,20 @@
-// The inside of a Reducer. step.cc has the course of a step, and reducer.cc the rest.
+// The inside of a Reducer. step.cc runs a step, and reducer.cc has the public methods.
 //
 // Whatever gradients a rank has, and in whatever order, a step is the same collectives:
 //
-//   1. The roll call.
+//   1. The handshake.
 //   2. Each bucket, in order. One starts once it is full, or else at Finish.
-//   3. The report: which parameters were used or amended on any rank, and when they arrived.
+//   3. The report: which parameters were used or amended on any rank, and in what order.
 //   4. The amended gradients again, and the sparse ones.
-//   5. A barrier. If any rank gets through it, all have their averages. Recover rests on that.
+//   5. A barrier. If any rank gets through it, all have their averages. Recover relies on that.
 #pragma once
 
 #include <chrono>
 
+#include "ddp/collectives.h"
+#include "ddp/communicator.h"
+#include "ddp/handshake.h"
 #include "ddp/layout.h"
-#include "ddp/link.h"
-#include "ddp/roll_call.h"
-#include "ddp/transfers.h"
 #include "plait/ddp.hpp"
 
 namespace plait::ddp {
@@ -23,21 +23,21 @@ class Reducer::State {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // This rank's part in a step.
-  struct Given {
-    uint32_t position = 0;  // From 1; 0 if it is not ready.
+  // What this rank has been given for one parameter, in the step in progress.
+  struct GradientState {
+    uint32_t position = 0;  // In the order of Ready calls, from 1. 0 if it is not ready.
     bool is_carried = false;
     Rows rows{};
     std::function<void()> amendment{};
   };
-  // Each field is the greatest of any rank.
+  // One for each parameter. Each field is reduced with max over the ranks.
   struct Report {
     uint32_t used;
     uint32_t amended;
     uint32_t position;
   };
-  struct Flight {
-    size_t missing = 0;
+  struct BucketState {
+    size_t pending = 0;  // Gradients that are not ready.
     Clock::time_point start{};
     Clock::time_point end{};
   };
@@ -46,20 +46,20 @@ class Reducer::State {
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
-    if (has_called_roll) link.Abort("it left a training step unfinished");
+    if (has_posted_handshake) comm.Abort("it left a training step unfinished");
   }
 
   // A failure on one rank alone must not leave the others waiting.
   template <typename Body>
-  auto Guarded(Body body) {
+  auto AbortOnError(Body body) {
     try {
       return body();
     } catch (const FinishedEarly&) {
-      link.AwaitAll();
+      comm.AwaitAll();
       Reset();
       throw;
     } catch (...) {
-      link.Abort(CurrentFailure());
+      comm.Abort(CurrentExceptionMessage());
       Reset();
       throw;
     }
@@ -67,29 +67,29 @@ class Reducer::State {
 
   const Parameter& Find(size_t parameter) const;
   void RequireBetweenSteps(const char* call) const;
-  void PostRollCall(Turn intent, uint64_t sizes = 0);
-  const RollCall::Outcome& AwaitRollCall();
+  void PostHandshake(Turn turn, uint64_t sizes = 0);
+  const Handshake::Outcome& AwaitHandshake();
 
   void Ready(size_t parameter, void* stream);
   void Finish(void* stream);
-  // Makes the averaged step the last whole one.
+  // Counts the averaged step as complete, and rebuilds the buckets if that is due.
   void Commit(void* stream);
-  // Forgets the step that is under way.
+  // Forgets the step in progress.
   void Reset();
-  void Adopt(Layout fresh);
+  void SetLayout(Layout fresh);
 
   const std::vector<Parameter> parameters;
   const Layout::Rules own_rules;
   const Layout::Rules pytorch_rules;
   const Memory memory;
-  Link link;
-  RollCall roll_call{link};
+  Communicator comm;
+  Handshake handshake{comm};
   CoalescedBroadcast broadcast;
   std::shared_ptr<Hook> hook;
   Uneven uneven = Uneven::kDivideBySize;
   Root root = Root::kLowest;
 
-  // These change only with a whole step, so the ranks agree on them.
+  // These change only in Commit, so the ranks agree on them.
   Layout layout;
   uint64_t steps = 0;
 
@@ -101,28 +101,29 @@ class Reducer::State {
   int32_t divisor = 1;
   int32_t active = 1;
   Timings timings;
-  bool is_averaged = false;  // But not known to be so on the others.
+  bool is_averaged = false;  // This rank has the step's averages, but others may not.
 
-  std::vector<Given> given;
-  std::vector<Flight> flights;
-  uint32_t arrivals = 0;
-  size_t started = 0;
-  bool has_called_roll = false;
+  // The step in progress.
+  std::vector<GradientState> gradients;
+  std::vector<BucketState> bucket_states;
+  uint32_t num_ready = 0;
+  size_t num_started = 0;
+  bool has_posted_handshake = false;
   bool has_joined = false;
   bool continues = false;
-  std::optional<RollCall::Outcome> outcome;
+  std::optional<Handshake::Outcome> outcome;
   Clock::time_point began;
   void* last_stream = nullptr;
 
  private:
   void Begin();
   void StartBucket(void* stream);
-  void PostAverage(void* data, uint64_t count, plait_type type, Flight* flight, void* stream);
+  void PostAverage(void* data, uint64_t count, plait_type type, BucketState* state, void* stream);
   void FinishBuckets(void* stream);
   void ExchangeReports();
   void AverageAmended(size_t parameter, void* stream);
-  void Time(Clock::time_point computed);
-  void Rearrange(void* stream);
+  void RecordTimings(Clock::time_point computed);
+  void RebuildBuckets(void* stream);
   void MoveTo(std::vector<Bucket> plan, void* stream);
 };
 

@@ -1,136 +1,138 @@
 #include <algorithm>
+#include <cassert>
 
 #include "ddp/state.h"
-#include "ddp/verify.h"
 
 namespace plait::ddp {
 namespace {
 
 // A parameter that a rank did not use would hold up the buckets behind it, so it goes last.
-constexpr uint32_t kNeverArrived = UINT32_MAX;
+constexpr uint32_t kNeverReady = UINT32_MAX;
 
-template <typename Flight>
-void NoteEnd(Op& op, Flight& flight) {
-  op.callback_context = &flight;
+void RecordEndTime(Op& op, std::chrono::steady_clock::time_point& end) {
+  op.callback_context = &end;
   op.callback = [](void* context, const plait_result* /*result*/) {
-    static_cast<Flight*>(context)->end = std::chrono::steady_clock::now();
+    *static_cast<std::chrono::steady_clock::time_point*>(context) =
+        std::chrono::steady_clock::now();
   };
 }
 
 }  // namespace
 
-void Reducer::State::PostRollCall(Turn intent, uint64_t sizes) {
-  has_called_roll = true;
-  has_joined = intent == Turn::kEnd;
-  roll_call.Post({static_cast<uint64_t>(intent), static_cast<uint64_t>(uneven),
+void Reducer::State::PostHandshake(Turn turn, uint64_t sizes) {
+  has_posted_handshake = true;
+  has_joined = turn == Turn::kEnd;
+  handshake.Post({static_cast<uint64_t>(turn), static_cast<uint64_t>(uneven),
                   static_cast<uint64_t>(root), last_trained, sizes, identity, checksum, continues},
                  steps + 1);
 }
 
-const RollCall::Outcome& Reducer::State::AwaitRollCall() {
-  if (!outcome) outcome = roll_call.Await();
+const Handshake::Outcome& Reducer::State::AwaitHandshake() {
+  if (!outcome) outcome = handshake.Await();
   return *outcome;
 }
 
 void Reducer::State::Begin() {
-  if (!has_called_roll) PostRollCall(Turn::kFinish);
-  // Otherwise nothing depends on the answers, and the backward pass need not wait for them.
-  if (uneven != Uneven::kDivideBySize) AwaitRollCall();
-  divisor = uneven == Uneven::kDivideByActive ? outcome->active : link.size();
+  if (!has_posted_handshake) PostHandshake(Turn::kFinish);
+  // With kDivideBySize the divisor is known, and the backward pass need not wait for the others.
+  if (uneven != Uneven::kDivideBySize) AwaitHandshake();
+  divisor = uneven == Uneven::kDivideByActive ? outcome->active : comm.size();
 }
 
 void Reducer::State::Ready(size_t parameter, void* stream) {
-  if (arrivals == 0) {
+  if (num_ready == 0) {
     began = Clock::now();
   } else {
-    memory.Follow(stream, last_stream);
+    memory.WaitStream(stream, last_stream);
   }
   last_stream = stream;
-  given[parameter].position = ++arrivals;
+  gradients[parameter].position = ++num_ready;
   if (const std::optional<size_t> bucket = layout.slots[parameter].bucket) {
-    --flights[*bucket].missing;
+    assert(*bucket >= num_started && bucket_states[*bucket].pending != 0);
+    --bucket_states[*bucket].pending;
   }
-  while (started < flights.size() && flights[started].missing == 0) StartBucket(stream);
+  while (num_started < bucket_states.size() && bucket_states[num_started].pending == 0)
+    StartBucket(stream);
 }
 
-void Reducer::State::PostAverage(void* data, uint64_t count, plait_type type, Flight* flight,
+void Reducer::State::PostAverage(void* data, uint64_t count, plait_type type, BucketState* state,
                                  void* stream) {
   Op op = Op(PLAIT_ALLREDUCE).Buffers(data, data, count, type).Reduction(PLAIT_AVERAGE);
-  const double scale = static_cast<double>(link.size()) / divisor;
-  if (divisor != link.size()) op.scale = &scale;
-  if (flight != nullptr) NoteEnd(op, *flight);
-  link.Post(op, stream);
+  const double scale = static_cast<double>(comm.size()) / divisor;
+  if (divisor != comm.size()) op.scale = &scale;
+  if (state != nullptr) RecordEndTime(op, state->end);
+  comm.Post(op, stream);
 }
 
 void Reducer::State::StartBucket(void* stream) {
-  if (started == 0) Begin();
-  const Bucket& bucket = layout.buckets[started];
-  Flight& flight = flights[started++];
-  flight.start = Clock::now();
-  if (!hook) return PostAverage(bucket.data.get(), bucket.count, bucket.type, &flight, stream);
+  if (num_started == 0) Begin();
+  const Bucket& bucket = layout.buckets[num_started];
+  BucketState& state = bucket_states[num_started++];
+  state.start = Clock::now();
+  if (!hook) return PostAverage(bucket.data.get(), bucket.count, bucket.type, &state, stream);
   std::optional<Op> op = hook->Start(bucket, divisor, stream);
   if (!op) return;
-  if (op->callback == nullptr) NoteEnd(*op, flight);
-  link.Post(*op, stream);
+  if (op->callback == nullptr) RecordEndTime(*op, state.end);
+  comm.Post(*op, stream);
 }
 
 void Reducer::State::FinishBuckets(void* stream) {
-  if (flights.empty()) Begin();
-  while (started < flights.size()) {
-    for (const size_t number : layout.buckets[started].parameters) {
-      if (given[number].position != 0) continue;
+  if (bucket_states.empty()) Begin();
+  while (num_started < bucket_states.size()) {
+    for (const size_t number : layout.buckets[num_started].parameters) {
+      if (gradients[number].position != 0) continue;
       memory.Zero(layout.slots[number].data.get(), BytesOf(parameters[number]), stream);
     }
     StartBucket(stream);
   }
-  active = AwaitRollCall().active;
-  link.AwaitAll();
+  active = AwaitHandshake().active;
+  comm.AwaitAll();
   if (!hook) return;
   for (const Bucket& bucket : layout.buckets) {
     hook->Finish(bucket, stream);
-    Flight& flight = flights[bucket.index];
-    if (flight.end < flight.start) flight.end = Clock::now();
+    BucketState& state = bucket_states[bucket.index];
+    if (state.end < state.start) state.end = Clock::now();
   }
 }
 
 void Reducer::State::ExchangeReports() {
-  for (size_t i = 0; i < given.size(); ++i) {
-    const bool is_ready = given[i].position != 0 && !given[i].is_carried;
-    const bool is_amended = given[i].amendment != nullptr;
-    const uint32_t unused = has_joined ? 0 : kNeverArrived;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const bool is_ready = gradients[i].position != 0 && !gradients[i].is_carried;
+    const bool is_amended = gradients[i].amendment != nullptr;
+    const uint32_t unused = has_joined ? 0 : kNeverReady;
     reports[i] = {is_ready || is_amended, is_amended,
-                  is_ready && !is_amended ? given[i].position : unused};
+                  is_ready && !is_amended ? gradients[i].position : unused};
   }
   if (reports.empty()) return;
   const std::span whole = std::as_writable_bytes(std::span(reports));
-  link.PostOnHost(
+  comm.PostOnHost(
       Op(PLAIT_ALLREDUCE)
           .Buffers(whole.data(), whole.data(), whole.size() / sizeof(uint32_t), PLAIT_UINT32)
           .Reduction(PLAIT_MAX),
       whole);
-  link.AwaitAll();
+  comm.AwaitAll();
 }
 
 // Every rank has the average so far, so averaging again adds just the average of the amendments.
 void Reducer::State::AverageAmended(size_t parameter, void* stream) {
   const Parameter& described = parameters[parameter];
   std::shared_ptr<void>& data = layout.slots[parameter].data;
-  const bool thaws = !data;
-  if (thaws) data = memory.Allocate(BytesOf(described));
-  if (thaws || (has_joined && divisor != link.size())) {
+  const bool was_frozen = !data;
+  if (was_frozen) data = memory.Allocate(BytesOf(described));
+  if (was_frozen || (has_joined && divisor != comm.size())) {
     memory.Zero(data.get(), BytesOf(described), stream);
   }
-  if (given[parameter].amendment) given[parameter].amendment();
+  if (gradients[parameter].amendment) gradients[parameter].amendment();
   PostAverage(data.get(), described.count, described.type, nullptr, stream);
-  link.AwaitAll();
+  comm.AwaitAll();
 }
 
-void Reducer::State::Time(Clock::time_point computed) {
+void Reducer::State::RecordTimings(Clock::time_point computed) {
   timings = {.compute = computed - began};
   Clock::time_point covered = began;
-  for (const Flight& flight : flights) {
-    const Clock::time_point from = std::max(covered, flight.start);
-    covered = std::max(from, flight.end);
+  for (const BucketState& state : bucket_states) {
+    const Clock::time_point from = std::max(covered, state.start);
+    covered = std::max(from, state.end);
     timings.communication += covered - from;
     timings.overlap += std::min(covered, computed) - std::min(from, computed);
   }
@@ -138,37 +140,38 @@ void Reducer::State::Time(Clock::time_point computed) {
 
 void Reducer::State::Finish(void* stream) {
   const Clock::time_point computed = Clock::now();
-  if (arrivals == 0) {
+  if (num_ready == 0) {
     began = computed;
   } else {
-    memory.Follow(stream, last_stream);
+    memory.WaitStream(stream, last_stream);
   }
   FinishBuckets(stream);
-  Time(computed);
+  RecordTimings(computed);
   ExchangeReports();
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (reports[i].amended != 0) AverageAmended(i, stream);
     if (reports[i].used != 0 && parameters[i].row != 0) {
-      gathered[i].Run(link, parameters[i], given[i].rows, stream);
+      gathered[i].Run(comm, parameters[i], gradients[i].rows, stream);
     }
   }
   if (!has_joined) last_trained = steps + 1;
   is_averaged = true;
-  link.PostBarrier();
-  link.AwaitAll();
+  comm.PostBarrier();
+  comm.AwaitAll();
   Commit(stream);
 }
 
 void Reducer::State::Commit(void* stream) {
+  assert(is_averaged);
   is_averaged = false;
   checksum = 0;
-  const auto has_thawed = [](const Layout::Slot& slot) { return slot.data && !slot.bucket; };
-  if (++steps == 1 || std::ranges::any_of(layout.slots, has_thawed)) Rearrange(stream);
+  const auto is_unfrozen = [](const Layout::Slot& slot) { return slot.data && !slot.bucket; };
+  if (++steps == 1 || std::ranges::any_of(layout.slots, is_unfrozen)) RebuildBuckets(stream);
   if (layout.has_holes) MoveTo(layout.buckets, stream);
   Reset();
 }
 
-void Reducer::State::Rearrange(void* stream) {
+void Reducer::State::RebuildBuckets(void* stream) {
   std::vector<size_t> order;
   for (size_t i = parameters.size(); i-- > 0;) {
     if (layout.slots[i].data) order.push_back(i);
@@ -176,7 +179,7 @@ void Reducer::State::Rearrange(void* stream) {
   std::ranges::stable_sort(order, {}, [&](size_t i) { return reports[i].position; });
   std::vector<Bucket> plan = Layout::Plan(
       parameters, order, hook && hook->wants_pytorch_buckets() ? pytorch_rules : own_rules);
-  if (!layout.Follows(plan)) MoveTo(std::move(plan), stream);
+  if (!layout.HasBuckets(plan)) MoveTo(std::move(plan), stream);
 }
 
 void Reducer::State::MoveTo(std::vector<Bucket> plan, void* stream) {
@@ -186,22 +189,23 @@ void Reducer::State::MoveTo(std::vector<Bucket> plan, void* stream) {
     memory.Copy(fresh.slots[i].data.get(), layout.slots[i].data.get(), BytesOf(parameters[i]),
                 stream);
   }
-  memory.Finish(stream);
-  Adopt(std::move(fresh));
+  memory.Synchronize(stream);
+  SetLayout(std::move(fresh));
 }
 
-void Reducer::State::Adopt(Layout fresh) {
+void Reducer::State::SetLayout(Layout fresh) {
   layout = std::move(fresh);
-  flights.resize(layout.buckets.size());
+  bucket_states.resize(layout.buckets.size());
   Reset();
 }
 
 void Reducer::State::Reset() {
-  std::ranges::fill(given, Given{});
-  for (const Bucket& bucket : layout.buckets) flights[bucket.index] = {bucket.parameters.size()};
-  arrivals = 0;
-  started = 0;
-  has_called_roll = false;
+  std::ranges::fill(gradients, GradientState{});
+  for (const Bucket& bucket : layout.buckets)
+    bucket_states[bucket.index] = {bucket.parameters.size()};
+  num_ready = 0;
+  num_started = 0;
+  has_posted_handshake = false;
   has_joined = false;
   continues = false;
   outcome.reset();

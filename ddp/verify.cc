@@ -1,7 +1,8 @@
-#include "ddp/verify.h"
-
 #include <algorithm>
 #include <random>
+
+#include "ddp/collectives.h"
+#include "ddp/layout.h"
 
 namespace plait::ddp {
 namespace {
@@ -29,12 +30,13 @@ uint64_t Mix(uint64_t hash, const std::string& text) {
   return hash;
 }
 
-// Names and descriptions in turn.
-std::vector<std::string> FieldsOf(Link& link, int32_t root, std::string text, uint64_t bytes) {
+// Broadcasts the root's text, and returns its fields: each parameter's name, then its description.
+std::vector<std::string> FieldsOf(Communicator& comm, int32_t root, std::string text,
+                                  uint64_t bytes) {
   text.resize(bytes);
   const std::span whole = std::as_writable_bytes(std::span(text));
-  if (bytes != 0) link.PostOnHost(Broadcast(whole.data(), bytes, root), whole);
-  link.AwaitAll();
+  if (bytes != 0) comm.PostOnHost(Broadcast(whole.data(), bytes, root), whole);
+  comm.AwaitAll();
   std::vector<std::string> fields;
   for (size_t at = 0; at < bytes; at += fields.back().size() + 1) fields.emplace_back(&text[at]);
   return fields;
@@ -68,9 +70,12 @@ void Validate(const Parameter& parameter) {
 
 }  // namespace
 
-bool IsFloat(plait_type type) { return type >= PLAIT_FLOAT16 && type <= PLAIT_FLOAT64; }
+bool IsFloat(plait_type type) {
+  return type == PLAIT_FLOAT16 || type == PLAIT_BFLOAT16 || type == PLAIT_FLOAT32 ||
+         type == PLAIT_FLOAT64;
+}
 
-uint64_t Verify(Link& link, std::span<const Parameter> parameters, uint64_t bucket_bytes) {
+uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes) {
   std::string text;
   uint64_t hash = 0xcbf29ce484222325;
   for (const Parameter& parameter : parameters) {
@@ -80,14 +85,14 @@ uint64_t Verify(Link& link, std::span<const Parameter> parameters, uint64_t buck
     }
     hash = Mix(hash, Describe(parameter));
   }
-  std::vector<Summary> all(link.size(), {hash, text.size(), bucket_bytes, std::random_device()()});
-  link.PostAllgather(all);
-  link.AwaitAll();
+  std::vector<Summary> all(comm.size(), {hash, text.size(), bucket_bytes, std::random_device()()});
+  comm.PostAllgather(all);
+  comm.AwaitAll();
 
-  for (int32_t rank = 1; rank < link.size(); ++rank) {
+  for (int32_t rank = 1; rank < comm.size(); ++rank) {
     if (all[rank].hash != all[0].hash) {
-      const std::vector<std::string> first = FieldsOf(link, 0, text, all[0].text_bytes);
-      const std::vector<std::string> other = FieldsOf(link, rank, text, all[rank].text_bytes);
+      const std::vector<std::string> first = FieldsOf(comm, 0, text, all[0].text_bytes);
+      const std::vector<std::string> other = FieldsOf(comm, rank, text, all[rank].text_bytes);
       throw Error(PLAIT_ERROR_MISMATCH, FirstDifference(first, other, rank));
     }
     if (all[rank].bucket_bytes != all[0].bucket_bytes) {

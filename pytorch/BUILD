@@ -1,32 +1,26 @@
 load("@plait_torch//:found.bzl", "MISSING")
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_installed_binary")
+load("//tools/build:cc.bzl", "plait_installed_binary")
 load("//tools/build:installed.bzl", "INSTALLED")
 load("//tools/build:tree.bzl", "installed_tree")
 
 TAGS = ["manual"] if MISSING else []
 
-plait_cc_library(
-    name = "sources",
-    textual_hdrs = glob(
-        ["csrc/*"],
-        exclude = ["csrc/all.cc"],
-    ),
-    deps = [
-        "//core:headers",
-        "//ddp:fork_copies",
-        "//ddp/libtorch",
-        "//rpc/libtorch",
-        "@plait_torch//:library",
-    ],
-)
-
 plait_installed_binary(
     name = "_C.so",
-    srcs = ["csrc/all.cc"],
+    srcs = glob(["csrc/*"]),
     library_directory = "_native/lib",
     linkshared = True,
     tags = TAGS,
-    deps = [":sources"],
+    deps = [
+        "//core:headers",
+        "//core:plugin_header",
+        "//ddp",
+        "//ddp:fork_copies",
+        "//ddp/libtorch",
+        "//rpc",
+        "//rpc/libtorch",
+        "@plait_torch//:library",
+    ],
 )
 
 # What pip installs.

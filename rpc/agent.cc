@@ -1,10 +1,10 @@
-// The public classes, over a worker.
+// The public classes, which forward to a Worker.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
 
 #include "rpc/autograd/backward.h"
-#include "rpc/replier.h"
+#include "rpc/responder.h"
 #include "rpc/worker.h"
 
 namespace plait::rpc {
@@ -15,21 +15,21 @@ using detail::Worker;
 
 constexpr size_t kLongestName = 127;
 
-// Every worker gets every other's, so that all refuse the same things.
-struct Introduction {
+// Allgathered at the start, so that every worker finds the same errors.
+struct WorkerInfo {
   uint64_t wire_version = detail::kWireVersion;
   char name[kLongestName + 1] = {};
   detail::Bits128 signature{};
 };
 
-detail::Bits128 SignatureOf(const Introduction& introduction, const Group& group, size_t rank) {
+detail::Bits128 SignatureOf(const WorkerInfo& info, const Group& group, size_t rank) {
   return detail::SignForAll(group.Key(), static_cast<int32_t>(rank),
-                            {introduction.name, sizeof(introduction.name)});
+                            {info.name, sizeof(info.name)});
 }
 
 std::vector<std::string> ExchangeNames(const Group& group, const std::string& name) {
-  std::vector<Introduction> all(group.size());
-  Introduction& own = all[group.rank()];
+  std::vector<WorkerInfo> all(group.size());
+  WorkerInfo& own = all[group.rank()];
   if (name.size() <= kLongestName && name.find('\0') == std::string::npos) {
     name.copy(own.name, kLongestName);
   }
@@ -37,7 +37,7 @@ std::vector<std::string> ExchangeNames(const Group& group, const std::string& na
   group.Run(Op(PLAIT_ALLGATHER).Buffers(&own, all.data(), sizeof(own), PLAIT_BYTE));
   std::vector<std::string> names;
   std::map<std::string, size_t> ranks;
-  for (const Introduction& each : all) {
+  for (const WorkerInfo& each : all) {
     const std::string rank = "rank " + std::to_string(names.size());
     const std::string& given = names.emplace_back(each.name, strnlen(each.name, kLongestName));
     if (each.wire_version != detail::kWireVersion) {
@@ -101,12 +101,12 @@ Future Ref::Fetch(Timeout timeout) const {
   const std::shared_ptr<Worker> worker = Alive(handle_->worker);
   const auto call = worker->NewCall(owner(), "fetching a value", timeout);
   call->when_settled = [held = handle_](detail::Call& /*settled*/) {};
-  worker->AskForProgram(call, {Kind::kFetch, {id()}});
+  worker->SendUserRequest(call, {Kind::kFetch, {id()}});
   return Future(call);
 }
 
 std::shared_ptr<const Value> Ref::LocalValue(Timeout timeout) const {
-  const detail::Owned* const owned = handle_->owned.get();
+  const detail::OwnedValue* const owned = handle_->owned.get();
   if (owned == nullptr || !owned->is_ready) {
     const std::shared_ptr<Worker> worker = Alive(handle_->worker);
     if (owned == nullptr) {
@@ -122,7 +122,7 @@ std::shared_ptr<const Value> Ref::LocalValue(Timeout timeout) const {
 }
 
 bool Future::done() const {
-  // Its deadline is noticed only by a thread that drives.
+  // Only a poller expires calls, and there may be none.
   if (!call_->is_done && detail::Clock::now() >= call_->deadline) {
     if (const std::shared_ptr<Worker> worker = call_->worker.lock()) {
       worker->calls.Expire(detail::Clock::now());
@@ -140,7 +140,7 @@ const Message& Future::Wait() const {
 }
 
 void Future::Then(std::function<void(const Future&)> continuation) const {
-  // If the agent stops first, it runs when its job is dropped. So no future is left hanging.
+  // The continuation runs in a deleter, and so also if a stopping agent drops its job.
   std::shared_ptr<void> last(
       nullptr, [self = *this, run = std::move(continuation)](void* /*unused*/) {
         const detail::ContextScope scope(self.call_->context);
@@ -154,25 +154,25 @@ void Future::Then(std::function<void(const Future&)> continuation) const {
       });
   const std::shared_ptr<Worker> worker = call_->worker.lock();
   if (!worker) return;
-  worker->scheduler.Attend(1);
-  worker->calls.WhenDone(
-      call_, [&scheduler = worker->scheduler, last = std::move(last)](detail::Call& call) mutable {
-        scheduler.Attend(-1);
-        scheduler.Submit(detail::Lane::kContinuations, call.depth, [last = std::move(last)] {});
-      });
+  worker->scheduler.AddPollRequests(1);
+  worker->calls.WhenDone(call_, [&scheduler = worker->scheduler,
+                                 last = std::move(last)](detail::Call& call) mutable {
+    scheduler.AddPollRequests(-1);
+    scheduler.Submit(detail::ThreadPool::kContinuations, call.depth, [last = std::move(last)] {});
+  });
 }
 
-void Reply::Send(Message result) const { replier_->Send(std::move(result)); }
-void Reply::Send(std::shared_ptr<const Value> result) const { replier_->Send(std::move(result)); }
+void Reply::Send(Message result) const { responder_->Send(std::move(result)); }
+void Reply::Send(std::shared_ptr<const Value> result) const { responder_->Send(std::move(result)); }
 void Reply::Fail(const std::string& kind, const std::string& text) const {
-  replier_->Fail({PLAIT_ERROR_SYSTEM, kind, text});
+  responder_->Fail({PLAIT_ERROR_SYSTEM, kind, text});
 }
 
 Agent::Agent(const std::string& name, Group group, Options options) {
   CheckUsable(group, options);
   std::vector<std::string> names = ExchangeNames(group, name);
   worker_ = std::make_shared<Worker>(std::move(names), std::move(group), std::move(options));
-  worker_->Start();
+  worker_->transport.Start();
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): on its own thread, it could only deadlock.
@@ -183,7 +183,7 @@ void Agent::Stop() { worker_->Stop(); }
 void Agent::Shutdown(std::chrono::milliseconds timeout) {
   const detail::Time deadline = detail::DeadlineAfter(timeout);
   try {
-    if (!worker_->scheduler.is_own_thread() && !has_stopped()) worker_->draining.Run(deadline);
+    if (!worker_->scheduler.is_own_thread() && !has_stopped()) worker_->shutdown.Run(deadline);
   } catch (...) {
     Stop();
     throw;
@@ -214,7 +214,7 @@ Counts Agent::counts() const {
 
 Future Agent::Call(int32_t worker, std::string function, Message arguments, Timeout timeout) {
   const auto call = worker_->NewCall(worker, TitleOf(function), timeout);
-  worker_->AskForProgram(call, {.name = std::move(function)}, std::move(arguments));
+  worker_->SendUserRequest(call, {.name = std::move(function)}, std::move(arguments));
   return Future(call);
 }
 
@@ -222,9 +222,9 @@ Ref Agent::Remote(int32_t worker, std::string function, Message arguments, Timeo
   const auto call = worker_->NewCall(worker, TitleOf(function), timeout);
   const std::shared_ptr<detail::Handle> handle = worker_->references.Make(worker);
   handle->creation = call;
-  // Even after a timeout, the owner has counted it. One that never went out throws below.
+  // The owner has counted the handle even if the call timed out. An unsent call throws below.
   call->when_settled = [handle](detail::Call& /*settled*/) { handle->is_counted = true; };
-  worker_->AskForProgram(
+  worker_->SendUserRequest(
       call, {.kind = Kind::kCreate, .numbers = {handle->name.id}, .name = std::move(function)},
       std::move(arguments));
   if (call->is_done && call->error) throw call->error->ToError();
@@ -264,7 +264,7 @@ void Context::Backward(const Agent& agent, uint64_t id, const std::vector<Variab
 
 Gradients Context::GradientsOf(const Agent& agent, uint64_t id) {
   const std::shared_ptr<detail::ContextState> context = agent.worker_->contexts.Find(id);
-  const std::lock_guard lock(context->gradients_mutex);
+  const MutexLock lock(context->gradients_mutex);
   return context->gradients;
 }
 

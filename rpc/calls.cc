@@ -1,18 +1,17 @@
 #include "rpc/calls.h"
 
+#include <cassert>
 #include <utility>
+
+#include "rpc/worker.h"
 
 namespace plait::rpc::detail {
 namespace {
 
 constexpr uint64_t kWindowBytes = uint64_t{1} << 30;
-constexpr uint64_t kSmallBytes = 64 << 10;  // These pass whatever large ones are waiting.
+constexpr uint64_t kSmallBytes = 64 << 10;  // Smaller calls ignore kWindowBytes.
 
 }  // namespace
-
-Calls::Calls(Scheduler& scheduler, std::function<std::string(int32_t)> name_of,
-             uint32_t max_pending)
-    : scheduler_(scheduler), name_of_(std::move(name_of)), max_pending_(max_pending) {}
 
 Failure Failure::Of(const std::exception_ptr& error) {
   try {
@@ -32,8 +31,8 @@ Failure Failure::Of(const std::exception_ptr& error) {
 
 Failure Failure::In(const Frame& frame) {
   const auto status = static_cast<plait_status>(frame.numbers[0]);
-  const bool is_error =
-      status > PLAIT_PENDING && plait_name_format(PLAIT_STATUSES, status) != nullptr;
+  const bool is_error = status != PLAIT_OK && status != PLAIT_PENDING &&
+                        plait_name_format(PLAIT_STATUSES, status) != nullptr;
   return {is_error ? status : PLAIT_ERROR_SYSTEM, frame.name, frame.bytes};
 }
 
@@ -45,44 +44,45 @@ Frame Failure::ToFrame(Kind frame_kind) const {
           .bytes = text.substr(0, kLongestText)};
 }
 
-Failure Calls::Blame(const Call& call, plait_status status, const std::string& why) const {
-  return {status, "", call.title + " on " + name_of_(call.peer) + " failed: " + why};
+Failure Calls::FailureOf(const Call& call, plait_status status, const std::string& why) const {
+  return {status, "", call.title + " on " + worker_.NameOf(call.peer) + " failed: " + why};
 }
 
 bool Calls::HasRoom(const Call& call) const {
   const auto window = windows_.find({call.peer, call.depth});
   return !call.is_limited || window == windows_.end() ||
-         (window->second.calls < max_pending_ &&
+         (window->second.calls < worker_.options.max_pending &&
           (call.bytes <= kSmallBytes || window->second.bytes < kWindowBytes));
 }
 
 bool Calls::Admit(const std::shared_ptr<Call>& call) {
-  ++undone_;
-  std::unique_lock lock(mutex_);
+  const auto reject = [&](const Failure& why) {
+    Finish(*call, {}, why, true);
+    return false;
+  };
+  ++outstanding_;
+  MutexLock lock(mutex_);
   while (!HasRoom(*call)) {
     lock.unlock();
-    bool has_room = false;
+    const auto has_room = [&] {
+      const MutexLock held(mutex_);
+      return HasRoom(*call);
+    };
     try {
-      has_room =
-          scheduler_.Await([&] { return std::lock_guard(mutex_), HasRoom(*call); }, call->deadline);
+      if (!worker_.scheduler.Await(has_room, call->deadline)) {
+        return reject(FailureOf(*call, PLAIT_ERROR_TIMEOUT,
+                                "it timed out behind earlier calls, and was not sent"));
+      }
     } catch (...) {
-      Finish(*call, {}, Failure::Of(std::current_exception()), true);
+      reject(Failure::Of(std::current_exception()));
       throw;
-    }
-    if (!has_room) {
-      Finish(
-          *call, {},
-          Blame(*call, PLAIT_ERROR_TIMEOUT, "it timed out behind earlier calls, and was not sent"),
-          true);
-      return false;
     }
     lock.lock();
   }
   if (const auto lost = lost_.find(call->peer); lost != lost_.end()) {
-    const Failure why = Blame(*call, lost->second.status(), lost->second.what());
+    const Failure why = FailureOf(*call, lost->second.status(), lost->second.what());
     lock.unlock();
-    Finish(*call, {}, why, true);
-    return false;
+    return reject(why);
   }
   call->id = ++next_id_;
   try {
@@ -97,17 +97,16 @@ bool Calls::Admit(const std::shared_ptr<Call>& call) {
     unanswered_.erase(call->id);
     deadlines_.erase({call->deadline, call->id});
     lock.unlock();
-    Finish(*call, {}, Failure::Of(std::current_exception()), true);
-    return false;
+    return reject(Failure::Of(std::current_exception()));
   }
   if (call->deadline == kNever) return true;
   lock.unlock();
-  scheduler_.ExpireAt(call->deadline);
+  worker_.scheduler.ExpireAt(call->deadline);
   return true;
 }
 
 void Calls::Finish(Call& call, Message reply, const std::optional<Failure>& error, bool settles) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool is_first = !call.is_done;
   if (is_first) {
     call.reply = std::move(reply);
@@ -120,18 +119,19 @@ void Calls::Finish(Call& call, Message reply, const std::optional<Failure>& erro
   if (when_settled) when_settled(call);
   for (const Call::Hook& hook : when_done) hook(call);
   // Last, or a shutdown could slip in before the continuations are queued.
-  if (is_first) --undone_;
-  scheduler_.Wake();
+  if (is_first) --outstanding_;
+  worker_.scheduler.Wake();
 }
 
 void Calls::Settle(int32_t peer, uint64_t id, Message reply, const std::optional<Failure>& error) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = unanswered_.find(id);
-  if (found == unanswered_.end() || found->second->peer != peer) return lock.unlock();
+  if (found == unanswered_.end() || found->second->peer != peer) return;
   const std::shared_ptr<Call> call = std::move(unanswered_.extract(found).mapped());
   deadlines_.erase({call->deadline, id});
   if (call->is_limited) {
     const auto window = windows_.find({peer, call->depth});
+    assert(window != windows_.end() && window->second.bytes >= call->bytes);
     window->second.bytes -= call->bytes;
     if (--window->second.calls == 0) windows_.erase(window);
   }
@@ -140,34 +140,34 @@ void Calls::Settle(int32_t peer, uint64_t id, Message reply, const std::optional
 }
 
 void Calls::WhenDone(const std::shared_ptr<Call>& call, Call::Hook hook) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!call->is_done) return call->when_done.push_back(std::move(hook));
   lock.unlock();
   hook(*call);
 }
 
-void Calls::Lose(int32_t peer, const Error& why) {
-  std::vector<std::shared_ptr<Call>> doomed;
-  std::unique_lock lock(mutex_);
+void Calls::OnPeerLost(int32_t peer, const Error& why) {
+  std::vector<std::shared_ptr<Call>> failing;
+  MutexLock lock(mutex_);
   lost_.try_emplace(peer, why.status(), why.what());
   for (const auto& [id, call] : unanswered_) {
-    if (call->peer == peer) doomed.push_back(call);
+    if (call->peer == peer) failing.push_back(call);
   }
   lock.unlock();
-  for (const auto& call : doomed) {
-    Settle(peer, call->id, {}, Blame(*call, why.status(), why.what()));
+  for (const auto& call : failing) {
+    Settle(peer, call->id, {}, FailureOf(*call, why.status(), why.what()));
   }
 }
 
 Time Calls::Expire(Time now) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     std::shared_ptr<Call> call =
         unanswered_.at(deadlines_.extract(deadlines_.begin()).value().second);
     lock.unlock();
     Finish(*call, {},
-           Blame(*call, PLAIT_ERROR_TIMEOUT,
-                 "it timed out after " + std::to_string(call->timeout.count()) + " ms"),
+           FailureOf(*call, PLAIT_ERROR_TIMEOUT,
+                     "it timed out after " + std::to_string(call->timeout.count()) + " ms"),
            false);
     call.reset();
     lock.lock();
@@ -176,7 +176,7 @@ Time Calls::Expire(Time now) {
 }
 
 uint64_t Calls::unanswered() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return unanswered_.size();
 }
 

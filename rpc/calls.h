@@ -8,6 +8,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "plait/mutex.hpp"
 #include "rpc/scheduler.h"
 
 namespace plait::rpc::detail {
@@ -15,7 +16,7 @@ namespace plait::rpc::detail {
 // Plain data, so that threads share no exception.
 struct Failure {
   static Failure Of(const std::exception_ptr& error);
-  // That of a kFailure or kAbort frame.
+  // Reads a kFailure or kAbort frame.
   static Failure In(const Frame& frame);
 
   RemoteError ToError() const { return {status, kind, text}; }
@@ -30,8 +31,8 @@ struct Failure {
   std::string text;
 };
 
-// It is done once it has an outcome, which may be a timeout. It is settled once nothing more will
-// come for it.
+// A call is done once it has an outcome, which may be a timeout. It is settled once no reply can
+// come any more.
 struct Call {
   using Hook = std::function<void(Call&)>;
 
@@ -43,9 +44,9 @@ struct Call {
   uint64_t id = 0;
   uint64_t depth = 0;
   uint64_t context = 0;
-  bool is_limited = false;  // It counts against its worker's window.
+  bool is_limited = false;  // It counts against the peer's flow-control window.
   uint64_t bytes = 0;
-  // These run on whichever thread gets there, which may be the driver.
+  // These run on any thread, even the poller. Once the call is admitted, Calls' mutex guards them.
   std::vector<Hook> when_done{};
   Hook when_settled{};
 
@@ -56,19 +57,19 @@ struct Call {
 
 class Calls {
  public:
-  Calls(Scheduler& scheduler, std::function<std::string(int32_t)> name_of, uint32_t max_pending);
+  explicit Calls(Worker& worker) : worker_(worker) {}
 
-  // Gives it an id. False if it failed instead, in which case its hooks have run.
+  // Waits for room in the window, and gives the call an id. False if the call has failed instead.
   bool Admit(const std::shared_ptr<Call>& call);
   void Settle(int32_t peer, uint64_t id, Message reply, const std::optional<Failure>& error);
   void WhenDone(const std::shared_ptr<Call>& call, Call::Hook hook);
-  // Fails the calls to it, now and from now on.
-  void Lose(int32_t peer, const Error& why);
+  // Fails the pending and future calls to `peer`.
+  void OnPeerLost(int32_t peer, const Error& why);
   Time Expire(Time now);
 
   uint64_t unanswered() const;
-  bool are_all_done() const { return undone_ == 0; }
-  uint64_t ever() const { return next_id_; }
+  bool are_all_done() const { return outstanding_ == 0; }
+  uint64_t total() const { return next_id_; }
 
  private:
   struct Window {
@@ -76,22 +77,20 @@ class Calls {
     uint64_t bytes = 0;
   };
 
-  bool HasRoom(const Call& call) const;
+  bool HasRoom(const Call& call) const PLAIT_REQUIRES(mutex_);
   void Finish(Call& call, Message reply, const std::optional<Failure>& error, bool settles);
-  Failure Blame(const Call& call, plait_status status, const std::string& why) const;
+  Failure FailureOf(const Call& call, plait_status status, const std::string& why) const;
 
-  Scheduler& scheduler_;
-  const std::function<std::string(int32_t)> name_of_;
-  const uint32_t max_pending_;
+  Worker& worker_;
   std::atomic<uint64_t> next_id_ = 0;
-  std::atomic<uint64_t> undone_ = 0;
+  std::atomic<uint64_t> outstanding_ = 0;
 
-  mutable std::mutex mutex_;
-  std::unordered_map<uint64_t, std::shared_ptr<Call>> unanswered_;
-  std::set<std::pair<Time, uint64_t>> deadlines_;
+  mutable Mutex mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<Call>> unanswered_ PLAIT_GUARDED_BY(mutex_);
+  std::set<std::pair<Time, uint64_t>> deadlines_ PLAIT_GUARDED_BY(mutex_);
   // By worker and depth, so that no call waits for room that its own caller takes up.
-  std::map<std::pair<int32_t, uint64_t>, Window> windows_;
-  std::map<int32_t, Error> lost_;
+  std::map<std::pair<int32_t, uint64_t>, Window> windows_ PLAIT_GUARDED_BY(mutex_);
+  std::map<int32_t, Error> lost_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::rpc::detail

@@ -40,11 +40,11 @@ bool FailsAllocation(int64_t number, const std::function<void()>& body) {
   return std::exchange(allocations_left, -1) < (keeps_failing ? 1 : 0);
 }
 
-// A nap that nothing ends takes seconds.
-bool NapEndsAtOnce(Transport& transport) {
-  constexpr std::chrono::milliseconds kPatience(3000);
-  const auto end = std::chrono::steady_clock::now() + kPatience;
-  return transport.Nap(kPatience.count()) && std::chrono::steady_clock::now() < end;
+// A wait that nothing interrupts takes seconds.
+bool WaitEndsAtOnce(Transport& transport) {
+  constexpr std::chrono::milliseconds kTimeout(3000);
+  const auto end = std::chrono::steady_clock::now() + kTimeout;
+  return transport.Wait(kTimeout.count()) && std::chrono::steady_clock::now() < end;
 }
 
 TEST(OutOfMemory, LosesNoWakeUp) {
@@ -55,11 +55,11 @@ TEST(OutOfMemory, LosesNoWakeUp) {
       int64_t number = 0;
       for (bool failed = true; failed; ++number) {
         Transport transport(world.Split(0, 0), [] {});
-        ASSERT_TRUE(transport.Nap(0));
-        failed = FailsAllocation(number, [&] { transport.Ring(); });
-        if (!for_a_while) ASSERT_TRUE(NapEndsAtOnce(transport)) << number;
-        transport.Ring();
-        ASSERT_TRUE(NapEndsAtOnce(transport)) << number;
+        ASSERT_TRUE(transport.Wait(0));
+        failed = FailsAllocation(number, [&] { transport.Interrupt(); });
+        if (!for_a_while) ASSERT_TRUE(WaitEndsAtOnce(transport)) << number;
+        transport.Interrupt();
+        ASSERT_TRUE(WaitEndsAtOnce(transport)) << number;
       }
       EXPECT_GT(number, 1) << "nothing was allocated";
     }

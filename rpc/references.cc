@@ -7,9 +7,9 @@
 namespace plait::rpc::detail {
 namespace {
 
-// Runs `act` when its last copy goes, unless the worker has.
+// Runs `act` when the result's last copy is destroyed, if the worker still exists.
 template <typename Act>
-std::shared_ptr<void> AtLast(Worker& worker, Act act) {
+std::shared_ptr<void> OnLastRelease(Worker& worker, Act act) {
   return {nullptr, [weak = worker.weak_from_this(), act](void* /*unused*/) {
             if (const std::shared_ptr<Worker> alive = weak.lock()) act(*alive);
           }};
@@ -17,32 +17,30 @@ std::shared_ptr<void> AtLast(Worker& worker, Act act) {
 
 }  // namespace
 
-// Each unconfirmed hold keeps the epoch in which it began, and an epoch keeps the next.
+// The time between two losses. An unconfirmed hold keeps its epoch alive, and an epoch the next. So
+// an epoch is destroyed, and sends kFlushed, once all holds up to its end are confirmed.
 struct References::Epoch {
   std::shared_ptr<Epoch> next;
   std::shared_ptr<void> announcement;
 };
 
-Owned::~Owned() {
+OwnedValue::~OwnedValue() {
   const std::shared_ptr<Worker> alive = worker.lock();
   if (!alive) return;
-  if (value) alive->Discard(std::make_shared<decltype(value)>(std::move(value)));
-  const std::lock_guard lock(alive->references.mutex_);
+  if (value) alive->DestroyOffPoller(std::make_shared<decltype(value)>(std::move(value)));
+  const MutexLock lock(alive->references.mutex_);
   auto& all = alive->references.owned_;
   if (const auto own = all.find(id); own != all.end() && own->second.expired()) all.erase(own);
 }
 
-Handle::Handle(std::weak_ptr<Worker> holder, RefName ref, std::shared_ptr<Owned> local)
-    : worker(std::move(holder)), name(ref), owned(std::move(local)) {}
-
 Handle::~Handle() {
   const std::shared_ptr<Worker> alive = worker.lock();
   if (!alive || owned) return;
-  if (is_counted) alive->Tell(name.owner, {Kind::kDrop, {name.id}});
+  if (is_counted) alive->SendOneWay(name.owner, {Kind::kDrop, {name.id}});
   --alive->references.references_;
 }
 
-std::shared_ptr<Handle> References::MakeHandle(RefName name) {
+std::shared_ptr<Handle> References::MakeHandle(RefId name) {
   const bool is_owner = name.owner == worker_.self;
   if (!is_owner) ++references_;
   return std::make_shared<Handle>(worker_.weak_from_this(), name,
@@ -53,11 +51,11 @@ std::shared_ptr<Handle> References::Make(int32_t owner) {
   return MakeHandle({owner, MakeId(worker_.self, ++next_id_)});
 }
 
-std::shared_ptr<Owned> References::Find(uint64_t id) {
-  const std::lock_guard lock(mutex_);
-  std::shared_ptr<Owned> owned = owned_[id].lock();
+std::shared_ptr<OwnedValue> References::Find(uint64_t id) {
+  const MutexLock lock(mutex_);
+  std::shared_ptr<OwnedValue> owned = owned_[id].lock();
   if (owned) return owned;
-  owned_[id] = owned = std::make_shared<Owned>(worker_.weak_from_this(), id);
+  owned_[id] = owned = std::make_shared<OwnedValue>(worker_.weak_from_this(), id);
   if (lost_.contains(CreatorOf(id))) {
     owned->failure = {PLAIT_ERROR_PEER_LOST, "",
                       worker_.NameOf(CreatorOf(id)) + " was lost before its call arrived"};
@@ -66,18 +64,18 @@ std::shared_ptr<Owned> References::Find(uint64_t id) {
   return owned;
 }
 
-std::shared_ptr<Owned> References::Start(uint64_t id, int32_t creator) {
-  std::shared_ptr<Owned> owned = Find(id);
-  const std::lock_guard lock(mutex_);
+std::shared_ptr<OwnedValue> References::Start(uint64_t id, int32_t creator) {
+  std::shared_ptr<OwnedValue> owned = Find(id);
+  const MutexLock lock(mutex_);
   owned->has_started = true;
   if (creator != worker_.self) holds_.emplace(Key(creator, id), owned);
   return owned;
 }
 
-void References::Resolve(Owned& owned, std::shared_ptr<const Value> value,
+void References::Resolve(OwnedValue& owned, std::shared_ptr<const Value> value,
                          std::optional<Failure> failure) {
-  std::unique_lock lock(mutex_);
-  if (owned.is_ready) return lock.unlock();
+  MutexLock lock(mutex_);
+  if (owned.is_ready) return;
   owned.value = std::move(value);
   owned.failure = std::move(failure);
   owned.is_ready = true;
@@ -87,8 +85,8 @@ void References::Resolve(Owned& owned, std::shared_ptr<const Value> value,
   worker_.scheduler.Wake();
 }
 
-void References::WhenReady(Owned& owned, std::function<void()> act) {
-  std::unique_lock lock(mutex_);
+void References::WhenReady(OwnedValue& owned, std::function<void()> act) {
+  MutexLock lock(mutex_);
   if (!owned.is_ready) return owned.when_ready.push_back(std::move(act));
   lock.unlock();
   act();
@@ -96,7 +94,7 @@ void References::WhenReady(Owned& owned, std::function<void()> act) {
 
 uint64_t References::Pin(int32_t receiver, Handles handles) {
   const uint64_t pin = ++next_id_;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!lost_.contains(receiver)) pins_.emplace(Key(receiver, pin), std::move(handles));
   lock.unlock();
   return pin;
@@ -104,15 +102,16 @@ uint64_t References::Pin(int32_t receiver, Handles handles) {
 
 References::Handles References::Receive(int32_t sender, const Frame& frame) {
   if (frame.refs.empty()) return {};
-  const std::shared_ptr<void> unpin = AtLast(worker_, [sender, pin = frame.pin](Worker& worker) {
-    worker.Tell(sender, {Kind::kUnpin, {pin}});
-  });
-  std::unique_lock lock(mutex_);
+  const std::shared_ptr<void> unpin =
+      OnLastRelease(worker_, [sender, pin = frame.pin](Worker& worker) {
+        worker.SendOneWay(sender, {Kind::kUnpin, {pin}});
+      });
+  MutexLock lock(mutex_);
   if (!epoch_) epoch_ = std::make_shared<Epoch>();
   const std::shared_ptr<Epoch> epoch = epoch_;
   lock.unlock();
   Handles handles;
-  for (const RefName& name : frame.refs) {
+  for (const RefId& name : frame.refs) {
     const std::shared_ptr<Handle>& handle = handles.emplace_back(MakeHandle(name));
     if (handle->owned) continue;
     const auto call =
@@ -122,61 +121,61 @@ References::Handles References::Receive(int32_t sender, const Frame& frame) {
       handle->is_counted = !settled.error;
       handle->has_pending_hold = false;
     };
-    worker_.Ask(call, {Kind::kHold, {name.id}});
+    worker_.SendRequest(call, {Kind::kHold, {name.id}});
   }
   return handles;
 }
 
 void References::OnHold(int32_t holder, uint64_t id) {
-  std::shared_ptr<Owned> owned = Find(id);
-  const std::lock_guard lock(mutex_);
+  std::shared_ptr<OwnedValue> owned = Find(id);
+  const MutexLock lock(mutex_);
   holds_.emplace(Key(holder, id), std::move(owned));
 }
 
 void References::OnDrop(int32_t holder, uint64_t id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto hold = holds_.extract({holder, id});
   lock.unlock();
 }
 
 void References::OnUnpin(int32_t receiver, uint64_t pin) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto pinned = pins_.extract({receiver, pin});
   lock.unlock();
 }
 
-void References::FailUnmade(std::optional<int32_t> creator, const Failure& failure) {
-  std::vector<std::shared_ptr<Owned>> all;
-  std::vector<Owned*> doomed;
-  std::unique_lock lock(mutex_);
+void References::FailPendingValues(std::optional<int32_t> creator, const Failure& failure) {
+  std::vector<std::shared_ptr<OwnedValue>> all;
+  std::vector<OwnedValue*> failing;
+  MutexLock lock(mutex_);
   for (const auto& [id, weak] : owned_) {
-    const std::shared_ptr<Owned>& owned = all.emplace_back(weak.lock());
+    const std::shared_ptr<OwnedValue>& owned = all.emplace_back(weak.lock());
     if (owned && (!creator || (CreatorOf(id) == *creator && !owned->has_started))) {
-      doomed.push_back(owned.get());
+      failing.push_back(owned.get());
     }
   }
   lock.unlock();
-  for (Owned* owned : doomed) Resolve(*owned, nullptr, failure);
+  for (OwnedValue* owned : failing) Resolve(*owned, nullptr, failure);
 }
 
-void References::Lose(int32_t peer) {
-  std::unique_lock lock(mutex_);
+void References::OnPeerLost(int32_t peer) {
+  MutexLock lock(mutex_);
   lost_.insert(peer);
   std::shared_ptr<Epoch> ended = epoch_ ? epoch_ : std::make_shared<Epoch>();
   epoch_ = ended->next = std::make_shared<Epoch>();
-  ended->announcement = AtLast(worker_, [peer](Worker& worker) {
-    worker.TellAll({Kind::kFlushed, {static_cast<uint64_t>(peer)}});
+  ended->announcement = OnLastRelease(worker_, [peer](Worker& worker) {
+    worker.SendToAll({Kind::kFlushed, {static_cast<uint64_t>(peer)}});
     worker.references.OnFlushed(worker.self, peer);
   });
   lock.unlock();
   ended.reset();
-  FailUnmade(peer, {PLAIT_ERROR_PEER_LOST, "",
-                    worker_.NameOf(peer) + " was lost before its call arrived"});
+  FailPendingValues(peer, {PLAIT_ERROR_PEER_LOST, "",
+                           worker_.NameOf(peer) + " was lost before its call arrived"});
   ReleaseLostIfFlushed();
 }
 
 void References::OnFlushed(int32_t sender, int32_t lost) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   flushed_.emplace(sender, lost);
   lock.unlock();
   ReleaseLostIfFlushed();
@@ -185,37 +184,37 @@ void References::OnFlushed(int32_t sender, int32_t lost) {
 void References::ReleaseLostIfFlushed() {
   decltype(holds_) holds;
   decltype(pins_) pins;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (int32_t worker = 0; worker < worker_.size; ++worker) {
     if (lost_.contains(worker)) continue;
     for (const int32_t lost : lost_) {
       if (!flushed_.contains({worker, lost})) return;
     }
   }
-  const auto move_lost = [&](auto& from, auto& to) {
-    for (auto each = from.begin(); each != from.end();) {
-      const auto entry = each++;
-      if (lost_.contains(entry->first.first)) to.insert(from.extract(entry));
-    }
-  };
-  move_lost(holds_, holds);
-  move_lost(pins_, pins);
+  for (const int32_t lost : lost_) {
+    const auto move = [lost](auto& from, auto& to) {
+      auto each = from.lower_bound({lost, 0});
+      while (each != from.end() && each->first.first == lost) to.insert(from.extract(each++));
+    };
+    move(holds_, holds);
+    move(pins_, pins);
+  }
 }
 
 void References::Clear() {
-  FailUnmade(std::nullopt, {PLAIT_ERROR_ABORTED, "", "the agent has stopped"});
-  std::unique_lock lock(mutex_);
+  FailPendingValues(std::nullopt, {PLAIT_ERROR_ABORTED, "", "the agent has stopped"});
+  MutexLock lock(mutex_);
   const std::pair released(std::exchange(holds_, {}), std::exchange(pins_, {}));
   lock.unlock();
 }
 
 bool References::is_known(uint64_t id) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return owned_.contains(id);
 }
 
 uint64_t References::values() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return owned_.size();
 }
 

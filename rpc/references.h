@@ -1,4 +1,4 @@
-// Who holds which value. No step depends on the order of messages.
+// Distributed reference counting, for Ref (PyTorch's RRef). Messages may come in any order.
 //
 // - The owner counts a hold for each handle elsewhere. A handle sends its drop only once its hold
 //   has been confirmed.
@@ -10,36 +10,32 @@
 #include <map>
 #include <set>
 
+#include "plait/mutex.hpp"
 #include "rpc/calls.h"
 
 namespace plait::rpc::detail {
 
 // A value at its owner. Others may ask for it before the call that makes it has arrived.
-struct Owned {
-  Owned(std::weak_ptr<Worker> owner, uint64_t name) : worker(std::move(owner)), id(name) {}
-  Owned(const Owned&) = delete;
-  Owned& operator=(const Owned&) = delete;
-  ~Owned();
+struct OwnedValue {
+  ~OwnedValue();
 
   const std::weak_ptr<Worker> worker;
   const uint64_t id;
-  bool has_started = false;
-  std::vector<std::function<void()>> when_ready;
+  bool has_started = false;  // References' mutex guards this and `when_ready`.
+  std::vector<std::function<void()>> when_ready{};
   std::atomic<bool> is_ready = false;
-  std::shared_ptr<const Value> value;
-  std::optional<Failure> failure;
+  std::shared_ptr<const Value> value{};
+  std::optional<Failure> failure{};
 };
 
+// One worker's reference to a value.
 struct Handle {
-  Handle(std::weak_ptr<Worker> holder, RefName ref, std::shared_ptr<Owned> local);
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
   ~Handle();
 
   const std::weak_ptr<Worker> worker;
-  const RefName name;
-  const std::shared_ptr<Owned> owned;  // On the owner.
-  std::shared_ptr<Call> creation;
+  const RefId name;
+  const std::shared_ptr<OwnedValue> owned;  // On the owner.
+  std::shared_ptr<Call> creation{};
   std::atomic<bool> is_counted = false;  // By the owner.
   std::atomic<bool> has_pending_hold = false;
 };
@@ -51,11 +47,12 @@ class References {
   explicit References(Worker& worker) : worker_(worker) {}
 
   std::shared_ptr<Handle> Make(int32_t owner);
-  // For the call that makes it, which `creator` holds it through.
-  std::shared_ptr<Owned> Start(uint64_t id, int32_t creator);
-  std::shared_ptr<Owned> Find(uint64_t id);
-  void Resolve(Owned& owned, std::shared_ptr<const Value> value, std::optional<Failure> failure);
-  void WhenReady(Owned& owned, std::function<void()> act);
+  // The call that makes the value has arrived. That call also counts as `creator`'s hold.
+  std::shared_ptr<OwnedValue> Start(uint64_t id, int32_t creator);
+  std::shared_ptr<OwnedValue> Find(uint64_t id);
+  void Resolve(OwnedValue& owned, std::shared_ptr<const Value> value,
+               std::optional<Failure> failure);
+  void WhenReady(OwnedValue& owned, std::function<void()> act);
 
   // Returns the frame's pin.
   uint64_t Pin(int32_t receiver, Handles handles);
@@ -65,7 +62,7 @@ class References {
   void OnDrop(int32_t holder, uint64_t id);
   void OnUnpin(int32_t receiver, uint64_t pin);
   void OnFlushed(int32_t sender, int32_t lost);
-  void Lose(int32_t peer);
+  void OnPeerLost(int32_t peer);
   void Clear();
 
   bool is_known(uint64_t id) const;
@@ -73,28 +70,28 @@ class References {
   uint64_t references() const { return references_; }
 
  private:
-  friend Owned;
+  friend OwnedValue;
   friend Handle;
   struct Epoch;
   using Key = std::pair<int32_t, uint64_t>;
 
-  std::shared_ptr<Handle> MakeHandle(RefName name);
-  // The values whose calls `creator` has not started here or, with no creator, all that are unmade.
-  void FailUnmade(std::optional<int32_t> creator, const Failure& failure);
+  std::shared_ptr<Handle> MakeHandle(RefId name);
+  // Fails the values whose calls have not arrived from `creator`, or with none, all unready values.
+  void FailPendingValues(std::optional<int32_t> creator, const Failure& failure);
   void ReleaseLostIfFlushed();
 
   Worker& worker_;
   std::atomic<uint64_t> next_id_ = 0;
   std::atomic<uint64_t> references_ = 0;
 
-  // Nothing of the program's, and no handle, is destroyed under it.
-  mutable std::mutex mutex_;
-  std::map<uint64_t, std::weak_ptr<Owned>> owned_;
-  std::multimap<Key, std::shared_ptr<Owned>> holds_;
-  std::map<Key, Handles> pins_;
-  std::set<int32_t> lost_;
-  std::set<std::pair<int32_t, int32_t>> flushed_;  // By whom, and for whom.
-  std::shared_ptr<Epoch> epoch_;
+  // No handle, and no object of the program's, is destroyed under this lock.
+  mutable Mutex mutex_;
+  std::map<uint64_t, std::weak_ptr<OwnedValue>> owned_ PLAIT_GUARDED_BY(mutex_);
+  std::multimap<Key, std::shared_ptr<OwnedValue>> holds_ PLAIT_GUARDED_BY(mutex_);
+  std::map<Key, Handles> pins_ PLAIT_GUARDED_BY(mutex_);
+  std::set<int32_t> lost_ PLAIT_GUARDED_BY(mutex_);
+  std::set<std::pair<int32_t, int32_t>> flushed_ PLAIT_GUARDED_BY(mutex_);  // By whom, for whom.
+  std::shared_ptr<Epoch> epoch_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::rpc::detail

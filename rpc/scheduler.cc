@@ -1,6 +1,7 @@
 #include "rpc/scheduler.h"
 
 #include <algorithm>
+#include <cassert>
 #include <utility>
 
 namespace plait::rpc::detail {
@@ -8,14 +9,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kPause = 50ms;
+constexpr auto kWhileWaitingInterval = 50ms;
 constexpr auto kLongestSleep = 1h;
-constexpr uint32_t kThreadsADepth = 64;
-constexpr size_t kMostThreads = 4096;
+constexpr uint32_t kThreadsPerDepth = 64;
+constexpr size_t kMaxThreads = 4096;
 
 struct Running {
   const Scheduler* scheduler = nullptr;
-  uint32_t* place = nullptr;  // The count that it is part of, until it yields.
+  uint32_t* pool_count = nullptr;  // Counts this thread's job, until MarkBlocked.
   uint64_t depth = 0;
 };
 thread_local Running running;
@@ -31,147 +32,159 @@ bool Scheduler::is_own_thread() const { return running.scheduler == this; }
 uint64_t Scheduler::depth() const { return is_own_thread() ? running.depth : 0; }
 
 void Scheduler::Unlock(Lock& lock) {
-  const bool rings = std::exchange(must_ring_, false);
+  const bool interrupts = std::exchange(must_interrupt_, false);
   lock.unlock();
-  if (rings) transport_.Ring();
+  if (interrupts) transport_.Interrupt();
 }
 
-void Scheduler::Interrupt() {
-  if (!std::exchange(is_napping_, false)) return;
-  must_ring_ = true;
-  driver_->wake.notify_one();
+template <typename Body>
+void Scheduler::WithoutLock(Lock& lock, Body body) {
+  Unlock(lock);
+  body();
+  lock.lock();
+}
+
+void Scheduler::InterruptPoller() {
+  if (!std::exchange(is_poller_waiting_, false)) return;
+  must_interrupt_ = true;
+  poller_->wake.notify_one();
 }
 
 void Scheduler::WakeWaiters() {
   for (Thread* waiter : waiters_) {
     if (!(*waiter->condition)()) continue;
-    waiter == driver_ ? Interrupt() : waiter->wake.notify_one();
+    waiter == poller_ ? InterruptPoller() : waiter->wake.notify_one();
   }
   for (Thread* sleeper : sleepers_) {
     if (is_stopping_ || (*sleeper->condition)()) sleeper->wake.notify_one();
   }
 }
 
-std::optional<Scheduler::Place> Scheduler::FindRunnable() {
-  std::optional<Place> oldest;
-  for (LaneState& lane : lanes_) {
-    if (lane.running >= threads_each_) continue;
-    for (auto level = lane.levels.begin(); level != lane.levels.end(); ++level) {
+std::optional<Scheduler::Queue> Scheduler::FindRunnable() {
+  std::optional<Queue> oldest;
+  for (PoolState& pool : pools_) {
+    if (pool.running >= threads_each_) continue;
+    for (auto level = pool.levels.begin(); level != pool.levels.end(); ++level) {
       const auto& [queue, threads] = level->second;
-      if (queue.empty() || threads >= std::max(threads_each_, kThreadsADepth)) continue;
+      if (queue.empty() || threads >= std::max(threads_each_, kThreadsPerDepth)) continue;
       if (!oldest || queue.front().first < oldest->level->second.queue.front().first) {
-        oldest = {&lane, level};
+        oldest = {&pool, level};
       }
     }
   }
   return oldest;
 }
 
-void Scheduler::Rebalance() {
-  if (driver_ == nullptr && !waiters_.empty()) waiters_.back()->wake.notify_one();
-  const bool needs_driver =
-      driver_ == nullptr && waiters_.empty() && (has_events_ || attention_ > 0);
-  if (is_waking_ || is_stopping_ || !(needs_driver || FindRunnable())) return;
+void Scheduler::WakeThreadIfNeeded() {
+  if (poller_ == nullptr && !waiters_.empty()) waiters_.back()->wake.notify_one();
+  const bool needs_poller =
+      poller_ == nullptr && waiters_.empty() && (has_events_ || poll_requests_ > 0);
+  if (is_waking_ || is_stopping_ || !(needs_poller || FindRunnable())) return;
   if (!idle_.empty()) {
     idle_.back()->is_called = true;
     idle_.back()->wake.notify_one();
     idle_.pop_back();
   } else {
     try {
-      if (threads_.size() == kMostThreads) return;
-      threads_.emplace_back(
-          [this] { hooks_.around_thread ? hooks_.around_thread([this] { Serve(); }) : Serve(); });
+      if (threads_.size() == kMaxThreads) return;
+      threads_.emplace_back([this] {
+        hooks_.around_thread ? hooks_.around_thread([this] { ThreadMain(); }) : ThreadMain();
+      });
     } catch (const std::exception&) {
-      return;  // The work waits for a thread that there is, or for its timeout.
+      return;  // The work waits for an existing thread, or for its timeout.
     }
   }
   is_waking_ = true;
 }
 
-void Scheduler::Submit(Lane lane, uint64_t depth, Job job) {
-  Lock lock(mutex_);
-  if (is_stopping_) return lock.unlock();
+void Scheduler::Submit(ThreadPool pool, uint64_t depth, Job job) {
+  MutexLock lock(mutex_);
+  if (is_stopping_) return;
   ++jobs_;
-  lanes_[static_cast<size_t>(lane)].levels[depth].queue.emplace_back(++jobs_ever_, std::move(job));
+  pools_[static_cast<size_t>(pool)].levels[depth].queue.emplace_back(++total_jobs_, std::move(job));
   const bool will_look =
-      driving_thread_ == std::this_thread::get_id() && driver_->condition == nullptr;
-  if (!will_look) Rebalance();
+      polling_thread_ == std::this_thread::get_id() && poller_->condition == nullptr;
+  if (!will_look) WakeThreadIfNeeded();
 }
 
 void Scheduler::Wake() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   WakeWaiters();
   Unlock(lock);
 }
 
 void Scheduler::Notify() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   has_events_ = true;
-  driver_ != nullptr ? Interrupt() : Rebalance();
+  poller_ != nullptr ? InterruptPoller() : WakeThreadIfNeeded();
   Unlock(lock);
 }
 
 void Scheduler::ExpireAt(Time time) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (time >= due_) return;
   due_ = time;
   for (Thread* sleeper : sleepers_) sleeper->wake.notify_one();
-  Interrupt();
+  InterruptPoller();
   Unlock(lock);
 }
 
-void Scheduler::Attend(int change) {
-  const Lock lock(mutex_);
-  attention_ += change;
-  if (change > 0) Rebalance();
+void Scheduler::AddPollRequests(int change) {
+  const MutexLock lock(mutex_);
+  poll_requests_ += change;
+  assert(poll_requests_ >= 0);
+  if (change > 0) WakeThreadIfNeeded();
 }
 
-void Scheduler::Yield() {
-  if (!is_own_thread() || running.place == nullptr) return;
-  const Lock lock(mutex_);
-  --*std::exchange(running.place, nullptr);
-  Rebalance();
+void Scheduler::MarkBlocked() {
+  if (!is_own_thread() || running.pool_count == nullptr) return;
+  const MutexLock lock(mutex_);
+  --*std::exchange(running.pool_count, nullptr);
+  WakeThreadIfNeeded();
 }
 
-void Scheduler::Drive(Lock& lock, Thread& self, Time deadline) {
-  driver_ = &self;
-  driving_thread_ = std::this_thread::get_id();
+void Scheduler::Poll(Lock& lock, Thread& self, Time deadline) {
+  assert(poller_ == nullptr);
+  poller_ = &self;
+  polling_thread_ = std::this_thread::get_id();
   if (!has_events_) {
     const Time until = Bounded(std::min(deadline, due_));
-    const auto patience = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
-    is_napping_ = true;
-    Unlock(lock);
-    const bool napped = transport_.Nap(std::max<int64_t>(patience.count(), 0));
-    lock.lock();
-    if (!napped) self.wake.wait_until(lock, until, [&] { return !is_napping_; });
-    is_napping_ = false;
+    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
+    is_poller_waiting_ = true;
+    bool waited = false;
+    WithoutLock(lock, [&] { waited = transport_.Wait(std::max<int64_t>(timeout.count(), 0)); });
+    if (!waited)
+      self.wake.wait_until(lock, until,
+                           [&]() PLAIT_REQUIRES(mutex_) { return !is_poller_waiting_; });
+    is_poller_waiting_ = false;
   }
   has_events_ = false;
   const Time now = Clock::now();
   const bool expires = now >= due_;
   if (expires) due_ = kNever;
-  Unlock(lock);
-  hooks_.process();
-  const Time next = expires ? hooks_.expire(now) : kNever;
-  lock.lock();
+  Time next = kNever;
+  WithoutLock(lock, [&] {
+    hooks_.process();
+    if (expires) next = hooks_.expire(now);
+  });
   due_ = std::min(due_, next);
   for (Thread* sleeper : sleepers_) {
     if (expires) sleeper->wake.notify_one();
   }
-  driver_ = nullptr;
-  driving_thread_ = {};
+  poller_ = nullptr;
+  polling_thread_ = {};
   WakeWaiters();
 }
 
-bool Scheduler::AwaitOnce(const Condition& condition, Time deadline, bool drives) {
-  Lock lock(mutex_);
+bool Scheduler::AwaitOnce(const Condition& condition, Time deadline, bool polls) {
+  MutexLock lock(mutex_);
   Thread self{&condition};
-  if (!drives) {
+  if (!polls) {
     sleepers_.push_back(&self);
     while (!is_stopping_ && !condition() && Clock::now() < deadline) {
-      // So that a driver comes, and sees to the timeouts.
+      // Brings a poller, which expires the calls that are due.
       if (Clock::now() >= due_) has_events_ = true;
-      Rebalance();
+      WakeThreadIfNeeded();
       self.wake.wait_until(lock, Bounded(std::min(deadline, std::max(due_, Clock::now() + 1ms))));
     }
     std::erase(sleepers_, &self);
@@ -179,23 +192,25 @@ bool Scheduler::AwaitOnce(const Condition& condition, Time deadline, bool drives
   waiters_.push_back(&self);
   bool holds = false;
   while (!(holds = condition()) && Clock::now() < deadline) {
-    if (driver_ == nullptr) {
-      Drive(lock, self, deadline);
+    if (poller_ == nullptr) {
+      Poll(lock, self, deadline);
     } else {
       self.wake.wait_until(lock, Bounded(deadline));
     }
   }
   std::erase(waiters_, &self);
-  Rebalance();
+  WakeThreadIfNeeded();
   return holds;
 }
 
 bool Scheduler::Await(const Condition& condition, Time deadline, bool is_long) {
   if (condition()) return true;
-  Yield();
+  MarkBlocked();
   if (is_own_thread()) return AwaitOnce(condition, deadline, true);
-  const Clock::duration pause = hooks_.while_waiting ? Clock::duration(kPause) : kLongestSleep;
-  // Leaving the group at every pause would keep the core's own thread awake.
+  const Clock::duration pause =
+      hooks_.while_waiting ? Clock::duration(kWhileWaitingInterval) : kLongestSleep;
+  // After one interval a pool thread takes over polling. Leaving the group's wait at every interval
+  // would keep the core's progress thread awake.
   for (; !AwaitOnce(condition, std::min(deadline, Clock::now() + pause), !is_long);
        is_long = true) {
     if (Clock::now() >= deadline) return false;
@@ -204,41 +219,37 @@ bool Scheduler::Await(const Condition& condition, Time deadline, bool is_long) {
   return true;
 }
 
-void Scheduler::Run(Lock& lock, Place place) {
-  Level& level = place.level->second;
+void Scheduler::Run(Lock& lock, Queue next) {
+  Level& level = next.level->second;
   Job job = std::move(level.queue.front().second);
   level.queue.pop_front();
   ++level.threads;
-  ++place.lane->running;
-  running = {this, &place.lane->running, place.level->first + 1};
-  Rebalance();
-  Unlock(lock);
-  job();
-  job = nullptr;
-  lock.lock();
-  if (running.place != nullptr) --*std::exchange(running.place, nullptr);
-  // The first is kept, since most calls are there.
-  if (--level.threads == 0 && level.queue.empty() && place.level->first != 0) {
-    place.lane->levels.erase(place.level);
+  ++next.pool->running;
+  running = {this, &next.pool->running, next.level->first + 1};
+  WakeThreadIfNeeded();
+  WithoutLock(lock, [&] { std::exchange(job, nullptr)(); });
+  if (running.pool_count != nullptr) --*std::exchange(running.pool_count, nullptr);
+  // Depth 0 is kept, since most calls have it.
+  if (--level.threads == 0 && level.queue.empty() && next.level->first != 0) {
+    next.pool->levels.erase(next.level);
   }
   if (--jobs_ == 0) WakeWaiters();
 }
 
-void Scheduler::Serve() {
+void Scheduler::ThreadMain() {
   running.scheduler = this;
   Thread self;
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   is_waking_ = false;
   while (!is_stopping_) {
-    if (const std::optional<Place> place = FindRunnable()) {
-      Run(lock, *place);
-    } else if (must_ring_) {
-      Unlock(lock);
-      lock.lock();
-    } else if (driver_ == nullptr && waiters_.empty()) {
-      Drive(lock, self, kNever);
+    if (const std::optional<Queue> next = FindRunnable()) {
+      Run(lock, *next);
+    } else if (must_interrupt_) {
+      WithoutLock(lock, [] {});
+    } else if (poller_ == nullptr && waiters_.empty()) {
+      Poll(lock, self, kNever);
     } else {
-      Rebalance();
+      WakeThreadIfNeeded();
       idle_.push_back(&self);
       self.wake.wait(lock, [&] { return std::exchange(self.is_called, false); });
       is_waking_ = false;
@@ -248,23 +259,23 @@ void Scheduler::Serve() {
 }
 
 void Scheduler::Stop() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   is_stopping_ = true;
   for (Thread* thread : std::exchange(idle_, {})) {
     thread->is_called = true;
     thread->wake.notify_one();
   }
-  Interrupt();
+  InterruptPoller();
   std::vector<std::thread> threads = std::move(threads_);
   std::vector<decltype(Level::queue)> dropped;
-  for (LaneState& lane : lanes_) {
-    for (auto& [depth, level] : lane.levels) dropped.push_back(std::exchange(level.queue, {}));
+  for (PoolState& pool : pools_) {
+    for (auto& [depth, level] : pool.levels) dropped.push_back(std::exchange(level.queue, {}));
   }
-  Unlock(lock);
-  // First, since a running job may be waiting for what one of these does as it goes.
-  dropped.clear();
-  for (std::thread& thread : threads) thread.join();
-  lock.lock();
+  WithoutLock(lock, [&] {
+    // First, since a running job may be waiting for the destructor of a dropped one.
+    dropped.clear();
+    for (std::thread& thread : threads) thread.join();
+  });
   jobs_ = 0;
   WakeWaiters();
   Unlock(lock);

@@ -1,6 +1,6 @@
-// An agent's threads. One thread at a time is the driver: it waits in the group, and handles what
-// arrives. Whoever waits for something drives if nobody else does, and an idle thread that has read
-// a request runs it. So a small call wakes no thread on either side.
+// An agent's thread pools. One thread at a time is the poller: it waits in the transport, and
+// handles what arrives. A thread that waits for something polls if no other does, and a pool thread
+// that has read a request runs it. So a small call wakes no thread on either side.
 #pragma once
 
 #include <array>
@@ -14,19 +14,20 @@
 #include <thread>
 #include <vector>
 
+#include "plait/mutex.hpp"
 #include "rpc/clock.h"
 #include "rpc/transport.h"
 
 namespace plait::rpc::detail {
 
-// Each has its own threads, so the program's code cannot hold up the agent's.
-enum class Lane : uint8_t { kFunctions, kContinuations, kSystem };
+// Each has its own limit on running jobs, so the program's code cannot hold up the agent's.
+enum class ThreadPool : uint8_t { kFunctions, kContinuations, kSystem };
 
 class Scheduler {
  public:
   // It must not throw.
   using Job = std::function<void()>;
-  // It may take the other parts' locks. So they never call this class with one held.
+  // Runs under this class's lock, and may take other locks. So callers must hold none of those.
   using Condition = std::function<bool()>;
 
   struct Hooks {
@@ -38,25 +39,25 @@ class Scheduler {
 
   Scheduler(Transport& transport, uint32_t threads, Hooks hooks);
 
-  void Submit(Lane lane, uint64_t depth, Job job);
-  // False if `deadline` came first. One that `is_long` leaves the driving to a thread that can also
-  // run what arrives.
+  void Submit(ThreadPool pool, uint64_t depth, Job job);
+  // False if `deadline` came first. A wait that `is_long` leaves the polling to a pool thread,
+  // which can also run the requests that arrive.
   bool Await(const Condition& condition, Time deadline, bool is_long = false);
-  // A condition may have come true.
+  // Call it when a waiter's condition may have come true.
   void Wake();
-  // There is something to process.
+  // Call it when the transport has something to process.
   void Notify();
   void ExpireAt(Time time);
-  // While this sum is above zero, some thread drives.
-  void Attend(int change);
+  // While the sum of all changes is above zero, some thread polls even if none waits.
+  void AddPollRequests(int change);
 
-  // The calling job may block from now on, and gives up its place.
-  void Yield();
-  // That of the calls which this thread makes.
+  // The calling job may block from now on, so it no longer counts against its pool's limit.
+  void MarkBlocked();
+  // The nesting depth of the calls that this thread makes.
   uint64_t depth() const;
   bool is_own_thread() const;
   bool is_idle() const { return jobs_ == 0; }
-  uint64_t jobs_ever() const { return jobs_ever_; }
+  uint64_t total_jobs() const { return total_jobs_; }
 
   // Drops what is queued, and waits for what is running.
   void Stop();
@@ -74,47 +75,49 @@ class Scheduler {
     std::deque<std::pair<uint64_t, Job>> queue;
     uint32_t threads = 0;
   };
-  struct LaneState {
+  struct PoolState {
     std::map<uint64_t, Level> levels;
     uint32_t running = 0;
   };
-  struct Place {
-    LaneState* lane;
+  struct Queue {
+    PoolState* pool;
     std::map<uint64_t, Level>::iterator level;
   };
 
-  bool AwaitOnce(const Condition& condition, Time deadline, bool drives);
-  void Serve();
-  void Run(Lock& lock, Place place);
-  void Drive(Lock& lock, Thread& self, Time deadline);
-  std::optional<Place> FindRunnable();
-  void WakeWaiters();
-  void Rebalance();
-  void Interrupt();
-  // Rings if that is due.
-  void Unlock(Lock& lock);
+  bool AwaitOnce(const Condition& condition, Time deadline, bool polls);
+  void ThreadMain();
+  void Run(Lock& lock, Queue queue) PLAIT_REQUIRES(mutex_);
+  void Poll(Lock& lock, Thread& self, Time deadline) PLAIT_REQUIRES(mutex_);
+  std::optional<Queue> FindRunnable() PLAIT_REQUIRES(mutex_);
+  void WakeWaiters() PLAIT_REQUIRES(mutex_);
+  void WakeThreadIfNeeded() PLAIT_REQUIRES(mutex_);
+  void InterruptPoller() PLAIT_REQUIRES(mutex_);
+  // These also send a pending interrupt, which the transport must not be given under the lock.
+  void Unlock(Lock& lock) PLAIT_REQUIRES(mutex_);
+  template <typename Body>
+  void WithoutLock(Lock& lock, Body body) PLAIT_REQUIRES(mutex_);
 
   Transport& transport_;
   const uint32_t threads_each_;
   const Hooks hooks_;
   std::atomic<uint64_t> jobs_ = 0;
-  std::atomic<uint64_t> jobs_ever_ = 0;
+  std::atomic<uint64_t> total_jobs_ = 0;
 
-  std::mutex mutex_;
-  std::array<LaneState, 3> lanes_;
-  std::vector<std::thread> threads_;
-  std::vector<Thread*> idle_;
-  std::vector<Thread*> waiters_;
-  std::vector<Thread*> sleepers_;  // They wait, but do not drive.
-  Thread* driver_ = nullptr;
-  std::thread::id driving_thread_;
-  bool is_napping_ = false;
-  bool must_ring_ = false;
-  bool has_events_ = false;
-  bool is_waking_ = false;  // A thread is on its way to look for work.
-  bool is_stopping_ = false;
-  int64_t attention_ = 0;
-  Time due_ = kNever;
+  Mutex mutex_;
+  std::array<PoolState, 3> pools_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<std::thread> threads_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Thread*> idle_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Thread*> waiters_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Thread*> sleepers_ PLAIT_GUARDED_BY(mutex_);  // Waiters that do not poll.
+  Thread* poller_ PLAIT_GUARDED_BY(mutex_) = nullptr;
+  std::thread::id polling_thread_ PLAIT_GUARDED_BY(mutex_);
+  bool is_poller_waiting_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool must_interrupt_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool has_events_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool is_waking_ PLAIT_GUARDED_BY(mutex_) = false;  // A thread is on its way to look for work.
+  bool is_stopping_ PLAIT_GUARDED_BY(mutex_) = false;
+  int64_t poll_requests_ PLAIT_GUARDED_BY(mutex_) = 0;
+  Time due_ PLAIT_GUARDED_BY(mutex_) = kNever;
 };
 
 }  // namespace plait::rpc::detail

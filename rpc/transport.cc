@@ -2,21 +2,21 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <cassert>
 
 namespace plait::rpc::detail {
 namespace {
 
 constexpr uint32_t kEnvelopeTag = 0;
-constexpr uint32_t kBellTag = UINT32_MAX;
+constexpr uint32_t kWakeupTag = UINT32_MAX;
 constexpr uint32_t kBlobTags = uint32_t{1} << 31;
 // One stays posted while the other is being read.
 constexpr int kListeners = 2;
-constexpr int kMostRingAttempts = 4;
+constexpr int kMaxWakeupAttempts = 4;
 // How late a wake-up can be while there is no memory to post it.
-constexpr uint64_t kLongestNapMs = 5000;
+constexpr uint64_t kMaxWaitMs = 5000;
 
-Op Moving(plait_kind kind, void* data, uint64_t bytes, int32_t peer, uint32_t tag) {
+Op P2pOp(plait_kind kind, void* data, uint64_t bytes, int32_t peer, uint32_t tag) {
   Op op = Op(kind).Peer(peer).Tag(tag);
   op.timeout_ms = PLAIT_NO_TIMEOUT;
   return op.Buffers(kind == PLAIT_SEND ? data : nullptr, kind == PLAIT_RECV ? data : nullptr, bytes,
@@ -42,7 +42,7 @@ plait_status PostAndForget(const Group& group, std::span<const Op> ops) {
 
 }  // namespace
 
-struct Transport::Transfer {
+struct Transport::Operation {
   enum class Role : uint8_t { kListening, kReceiving, kSending };
 
   Transport& transport;
@@ -52,81 +52,70 @@ struct Transport::Transfer {
   std::string long_envelope{};
   Packet packet{};
   bool is_indirect = false;
-  // A group's callbacks run one at a time.
+  // Not atomic, since a group's callbacks run one at a time.
   size_t pending = 0;
   uint64_t received = 0;
   std::optional<Error> failure{};
-  Transfer* next = nullptr;  // In a queue.
+  std::unique_ptr<Operation> next{};  // In the queue of finished operations.
 };
-
-Transport::Queue::~Queue() {
-  while (Pop()) {
-  }
-}
-
-void Transport::Queue::Push(std::unique_ptr<Transfer> transfer) {
-  transfer->next = nullptr;
-  Transfer*& link = first_ != nullptr ? last_->next : first_;
-  last_ = link = transfer.release();
-}
-
-std::unique_ptr<Transport::Transfer> Transport::Queue::Pop() {
-  return std::unique_ptr<Transfer>(first_ != nullptr ? std::exchange(first_, first_->next)
-                                                     : nullptr);
-}
 
 Transport::Transport(Group group, std::function<void()> notify)
     : notify_(std::move(notify)),
       signer_(group.Key(), group.rank(), group.size()),
       group_(std::move(group)) {}
 
-// The group goes first, and runs every callback.
-Transport::~Transport() = default;
+Transport::~Transport() {
+  group_ = Group(nullptr);  // Runs every pending callback.
+  // In a loop, since the queue may be too long to destroy recursively.
+  while (finished_) finished_ = std::move(finished_->next);
+}
 
 void Transport::Start() {
   for (int32_t peer = 0; peer < group_.size(); ++peer) {
     for (int i = 0; i < kListeners; ++i) {
-      Listen(std::make_unique<Transfer>(*this, Transfer::Role::kListening, peer,
-                                        std::string(kEnvelopeBytes, '\0')));
+      Listen(std::make_unique<Operation>(*this, Operation::Role::kListening, peer,
+                                         std::string(kEnvelopeBytes, '\0')));
     }
   }
 }
 
-void Transport::Listen(std::unique_ptr<Transfer> transfer) {
+void Transport::Listen(std::unique_ptr<Operation> operation) {
   std::array ops{
-      Moving(PLAIT_RECV, transfer->envelope.data(), kEnvelopeBytes, transfer->peer, kEnvelopeTag)};
-  Post(std::move(transfer), ops);
+      P2pOp(PLAIT_RECV, operation->envelope.data(), kEnvelopeBytes, operation->peer, kEnvelopeTag)};
+  Post(std::move(operation), ops);
 }
 
-void Transport::Post(std::unique_ptr<Transfer> transfer, std::span<Op> ops) {
-  transfer->pending = ops.size();
+void Transport::Post(std::unique_ptr<Operation> operation, std::span<Op> ops) {
+  operation->pending = ops.size();
   for (Op& op : ops) {
-    op.callback_context = transfer.get();
+    op.callback_context = operation.get();
     op.callback = [](void* context, const plait_result* result) {
-      auto* const self = static_cast<Transfer*>(context);
+      auto* const self = static_cast<Operation*>(context);
+      assert(self->pending != 0);
       self->received = result->bytes;
       // A blob that there is no memory for is received into nothing.
       const bool is_dropped =
-          result->status == PLAIT_ERROR_TRUNCATED && self->role == Transfer::Role::kReceiving;
+          result->status == PLAIT_ERROR_TRUNCATED && self->role == Operation::Role::kReceiving;
       if (result->status != PLAIT_OK && !is_dropped && !self->failure) {
         self->failure.emplace(result->status, plait_error_message());
       }
-      if (--self->pending == 0) self->transport.Finish(std::unique_ptr<Transfer>(self));
+      if (--self->pending == 0) self->transport.Finish(std::unique_ptr<Operation>(self));
     };
   }
   const plait_status status = PostAndForget(group_, ops);
-  if (status == PLAIT_OK) return void(transfer.release());
-  if (status == PLAIT_ERROR_LIMIT && transfer->role == Transfer::Role::kSending) Check(status);
-  transfer->failure.emplace(status, plait_error_message());
-  Finish(std::move(transfer));
+  if (status == PLAIT_OK) return void(operation.release());
+  if (status == PLAIT_ERROR_LIMIT && operation->role == Operation::Role::kSending) Check(status);
+  operation->failure.emplace(status, plait_error_message());
+  Finish(std::move(operation));
 }
 
-void Transport::Finish(std::unique_ptr<Transfer> transfer) {
-  const bool sends = transfer->role == Transfer::Role::kSending;
-  const bool is_queued = !sends || transfer->failure || !transfer->packet.blobs.empty();
+void Transport::Finish(std::unique_ptr<Operation> operation) {
+  const bool sends = operation->role == Operation::Role::kSending;
+  const bool is_queued = !sends || operation->failure || !operation->packet.blobs.empty();
   if (is_queued) {
-    const std::lock_guard lock(mutex_);
-    finished_.Push(std::move(transfer));
+    const MutexLock lock(mutex_);
+    *finished_end_ = std::move(operation);
+    finished_end_ = &(*finished_end_)->next;
   }
   if (sends) --unsent_;
   if (is_queued || watches_sends_) notify_();
@@ -136,27 +125,27 @@ void Transport::Send(int32_t peer, Packet packet) {
   const auto fresh_tag = [&] { return 1 + tags_++ % kBlobTags; };
   Envelope envelope{.tag = packet.blobs.empty() ? 0 : fresh_tag(), .head = std::move(packet.head)};
   for (const Blob& blob : packet.blobs) envelope.sizes.push_back(blob.bytes);
-  auto transfer =
-      std::make_unique<Transfer>(*this, Transfer::Role::kSending, peer, Encode(envelope));
+  auto operation =
+      std::make_unique<Operation>(*this, Operation::Role::kSending, peer, Encode(envelope));
 
   std::vector<Op> ops(1, Op(PLAIT_SEND));
-  signer_.Sign(peer, transfer->envelope);
-  if (transfer->envelope.size() > kEnvelopeBytes) {
-    std::string& whole = transfer->long_envelope = std::move(transfer->envelope);
+  signer_.Sign(peer, operation->envelope);
+  if (operation->envelope.size() > kEnvelopeBytes) {
+    std::string& whole = operation->long_envelope = std::move(operation->envelope);
     const uint32_t tag = fresh_tag();
-    transfer->envelope = Encode(Envelope{tag, true, {whole.size()}});
-    signer_.Sign(peer, transfer->envelope);
-    ops.push_back(Moving(PLAIT_SEND, whole.data(), whole.size(), peer, tag));
+    operation->envelope = Encode(Envelope{tag, true, {whole.size()}});
+    signer_.Sign(peer, operation->envelope);
+    ops.push_back(P2pOp(PLAIT_SEND, whole.data(), whole.size(), peer, tag));
   }
   ops[0] =
-      Moving(PLAIT_SEND, transfer->envelope.data(), transfer->envelope.size(), peer, kEnvelopeTag);
+      P2pOp(PLAIT_SEND, operation->envelope.data(), operation->envelope.size(), peer, kEnvelopeTag);
   for (const Blob& blob : packet.blobs) {
-    ops.push_back(Moving(PLAIT_SEND, blob.data.get(), blob.bytes, peer, envelope.tag));
+    ops.push_back(P2pOp(PLAIT_SEND, blob.data.get(), blob.bytes, peer, envelope.tag));
   }
-  transfer->packet.blobs = std::move(packet.blobs);
+  operation->packet.blobs = std::move(packet.blobs);
   ++unsent_;
   try {
-    Post(std::move(transfer), ops);
+    Post(std::move(operation), ops);
   } catch (...) {
     --unsent_;
     if (watches_sends_) notify_();
@@ -167,79 +156,82 @@ void Transport::Send(int32_t peer, Packet packet) {
 void Transport::Open(int32_t peer, std::string_view bytes, Listener& listener) {
   const std::optional<std::string_view> verified = signer_.Verify(peer, bytes);
   if (!verified) {
-    // A true message may have been lost with it, and no worker should wait for that.
+    // A genuine message may have been lost with it, and no worker should wait for that one.
     const std::string why =
         "an RPC message in the name of rank " + std::to_string(peer) +
         " was forged, altered or repeated; check who can reach the backend's ports";
-    listener.Lose(peer, Error(PLAIT_ERROR_SYSTEM, why));
+    listener.OnPeerLost(peer, Error(PLAIT_ERROR_SYSTEM, why));
     plait_group_abort(group_.get(), why.c_str());
     return;
   }
   Envelope envelope = DecodeEnvelope(*verified);
   if (envelope.sizes.empty()) return listener.Deliver(peer, {std::move(envelope.head)});
-  auto transfer = std::make_unique<Transfer>(*this, Transfer::Role::kReceiving, peer);
-  transfer->is_indirect = envelope.is_indirect;
-  transfer->packet.head = std::move(envelope.head);
+  auto operation = std::make_unique<Operation>(*this, Operation::Role::kReceiving, peer);
+  operation->is_indirect = envelope.is_indirect;
+  operation->packet.head = std::move(envelope.head);
   std::vector<Op> ops;
   for (const uint64_t size : envelope.sizes) {
-    const Blob& blob = transfer->packet.blobs.emplace_back(Blob{AllocateBlob(size), size});
+    const Blob& blob = operation->packet.blobs.emplace_back(Blob{AllocateBlob(size), size});
     if (!blob.data && envelope.is_indirect) throw std::bad_alloc();
-    ops.push_back(Moving(PLAIT_RECV, blob.data.get(), blob.data ? size : 0, peer, envelope.tag));
+    ops.push_back(P2pOp(PLAIT_RECV, blob.data.get(), blob.data ? size : 0, peer, envelope.tag));
   }
-  Post(std::move(transfer), ops);
+  Post(std::move(operation), ops);
 }
 
 void Transport::Process(Listener& listener) {
-  std::unique_lock lock(mutex_);
-  Queue finished = std::move(finished_);
+  MutexLock lock(mutex_);
+  std::unique_ptr<Operation> next = std::move(finished_);
+  finished_end_ = &finished_;
   lock.unlock();
-  while (std::unique_ptr<Transfer> transfer = finished.Pop()) {
-    const int32_t peer = transfer->peer;
+  while (std::unique_ptr<Operation> operation = std::move(next)) {
+    next = std::move(operation->next);
+    const int32_t peer = operation->peer;
     try {
-      if (transfer->failure) listener.Lose(peer, *transfer->failure);
-      if (transfer->role == Transfer::Role::kSending) {
-        listener.Discard(std::move(transfer));
-      } else if (transfer->failure) {
+      if (operation->failure) listener.OnPeerLost(peer, *operation->failure);
+      if (operation->role == Operation::Role::kSending) {
+        listener.DestroyOffPoller(std::move(operation));
+      } else if (operation->failure) {
         continue;
-      } else if (transfer->role == Transfer::Role::kListening) {
-        Open(peer, std::string_view(transfer->envelope).substr(0, transfer->received), listener);
-        Listen(std::move(transfer));
-      } else if (transfer->is_indirect) {
-        const Blob& blob = transfer->packet.blobs[0];
+      } else if (operation->role == Operation::Role::kListening) {
+        Open(peer, std::string_view(operation->envelope).substr(0, operation->received), listener);
+        Listen(std::move(operation));
+      } else if (operation->is_indirect) {
+        const Blob& blob = operation->packet.blobs[0];
         Open(peer, {static_cast<const char*>(blob.data.get()), blob.bytes}, listener);
       } else {
-        listener.Deliver(peer, std::move(transfer->packet));
+        listener.Deliver(peer, std::move(operation->packet));
       }
     } catch (const std::exception& error) {
-      listener.Lose(peer, Error(PLAIT_ERROR_SYSTEM,
-                                std::string("its message could not be read: ") + error.what()));
+      listener.OnPeerLost(
+          peer,
+          Error(PLAIT_ERROR_SYSTEM, std::string("its message could not be read: ") + error.what()));
     }
   }
 }
 
-// A receive from oneself is something to wait for that any thread can complete.
-bool Transport::Nap(uint64_t milliseconds) {
+// Waits for a receive from this rank itself, which any thread can complete with a send.
+bool Transport::Wait(uint64_t milliseconds) {
   try {
-    if (!bell_) bell_ = group_.Post(Moving(PLAIT_RECV, nullptr, 0, group_.rank(), kBellTag));
+    if (!wakeup_) wakeup_ = group_.Post(P2pOp(PLAIT_RECV, nullptr, 0, group_.rank(), kWakeupTag));
   } catch (const std::exception&) {
     return false;
   }
   const plait_status status =
-      plait_request_wait_for(bell_->get(), std::min(milliseconds, kLongestNapMs), nullptr);
+      plait_request_wait_for(wakeup_->get(), std::min(milliseconds, kMaxWaitMs), nullptr);
   if (status == PLAIT_OK) {
-    bell_.reset();
-    has_rung_ = false;
+    wakeup_.reset();
+    is_wakeup_sent_ = false;
   }
   return status == PLAIT_OK || status == PLAIT_PENDING;
 }
 
-void Transport::Ring() {
-  if (has_rung_.exchange(true)) return;
-  const Op op = Moving(PLAIT_SEND, nullptr, 0, group_.rank(), kBellTag);
-  for (int attempt = 0; attempt < kMostRingAttempts; ++attempt) {
+void Transport::Interrupt() {
+  if (is_wakeup_sent_.exchange(true)) return;
+  const Op op = P2pOp(PLAIT_SEND, nullptr, 0, group_.rank(), kWakeupTag);
+  for (int attempt = 0; attempt < kMaxWakeupAttempts; ++attempt) {
     if (PostAndForget(group_, {&op, 1}) == PLAIT_OK) return;
   }
-  has_rung_ = false;
+  is_wakeup_sent_ = false;
 }
 
 }  // namespace plait::rpc::detail

@@ -13,11 +13,11 @@
 namespace plait::rpc::detail {
 namespace {
 
-// Copying one of these costs less than a transfer of its own.
+// A tensor up to this size goes in the head, since a copy costs less than another send.
 constexpr uint64_t kInlineBytes = 4 << 10;
 
-// By kind.
-constexpr auto kFewestNumbers = std::to_array<size_t>({0, 1, 1, 1, 3, 3, 0, 1, 1, 1, 1, 2, 2, 2});
+// Indexed by Kind.
+constexpr auto kMinNumbers = std::to_array<size_t>({0, 1, 1, 1, 3, 3, 0, 1, 1, 1, 1, 2, 2, 2});
 
 void Require(bool holds, const char* what) {
   if (!holds) throw Error(PLAIT_ERROR_INVALID, std::string("a message has ") + what);
@@ -58,7 +58,7 @@ struct Reader {
     std::memcpy(&value, Take(sizeof(value)).data(), sizeof(value));
     return value;
   }
-  // Of items that take at least a number each.
+  // The length of a list, whose items take at least one number each.
   uint64_t Count() {
     const uint64_t count = Number();
     Require(count <= kMaxItems && count <= rest.size() / sizeof(uint64_t), "too long a list");
@@ -149,7 +149,7 @@ Packet Encode(const Frame& frame) {
   WriteTensors(writer, packet.blobs, frame.tensors);
   writer.Numbers(frame.tracked);
   writer.Number(frame.refs.size());
-  for (const RefName& ref : frame.refs) {
+  for (const RefId& ref : frame.refs) {
     writer.Number(ref.owner);
     writer.Number(ref.id);
   }
@@ -161,7 +161,7 @@ Packet Encode(const Frame& frame) {
 Frame Decode(Packet packet, int32_t workers) {
   Reader reader{packet.head};
   const uint64_t kind = reader.Number();
-  Require(kind < kFewestNumbers.size(), "an unknown kind");
+  Require(kind < kMinNumbers.size(), "an unknown kind");
   Frame frame{static_cast<Kind>(kind)};
   for (uint64_t* field : {&frame.call, &frame.depth, &frame.context, &frame.message,
                           &frame.is_constant, &frame.pin}) {
@@ -169,7 +169,7 @@ Frame Decode(Packet packet, int32_t workers) {
   }
   Require(CreatorOf(frame.context) < workers, "a context of no worker");
   frame.numbers = reader.Numbers();
-  Require(frame.numbers.size() >= kFewestNumbers[kind], "too few numbers");
+  Require(frame.numbers.size() >= kMinNumbers[kind], "too few numbers");
   const bool names_id =
       frame.kind == Kind::kCreate || frame.kind == Kind::kFetch || frame.kind == Kind::kHold;
   Require(!names_id || CreatorOf(frame.numbers[0]) < workers, "a reference of no worker");
@@ -185,7 +185,7 @@ Frame Decode(Packet packet, int32_t workers) {
     Require(index < frame.tensors.size(), "a variable of no tensor");
   }
   frame.refs.resize(reader.Count());
-  for (RefName& ref : frame.refs) {
+  for (RefId& ref : frame.refs) {
     const uint64_t owner = reader.Number();
     ref = {static_cast<int32_t>(owner), reader.Number()};
     Require(owner < static_cast<uint64_t>(workers) && CreatorOf(ref.id) < workers,
@@ -215,7 +215,7 @@ Envelope DecodeEnvelope(std::string_view bytes) {
 }
 
 std::shared_ptr<void> AllocateBlob(uint64_t bytes) {
-  // Faulting small pages in would take longer than the transfer.
+  // Faulting small pages in would take longer than receiving the data.
   constexpr uint64_t kHugePage = 2 << 20;
   const bool is_huge = bytes >= 2 * kHugePage;
   void* memory = nullptr;

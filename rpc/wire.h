@@ -39,16 +39,16 @@ enum class Kind : uint8_t {
   kGradient,  // The pass, the message, whether to keep the graph, and then the indices.
   // Those above are answered by one of the next two.
   kReply,
-  kFailure,  // The status.
-  kDrop,     // The reference.
-  kUnpin,    // The pin.
-  kFlushed,  // The lost worker.
-  kRelease,  // The snapshot's version, the next id, and then the live ids.
-  kAbort,    // The status, and the backward pass that failed.
-  kWave,     // The round, and whether the sender was quiet.
+  kFailure,   // The status.
+  kDrop,      // The reference.
+  kUnpin,     // The pin.
+  kFlushed,   // The lost worker.
+  kRelease,   // The snapshot's version, the next id, and then the live ids.
+  kAbort,     // The status, and the backward pass that failed.
+  kShutdown,  // The round, and whether the sender was quiet.
 };
 
-struct RefName {
+struct RefId {
   int32_t owner;
   uint64_t id;
 };
@@ -61,14 +61,14 @@ struct Frame {
   uint64_t call = 0;
   uint64_t depth = 0;  // How many calls it is nested in.
   uint64_t context = 0;
-  uint64_t message = 0;      // Names it within the context, if a gradient may come back.
+  uint64_t message = 0;      // The message's number in the context, if a gradient may come back.
   uint64_t is_constant = 0;  // No gradient passes through this call, or through its reply.
-  uint64_t pin = 0;          // The sender keeps the references until this is returned.
+  uint64_t pin = 0;          // The sender keeps `refs` alive until kUnpin returns this.
   std::string name{};        // Of the function, or of the kind of failure.
   std::string bytes{};
   std::vector<Tensor> tensors{};
   std::vector<uint64_t> tracked{};  // The indices of the tensors that have variables.
-  std::vector<RefName> refs{};
+  std::vector<RefId> refs{};
 };
 
 struct Blob {
@@ -96,7 +96,7 @@ Frame Decode(Packet packet, int32_t workers);
 std::string Encode(const Envelope& envelope);
 Envelope DecodeEnvelope(std::string_view bytes);
 
-// Aligned to 64. Null if there is none.
+// Aligned to 64 bytes. Null if memory has run out.
 std::shared_ptr<void> AllocateBlob(uint64_t bytes);
 
 }  // namespace plait::rpc::detail

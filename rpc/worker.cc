@@ -1,16 +1,16 @@
 #include "rpc/worker.h"
 
 #include "rpc/autograd/backward.h"
-#include "rpc/replier.h"
+#include "rpc/responder.h"
 
 namespace plait::rpc::detail {
 namespace {
 
 // Added to a call's depth, it gives the call threads of its own.
-constexpr uint64_t kApart = uint64_t{1} << 32;
+constexpr uint64_t kOwnThreadsDepth = uint64_t{1} << 32;
 
-// A driver must never wait for the program, as a destructor might for Python's lock.
-thread_local bool is_processing = false;
+// The poller must never wait for the program, as a destructor might for the GIL.
+thread_local bool is_polling = false;
 
 }  // namespace
 
@@ -28,29 +28,23 @@ Worker::Worker(std::vector<std::string> all_names, Group group, Options chosen)
       lost_(size),
       scheduler(transport, options.threads,
                 {[this] {
-                   is_processing = true;
+                   is_polling = true;
                    transport.Process(*this);
-                   is_processing = false;
+                   is_polling = false;
                  },
                  [this](Time now) { return calls.Expire(now); }, options.while_waiting,
                  options.around_thread}),
-      calls(
-          scheduler, [this](int32_t worker) { return NameOf(worker); }, options.max_pending),
       transport(std::move(group), [this] { scheduler.Notify(); }) {}
-
-Worker::~Worker() = default;
-
-void Worker::Start() { transport.Start(); }
 
 void Worker::Stop() {
   if (scheduler.is_own_thread()) {
     throw Error(PLAIT_ERROR_INVALID, "an agent cannot be stopped from one of its own threads");
   }
-  const std::lock_guard lock(stopping_);
+  const MutexLock lock(stopping_);
   for (std::atomic<bool>& each : lost_) each = true;
   plait_group_abort(transport.group().get(), "its agent has stopped");
   for (int32_t peer = 0; peer < size; ++peer) {
-    calls.Lose(peer, Error(PLAIT_ERROR_ABORTED, "this worker's agent has stopped"));
+    calls.OnPeerLost(peer, Error(PLAIT_ERROR_ABORTED, "this worker's agent has stopped"));
   }
   references.Clear();
   scheduler.Stop();
@@ -67,8 +61,8 @@ Engine& Worker::engine() const {
   return *options.engine;
 }
 
-void Worker::Discard(std::shared_ptr<void> garbage) {
-  if (is_processing) scheduler.Submit(Lane::kSystem, 0, [garbage = std::move(garbage)] {});
+void Worker::DestroyOffPoller(std::shared_ptr<void> garbage) {
+  if (is_polling) scheduler.Submit(ThreadPool::kSystem, 0, [garbage = std::move(garbage)] {});
 }
 
 std::shared_ptr<Call> Worker::NewCall(int32_t peer, std::string title, Timeout timeout) {
@@ -85,18 +79,18 @@ std::shared_ptr<Call> Worker::NewCall(int32_t peer, std::string title, Timeout t
   return call;
 }
 
-void Worker::AskForProgram(const std::shared_ptr<Call>& call, Frame frame, Message message) {
-  scheduler.Yield();
+void Worker::SendUserRequest(const std::shared_ptr<Call>& call, Frame frame, Message message) {
+  scheduler.MarkBlocked();
   frame.depth = call->depth = scheduler.depth();
   frame.context = call->context = ContextScope::current();
   frame.is_constant = frame.context != 0 && options.engine && !options.engine->IsRecording();
   call->is_limited = true;
   call->bytes = message.bytes.size();
   for (const Tensor& tensor : message.tensors) call->bytes += tensor.bytes;
-  Ask(call, std::move(frame), std::move(message));
+  SendRequest(call, std::move(frame), std::move(message));
 }
 
-void Worker::Ask(const std::shared_ptr<Call>& call, Frame frame, Message message) {
+void Worker::SendRequest(const std::shared_ptr<Call>& call, Frame frame, Message message) {
   if (!calls.Admit(call)) return;
   frame.call = call->id;
   try {
@@ -117,7 +111,7 @@ void Worker::Send(int32_t peer, Frame frame, Message message) {
     }
     frame.refs.push_back(handles.emplace_back(ref.handle_)->name);
   }
-  contexts.Depart(peer, frame);
+  contexts.OnSend(peer, frame);
   if (!handles.empty()) frame.pin = references.Pin(peer, std::move(handles));
   try {
     transport.Send(peer, Encode(frame));
@@ -127,7 +121,7 @@ void Worker::Send(int32_t peer, Frame frame, Message message) {
   }
 }
 
-void Worker::Tell(int32_t peer, const Frame& frame) noexcept {
+void Worker::SendOneWay(int32_t peer, const Frame& frame) noexcept {
   try {
     if (!is_lost(peer)) transport.Send(peer, Encode(frame));
   } catch (const std::exception& error) {
@@ -136,19 +130,19 @@ void Worker::Tell(int32_t peer, const Frame& frame) noexcept {
   }
 }
 
-void Worker::TellAll(const Frame& frame) noexcept {
+void Worker::SendToAll(const Frame& frame) noexcept {
   for (int32_t peer = 0; peer < size; ++peer) {
-    if (peer != self) Tell(peer, frame);
+    if (peer != self) SendOneWay(peer, frame);
   }
 }
 
-void Worker::Lose(int32_t peer, const Error& why) {
+void Worker::OnPeerLost(int32_t peer, const Error& why) {
   if (is_lost(peer)) return;
   // First, so that whoever sees the loss finds its cause.
-  calls.Lose(peer, why);
+  calls.OnPeerLost(peer, why);
   lost_[peer] = true;
-  references.Lose(peer);
-  contexts.Lose(peer);
+  references.OnPeerLost(peer);
+  contexts.OnPeerLost(peer);
 }
 
 Message Worker::Unpack(int32_t peer, Frame& frame) {
@@ -161,7 +155,7 @@ Message Worker::Unpack(int32_t peer, Frame& frame) {
     throw Error(PLAIT_ERROR_LIMIT, NameOf(self) + " has no memory for a tensor of " +
                                        std::to_string(tensor.bytes) + " bytes");
   }
-  contexts.Arrive(peer, frame);
+  contexts.OnReceive(peer, frame);
   message.bytes = std::move(frame.bytes);
   message.tensors = std::move(frame.tensors);
   return message;
@@ -170,13 +164,14 @@ Message Worker::Unpack(int32_t peer, Frame& frame) {
 void Worker::Deliver(int32_t peer, Packet packet) {
   if (is_lost(peer)) return;
   Frame frame = Decode(std::move(packet), size);
-  frame.is_request() ? Serve(peer, std::move(frame)) : Hear(peer, std::move(frame));
+  frame.is_request() ? HandleRequest(peer, std::move(frame)) : HandleOneWay(peer, std::move(frame));
 }
 
-void Worker::Serve(int32_t peer, Frame frame) {
-  // Calls that overtook it may be waiting for its value, on every thread of its depth.
-  if (frame.kind == Kind::kCreate && references.is_known(frame.numbers[0])) frame.depth += kApart;
-  const auto replier = std::make_shared<Replier>(
+void Worker::HandleRequest(int32_t peer, Frame frame) {
+  // Calls that overtook this one may be waiting for its value, on every thread of its depth.
+  if (frame.kind == Kind::kCreate && references.is_known(frame.numbers[0]))
+    frame.depth += kOwnThreadsDepth;
+  const auto responder = std::make_shared<Responder>(
       *this, peer, frame,
       frame.kind == Kind::kCreate ? references.Start(frame.numbers[0], peer) : nullptr);
   try {
@@ -184,46 +179,46 @@ void Worker::Serve(int32_t peer, Frame frame) {
     switch (frame.kind) {
       case Kind::kHold:
         references.OnHold(peer, frame.numbers[0]);
-        return replier->Send(Message{});
+        return responder->Send(Message{});
       case Kind::kFetch: {
-        const std::shared_ptr<Owned> owned = references.Find(frame.numbers[0]);
-        return references.WhenReady(*owned, [this, owned, replier] {
-          scheduler.Submit(Lane::kSystem, 0, [owned, replier] {
-            owned->failure ? replier->Forward(*owned->failure) : replier->Send(owned->value);
+        const std::shared_ptr<OwnedValue> owned = references.Find(frame.numbers[0]);
+        return references.WhenReady(*owned, [this, owned, responder] {
+          scheduler.Submit(ThreadPool::kSystem, 0, [owned, responder] {
+            owned->failure ? responder->Forward(*owned->failure) : responder->Send(owned->value);
           });
         });
       }
       case Kind::kDiscover:
-        return OnDiscover(*this, frame, replier);
+        return OnDiscover(*this, frame, responder);
       case Kind::kGradient:
         frame.tensors = std::move(arguments.tensors);
-        return OnGradient(*this, std::move(frame), replier);
+        return OnGradient(*this, std::move(frame), responder);
       default:
-        return Run(frame, std::move(arguments), replier);
+        return Run(frame, std::move(arguments), responder);
     }
   } catch (...) {
-    replier->Fail(Failure::Of(std::current_exception()));
+    responder->Fail(Failure::Of(std::current_exception()));
   }
 }
 
-void Worker::Run(const Frame& frame, Message arguments, std::shared_ptr<Replier> replier) {
+void Worker::Run(const Frame& frame, Message arguments, std::shared_ptr<Responder> responder) {
   const auto function = options.functions.find(frame.name);
   if (function == options.functions.end()) {
     throw Error(PLAIT_ERROR_NOT_FOUND, "there is no function \"" + frame.name + "\"");
   }
-  scheduler.Submit(Lane::kFunctions, frame.depth,
+  scheduler.Submit(ThreadPool::kFunctions, frame.depth,
                    [&run = function->second, context = frame.context,
-                    arguments = std::move(arguments), replier = std::move(replier)]() mutable {
+                    arguments = std::move(arguments), responder = std::move(responder)]() mutable {
                      const ContextScope scope(context);
                      try {
-                       run(std::move(arguments), Reply(replier));
+                       run(std::move(arguments), Reply(responder));
                      } catch (...) {
-                       replier->Fail(Failure::Of(std::current_exception()));
+                       responder->Fail(Failure::Of(std::current_exception()));
                      }
                    });
 }
 
-void Worker::Hear(int32_t peer, Frame frame) {
+void Worker::HandleOneWay(int32_t peer, Frame frame) {
   switch (frame.kind) {
     case Kind::kReply: {
       Message reply;
@@ -248,7 +243,7 @@ void Worker::Hear(int32_t peer, Frame frame) {
     case Kind::kAbort:
       return OnAbort(*this, frame);
     default:
-      return draining.OnWave(peer, frame.numbers[0], frame.numbers[1] != 0);
+      return shutdown.OnReport(peer, frame.numbers[0], frame.numbers[1] != 0);
   }
 }
 

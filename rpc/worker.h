@@ -1,14 +1,15 @@
-// The inside of an agent. It joins the parts, and routes each frame to its own.
+// The inside of an agent. It owns the parts, and routes each frame to the part that handles it.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "plait/mutex.hpp"
 #include "rpc/autograd/contexts.h"
 #include "rpc/calls.h"
-#include "rpc/draining.h"
 #include "rpc/references.h"
+#include "rpc/shutdown.h"
 
 namespace plait::rpc::detail {
 
@@ -17,11 +18,7 @@ Time DeadlineAfter(std::chrono::milliseconds timeout);
 class Worker final : public std::enable_shared_from_this<Worker>, Transport::Listener {
  public:
   Worker(std::vector<std::string> all_names, Group group, Options chosen);
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-  ~Worker();
 
-  void Start();
   void Stop();
 
   std::string NameOf(int32_t worker) const;
@@ -29,16 +26,16 @@ class Worker final : public std::enable_shared_from_this<Worker>, Transport::Lis
   Engine& engine() const;
 
   std::shared_ptr<Call> NewCall(int32_t peer, std::string title, Timeout timeout);
-  // A failure to send ends the call. It throws only if its wait for room is interrupted.
-  void Ask(const std::shared_ptr<Call>& call, Frame frame, Message message = {});
-  // As Ask, for one that the program makes: in its context, and subject to back-pressure.
-  void AskForProgram(const std::shared_ptr<Call>& call, Frame frame, Message message = {});
-  // Throws if it cannot be encoded.
+  // A failure to send fails the call. This throws only if its wait for room is interrupted.
+  void SendRequest(const std::shared_ptr<Call>& call, Frame frame, Message message = {});
+  // For the program's own calls, which have its autograd context and are subject to flow control.
+  void SendUserRequest(const std::shared_ptr<Call>& call, Frame frame, Message message = {});
+  // Throws if the frame cannot be encoded.
   void Send(int32_t peer, Frame frame, Message message);
-  void Tell(int32_t peer, const Frame& frame) noexcept;
-  // All but this one.
-  void TellAll(const Frame& frame) noexcept;
-  void Discard(std::shared_ptr<void> garbage) override;
+  void SendOneWay(int32_t peer, const Frame& frame) noexcept;
+  // To every worker but this one.
+  void SendToAll(const Frame& frame) noexcept;
+  void DestroyOffPoller(std::shared_ptr<void> garbage) override;
 
   const std::vector<std::string> names;
   const int32_t self;
@@ -47,21 +44,21 @@ class Worker final : public std::enable_shared_from_this<Worker>, Transport::Lis
 
  private:
   void Deliver(int32_t peer, Packet packet) override;
-  void Lose(int32_t peer, const Error& why) override;
+  void OnPeerLost(int32_t peer, const Error& why) override;
   Message Unpack(int32_t peer, Frame& frame);
-  void Serve(int32_t peer, Frame frame);
-  void Run(const Frame& frame, Message arguments, std::shared_ptr<Replier> replier);
-  void Hear(int32_t peer, Frame frame);
+  void HandleRequest(int32_t peer, Frame frame);
+  void Run(const Frame& frame, Message arguments, std::shared_ptr<Responder> responder);
+  void HandleOneWay(int32_t peer, Frame frame);
 
   std::vector<std::atomic<bool>> lost_;
-  std::mutex stopping_;
+  Mutex stopping_;  // Lets one thread at a time run Stop.
 
  public:
   Scheduler scheduler;
-  Calls calls;
+  Calls calls{*this};
   References references{*this};
   Contexts contexts{*this};
-  Draining draining{*this};
+  GracefulShutdown shutdown{*this};
   // Last, since destroying it runs callbacks that notify the scheduler.
   Transport transport;
 };

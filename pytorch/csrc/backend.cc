@@ -4,34 +4,32 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "pytorch/csrc/store.h"
 #include "pytorch/csrc/tensors.h"
 
 namespace plait::pytorch {
 namespace {
 
-// For collectives that nobody waited for.
-constexpr auto kShutdownPatience = 5s;
+// How long shutdown waits for collectives that the program never waited for.
+constexpr auto kShutdownTimeout = 5s;
 constexpr int kShrinkAborts = 1;
 
 class Work final : public c10d::Work {
  public:
   Work(int rank, c10d::OpType type, const char* title, const Tensors& inputs,
-       std::shared_ptr<Operation> operation, std::shared_ptr<Completer> completer,
+       std::shared_ptr<Operation> operation, std::shared_ptr<CompletionThread> thread,
        uint64_t sequence)
       : c10d::Work(rank, type, at::hasCallbacks() ? title : nullptr,
                    at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
         operation_(std::move(operation)),
-        completer_(std::move(completer)),
+        completion_thread_(std::move(thread)),
         sequence_(sequence) {
     if (recordFunctionEndCallback_) operation_->OnDelivery(std::move(recordFunctionEndCallback_));
   }
-  Work(const Work&) = delete;
-  Work& operator=(const Work&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape): its tensors must not be freed while they are in use.
   ~Work() override {
-    if (!operation_->over() && operation_.use_count() == 1) operation_->ReleaseTensorsIfFollowed();
-    LeaveToCompleter();
+    if (!operation_->is_finished() && operation_.use_count() == 1)
+      operation_->ReleaseTensorsIfFollowed();
+    WatchInBackground();
   }
 
   bool isCompleted() override { return operation_->posted() && operation_->AwaitCompletion(0ms); }
@@ -45,7 +43,7 @@ class Work final : public c10d::Work {
   int sourceRank() const override {
     operation_->StartTimeouts();
     WithoutGil([&] {
-      while (!operation_->AwaitCompletion(kSignalPause)) CheckSignals();
+      while (!operation_->AwaitCompletion(kSignalInterval)) CheckSignals();
     });
     return operation_->source();
   }
@@ -62,35 +60,36 @@ class Work final : public c10d::Work {
     c10::intrusive_ptr<c10::ivalue::Future> future = operation_->Future();
     // Plait is not told of a wait for the future.
     operation_->StartTimeouts();
-    // A callback may go on to wait for it, and so keep the completer from it.
-    if (Completer::IsCaller() && operation_->posted()) {
-      operation_->in_order() ? DeliverHere() : LeaveToAnotherThread();
+    // A callback may go on to wait for this future, and so block the completion thread.
+    if (CompletionThread::IsCurrentThread() && operation_->posted()) {
+      operation_->in_order() ? DeliverHere() : WatchOnNewThread();
     }
-    LeaveToCompleter();
+    WatchInBackground();
     return future;
   }
 
  private:
   void DeliverHere() {
     WithoutGil([&] {
-      while (!operation_->AwaitDelivery(kSignalPause)) CheckSignals();
+      while (!operation_->AwaitDelivery(kSignalInterval)) CheckSignals();
     });
   }
 
-  // A transfer may end only after one that the caller has yet to post.
-  void LeaveToAnotherThread() {
+  // A send or receive cannot be awaited here: it may depend on one that is yet to be posted.
+  void WatchOnNewThread() {
     watched_ = true;
-    const auto another = std::make_shared<Completer>();
+    const auto another = std::make_shared<CompletionThread>();
     another->Watch(operation_);
-    another->Drain();
+    another->StopWhenIdle();
   }
 
-  void LeaveToCompleter() {
-    if (!operation_->over() && !watched_.exchange(true)) completer_->Watch(operation_);
+  void WatchInBackground() {
+    if (!operation_->is_finished() && !watched_.exchange(true))
+      completion_thread_->Watch(operation_);
   }
 
   const std::shared_ptr<Operation> operation_;
-  const std::shared_ptr<Completer> completer_;
+  const std::shared_ptr<CompletionThread> completion_thread_;
   const uint64_t sequence_;
   std::atomic<bool> watched_ = false;
 };
@@ -131,15 +130,16 @@ Backend::Backend(Group group, Settings settings)
 
 // NOLINTNEXTLINE(bugprone-exception-escape): pybind11 throws only if Python is broken.
 Backend::~Backend() {
+  std::shared_ptr<const Group> group = std::move(group_);
   WithoutGil([&] {
-    KeepPromises([] {});
-    group_.reset();
+    AwaitReportedDone([] {});
+    group.reset();
   });
-  completer_->Drain();
+  completion_thread_->StopWhenIdle();
 }
 
 std::shared_ptr<const Group> Backend::group() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (group_) return group_;
   std::rethrow_exception(DistributedError(PLAIT_ERROR_ABORTED, "the process group was destroyed"));
 }
@@ -172,20 +172,20 @@ std::vector<int64_t> Backend::FindLost() {
   for (int rank = 0; rank < size_; ++rank) {
     if (!parent->Translate(rank, survivors)) lost.push_back(rank);
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (lost.empty()) {
     group_ = std::make_shared<Group>(std::move(survivors));
   } else {
-    without_lost_ = {lost, std::move(survivors)};
+    shrunk_ = {lost, std::move(survivors)};
   }
   return lost;
 }
 
-// PyTorch names those to leave out, so the rest need not agree on who is left.
+// PyTorch names the ranks to leave out, so the rest need not agree on who survives.
 c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded, int flags,
                                                   const c10::intrusive_ptr<Options>& options) {
-  std::unique_lock lock(mutex_);
-  auto [lost, survivors] = std::exchange(without_lost_, {});
+  MutexLock lock(mutex_);
+  auto [lost, survivors] = std::exchange(shrunk_, {});
   lock.unlock();
   if (survivors && lost == excluded) {
     Settings settings = settings_;
@@ -203,33 +203,33 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
 }
 
 void Backend::abort() {
-  const std::lock_guard lock(mutex_);
-  if (group_) Translated([&] { group_->Abort(); });
+  const MutexLock lock(mutex_);
+  if (const Group* group = group_.get()) Translated([&] { group->Abort(); });
 }
 
-// Closing the group would abort them. Each has its deadline.
-void Backend::KeepPromises(void (*now_and_then)()) {
-  std::unique_lock lock(mutex_);
+// Closing the group would abort them. The wait is bounded, since each has a timeout.
+void Backend::AwaitReportedDone(void (*while_waiting)()) {
+  MutexLock lock(mutex_);
   const std::vector<std::weak_ptr<Operation>> operations = std::exchange(on_device_, {});
   lock.unlock();
   for (const std::weak_ptr<Operation>& each : operations) {
     const std::shared_ptr<Operation> operation = each.lock();
-    if (!operation || !operation->promised()) continue;
-    while (!operation->AwaitCompletion(kSignalPause)) now_and_then();
+    if (!operation || !operation->is_reported_done()) continue;
+    while (!operation->AwaitCompletion(kSignalInterval)) while_waiting();
   }
 }
 
 void Backend::shutdown() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::shared_ptr<const Group> group = std::move(group_);
   const std::shared_ptr<Operation> last = last_collective_.lock();
   lock.unlock();
   WithoutGil([&] {
-    KeepPromises(CheckSignals);
-    if (last) last->AwaitCompletion(kShutdownPatience);
+    AwaitReportedDone(CheckSignals);
+    if (last) last->AwaitCompletion(kShutdownTimeout);
     group.reset();
   });
-  completer_->Drain();
+  completion_thread_->StopWhenIdle();
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
@@ -239,17 +239,17 @@ at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
 }
 
 void Backend::startCoalescing() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   coalesced_ = std::make_shared<Operation>();
 }
 
 WorkPointer Backend::endCoalescing() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Operation> operation = std::move(coalesced_);
   lock.unlock();
   TORCH_CHECK(operation, "coalescing ended without having started");
   auto work = c10::make_intrusive<Work>(rank_, c10d::OpType::COALESCED, "plait:coalesced",
-                                        Tensors(), operation, completer_, collectives_);
+                                        Tensors(), operation, completion_thread_, collectives_);
   Post(operation, true);
   return work;
 }
@@ -259,21 +259,21 @@ WorkPointer Backend::Start(const Call& call, c10::function_ref<void(Operation&)>
   build(*operation);
   operation->SetTimeout(call.timeout >= 0ms ? call.timeout : timeout_.load());
   if (c10d::isP2POp(call.type)) operation->DeferTimeouts();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Operation> batch = coalesced_;
-  if (batch) batch->Absorb(*operation);
+  if (batch) batch->Merge(*operation);
   lock.unlock();
   const uint64_t sequence = c10d::isP2POp(call.type) ? collectives_.load() : ++collectives_;
-  // Python would wait for it at once, before it has started.
+  // Python would wait for a synchronous call's Work at once, before the batch is posted.
   if (batch && !call.async) return nullptr;
   auto work = c10::make_intrusive<Work>(rank_, call.type, call.title, call.inputs,
-                                        batch ? batch : operation, completer_, sequence);
+                                        batch ? batch : operation, completion_thread_, sequence);
   if (!batch) Post(operation, call.async);
   return work;
 }
 
-void Backend::Remember(const std::shared_ptr<Operation>& operation, bool is_on_device) {
-  std::unique_lock lock(mutex_);
+void Backend::Track(const std::shared_ptr<Operation>& operation, bool is_on_device) {
+  MutexLock lock(mutex_);
   if (is_on_device) {
     if (on_device_.size() == on_device_.capacity()) {
       std::erase_if(on_device_, [](const auto& each) { return each.expired(); });
@@ -283,10 +283,10 @@ void Backend::Remember(const std::shared_ptr<Operation>& operation, bool is_on_d
   }
   if (!operation->in_order()) return;
   last_collective_ = operation;
-  const std::weak_ptr<Operation> earlier = last_with_steps_;
-  if (operation->has_steps()) last_with_steps_ = operation;
+  const std::weak_ptr<Operation> earlier = last_with_epilogue_;
+  if (operation->has_epilogue()) last_with_epilogue_ = operation;
   lock.unlock();
-  operation->Follow(earlier);
+  operation->DeliverAfter(earlier);
 }
 
 void Backend::Post(const std::shared_ptr<Operation>& operation, bool async) {
@@ -298,13 +298,13 @@ void Backend::Post(const std::shared_ptr<Operation>& operation, bool async) {
       operation->Post(group(), placement);
     });
   } catch (...) {
-    operation->Refuse(std::current_exception());
+    operation->Fail(std::current_exception());
     throw;
   }
-  Remember(operation, placement.has_value());
-  // Or waiting for it would also wait for whatever is launched on that stream in the meantime.
-  if (!placement || !placement->launches) return;
-  while (!operation->AwaitDelivery(kSignalPause)) CheckSignals();
+  Track(operation, placement.has_value());
+  // Enqueued now, or a wait for it would also wait for what is launched on that stream meanwhile.
+  if (!placement || !placement->blocks_stream) return;
+  while (!operation->AwaitDelivery(kSignalInterval)) CheckSignals();
 }
 
 }  // namespace plait::pytorch

@@ -1,10 +1,12 @@
-// A Plait group as a backend of torch.distributed. backend.cc has its life and its works,
-// collectives.cc its operations.
+// A Plait group as a backend of torch.distributed. backend.cc has its life cycle and its Work
+// objects, and collectives.cc its operations.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "pytorch/csrc/completer.h"
+#include "plait/mutex.hpp"
+#include "pytorch/csrc/completion_thread.h"
 #include "pytorch/csrc/operation.h"
 #include "pytorch/csrc/versions.h"
 
@@ -23,6 +25,7 @@ struct Settings {
   bool has_accelerator;
 };
 
+Store WrapStore(c10::intrusive_ptr<c10d::Store> store);
 Group CreateOn(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                const Settings& settings);
 
@@ -31,14 +34,12 @@ class Backend final : public c10d::Backend {
   static c10::intrusive_ptr<Backend> Create(const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                             int size, const Settings& settings);
   Backend(Group group, Settings settings);
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
   ~Backend() override;
 
-  // Only its members call this. Empty settings are this one's.
+  // Only the subgroup's members call this. Empty settings are inherited.
   c10::intrusive_ptr<Backend> Subgroup(const std::vector<int>& ranks, Settings settings);
-  // A collective of the survivors. Returns the ranks that are lost, for `shrink`. If none is, this
-  // backend is as good as new.
+  // A collective of the survivors. Returns the lost ranks, for `shrink`. If there are none, this
+  // backend is usable again.
   std::vector<int64_t> FindLost();
   std::string plugin() const { return plugin_; }
   const std::string& asked_for() const { return settings_.backend; }
@@ -61,7 +62,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& options) override;
 
-  // Otherwise batch_isend_irecv gives a work for each transfer, as it does with Gloo.
+  // Without it, batch_isend_irecv gives a Work for each send and receive, as it does with Gloo.
   bool supportsCoalescing() const override { return settings_.has_accelerator || !tagged_; }
   void startCoalescing() override;
   WorkPointer endCoalescing() override;
@@ -111,7 +112,7 @@ class Backend final : public c10d::Backend {
   WorkPointer recvAnysource(Tensors& tensors, int tag) override;
 
  private:
-  // What PyTorch said about a call.
+  // The arguments that all of PyTorch's calls have.
   struct Call {
     template <typename CallOptions>
     Call(c10d::OpType kind, const char* name, const Tensors& shown, const CallOptions& options)
@@ -131,9 +132,9 @@ class Backend final : public c10d::Backend {
   // `build` fills the operation in.
   WorkPointer Start(const Call& call, c10::function_ref<void(Operation&)> build);
   void Post(const std::shared_ptr<Operation>& operation, bool async);
-  void Remember(const std::shared_ptr<Operation>& operation, bool is_on_device);
-  // Waits for the operations on devices that the program takes to be done.
-  void KeepPromises(void (*now_and_then)());
+  void Track(const std::shared_ptr<Operation>& operation, bool is_on_device);
+  // Waits for the device operations that were reported as done when they were only enqueued.
+  void AwaitReportedDone(void (*while_waiting)());
   WorkPointer Receive(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
 
   const Settings settings_;
@@ -143,15 +144,16 @@ class Backend final : public c10d::Backend {
   std::atomic<uint64_t> collectives_ = 0;
   std::atomic<uint32_t> monitored_barriers_ = 0;
   Devices devices_;
-  const std::shared_ptr<Completer> completer_ = std::make_shared<Completer>();
+  const std::shared_ptr<CompletionThread> completion_thread_ = std::make_shared<CompletionThread>();
 
-  mutable std::mutex mutex_;
-  std::shared_ptr<const Group> group_;  // Null after shutdown.
-  std::pair<std::vector<int64_t>, std::optional<Group>> without_lost_;
-  std::shared_ptr<Operation> coalesced_;
-  std::weak_ptr<Operation> last_collective_;
-  std::weak_ptr<Operation> last_with_steps_;
-  std::vector<std::weak_ptr<Operation>> on_device_;
+  mutable Mutex mutex_;
+  std::shared_ptr<const Group> group_ PLAIT_GUARDED_BY(mutex_);  // Null after shutdown.
+  // The lost ranks and the group of the rest, from FindLost for `shrink`.
+  std::pair<std::vector<int64_t>, std::optional<Group>> shrunk_ PLAIT_GUARDED_BY(mutex_);
+  std::shared_ptr<Operation> coalesced_ PLAIT_GUARDED_BY(mutex_);
+  std::weak_ptr<Operation> last_collective_ PLAIT_GUARDED_BY(mutex_);
+  std::weak_ptr<Operation> last_with_epilogue_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<Operation>> on_device_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::pytorch

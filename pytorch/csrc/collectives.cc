@@ -7,7 +7,7 @@ namespace {
 
 using c10d::OpType;
 
-const c10d::BarrierOptions kTransferOptions{};
+const c10d::BarrierOptions kP2pOptions{};
 
 int32_t RankOf(int64_t rank) {
   return static_cast<int32_t>(std::clamp<int64_t>(rank, INT32_MIN, INT32_MAX));
@@ -35,7 +35,7 @@ const uint64_t* CountsOf(Operation& operation, const Tensors& tensors) {
   return operation.Counts(std::move(counts));
 }
 
-// The splits are of its first dimension. None means equal ones.
+// The splits are of the tensor's first dimension. An empty list means equal splits.
 const uint64_t* CountsOf(Operation& operation, const at::Tensor& tensor,
                          std::vector<int64_t> splits, int size) {
   const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
@@ -66,9 +66,9 @@ void AddReduction(Operation& operation, const at::Tensor& tensor, const c10d::Re
   operation.Returns({tensor});
 }
 
-// The input of a call whose two sides may be one storage. Plait takes that only exactly in place.
-at::Tensor InputBeside(Operation& operation, const at::Tensor& input, const at::Tensor& output,
-                       int rank) {
+// Copies the input if it overlaps the output, unless it is exactly `rank`'s in-place block.
+at::Tensor UnaliasedInput(Operation& operation, const at::Tensor& input, const at::Tensor& output,
+                          int rank) {
   at::Tensor plain = operation.Input(input);
   if (!output.defined() || !plain.is_alias_of(output)) return plain;
   const auto in = reinterpret_cast<uintptr_t>(plain.const_data_ptr());
@@ -84,7 +84,7 @@ void AddAllgather(Operation& operation, const Tensors& outputs, const at::Tensor
   CheckFits(outputs[rank], input.numel(), input);
   const bool even = AllHave(outputs, input.numel());
   Op op = OpOn(even ? PLAIT_ALLGATHER : PLAIT_ALLGATHERV, operation.Input(input),
-               operation.Unpacked(outputs), input.numel());
+               operation.FlatOutput(outputs), input.numel());
   operation.Add(even ? op : op.OutputBlocks(CountsOf(operation, outputs)));
 }
 
@@ -175,7 +175,7 @@ WorkPointer Backend::PLAIT_ALL_GATHER_SINGLE_COALESCED(Tensors& outputs, Tensors
         for (size_t i = 0; i < inputs.size(); ++i) {
           CheckFits(outputs[i], inputs[i].numel() * size_, inputs[i]);
           const at::Tensor output = operation.Output(outputs[i]);
-          operation.Add(OpOn(PLAIT_ALLGATHER, InputBeside(operation, inputs[i], output, rank_),
+          operation.Add(OpOn(PLAIT_ALLGATHER, UnaliasedInput(operation, inputs[i], output, rank_),
                              output, inputs[i].numel()));
         }
         operation.Returns(outputs);
@@ -190,7 +190,7 @@ WorkPointer Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
     if (options.rootRank == rank_) {
       for (const at::Tensor& each : OnlyList(outputs, size_, input))
         CheckFits(each, input.numel(), input);
-      output = operation.Unpacked(outputs[0]);
+      output = operation.FlatOutput(outputs[0]);
       operation.Returns(outputs[0]);
     }
     operation.Add(OpOn(PLAIT_GATHER, operation.Input(input), output, input.numel())
@@ -209,7 +209,7 @@ WorkPointer Backend::gather_single(at::Tensor& output, at::Tensor& input,
       operation.Returns({output});
     }
     operation.Add(
-        OpOn(PLAIT_GATHER, InputBeside(operation, input, whole, rank_), whole, input.numel())
+        OpOn(PLAIT_GATHER, UnaliasedInput(operation, input, whole, rank_), whole, input.numel())
             .Peer(RankOf(options.rootRank)));
   });
 }
@@ -224,7 +224,7 @@ WorkPointer Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
     if (options.rootRank == rank_) {
       for (const at::Tensor& each : OnlyList(inputs, size_, output))
         CheckFits(each, output.numel(), output);
-      input = operation.Packed(inputs[0]);
+      input = operation.FlatInput(inputs[0]);
     }
     operation.Add(OpOn(PLAIT_SCATTER, input, operation.Output(output), output.numel())
                       .Peer(RankOf(options.rootRank)));
@@ -242,7 +242,7 @@ WorkPointer Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inpu
                  CheckFits(list[rank_], output.numel(), output);
                  const bool even = AllHave(list, output.numel());
                  const at::Tensor input =
-                     operation.Input(Premultiplied(operation.Packed(list), options.reduceOp));
+                     operation.Input(Premultiplied(operation.FlatInput(list), options.reduceOp));
                  Op op = OpOn(even ? PLAIT_REDUCE_SCATTER : PLAIT_REDUCE_SCATTERV, input,
                               operation.Output(output), output.numel())
                              .Reduction(ReductionOf(options.reduceOp, output));
@@ -266,7 +266,7 @@ WorkPointer Backend::PLAIT_REDUCE_SCATTER_SINGLE_COALESCED(
                  for (size_t i = 0; i < inputs.size(); ++i) {
                    CheckFits(inputs[i], outputs[i].numel() * size_, outputs[i]);
                    const at::Tensor output = operation.Output(outputs[i]);
-                   const at::Tensor input = InputBeside(
+                   const at::Tensor input = UnaliasedInput(
                        operation, Premultiplied(inputs[i], options.reduceOp), output, rank_);
                    operation.Add(OpOn(PLAIT_REDUCE_SCATTER, input, output, output.numel())
                                      .Reduction(ReductionOf(options.reduceOp, output)));
@@ -281,9 +281,10 @@ WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
     TORCH_CHECK_VALUE(!inputs.empty(), "the list of inputs is empty");
     CheckList(inputs, size_, inputs[0]);
     CheckList(outputs, size_, inputs[0]);
-    operation.Add(OpOn(PLAIT_ALLTOALLV, operation.Packed(inputs), operation.Unpacked(outputs), 0)
-                      .InputBlocks(CountsOf(operation, inputs))
-                      .OutputBlocks(CountsOf(operation, outputs)));
+    operation.Add(
+        OpOn(PLAIT_ALLTOALLV, operation.FlatInput(inputs), operation.FlatOutput(outputs), 0)
+            .InputBlocks(CountsOf(operation, inputs))
+            .OutputBlocks(CountsOf(operation, outputs)));
     operation.Returns(outputs);
   });
 }
@@ -297,7 +298,7 @@ WorkPointer Backend::PLAIT_ALL_TO_ALL_SINGLE(at::Tensor& output, at::Tensor& inp
       {OpType::ALLTOALL_BASE, "plait:all_to_all", {input}, options}, [&](Operation& operation) {
         CheckFits(output, output.numel(), input);
         const at::Tensor whole = operation.Output(output);
-        operation.Add(OpOn(PLAIT_ALLTOALLV, InputBeside(operation, input, whole, -1), whole, 0)
+        operation.Add(OpOn(PLAIT_ALLTOALLV, UnaliasedInput(operation, input, whole, -1), whole, 0)
                           .InputBlocks(CountsOf(operation, input, input_splits, size_))
                           .OutputBlocks(CountsOf(operation, output, output_splits, size_)));
         operation.Returns({output});
@@ -305,7 +306,7 @@ WorkPointer Backend::PLAIT_ALL_TO_ALL_SINGLE(at::Tensor& output, at::Tensor& inp
 }
 
 WorkPointer Backend::send(Tensors& tensors, int peer, int tag) {
-  return Start({OpType::SEND, "plait:send", tensors, kTransferOptions}, [&](Operation& operation) {
+  return Start({OpType::SEND, "plait:send", tensors, kP2pOptions}, [&](Operation& operation) {
     const at::Tensor data = operation.Input(OnlyTensor(tensors));
     operation.Add(OpOn(PLAIT_SEND, data, {}, data.numel()).Peer(peer).Tag(TagOf(tag)));
     operation.Returns(tensors);
@@ -313,7 +314,7 @@ WorkPointer Backend::send(Tensors& tensors, int peer, int tag) {
 }
 
 WorkPointer Backend::Receive(OpType type, const char* title, Tensors& tensors, int peer, int tag) {
-  return Start({type, title, tensors, kTransferOptions}, [&](Operation& operation) {
+  return Start({type, title, tensors, kP2pOptions}, [&](Operation& operation) {
     const at::Tensor data = operation.Output(OnlyTensor(tensors));
     operation.Add(OpOn(PLAIT_RECV, {}, data, data.numel()).Peer(peer).Tag(TagOf(tag)));
     operation.Returns(tensors);

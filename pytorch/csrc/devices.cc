@@ -2,9 +2,13 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "plait/libtorch/tensors.hpp"
+#include "ddp/libtorch/tensors.h"
 
 namespace plait::pytorch {
+
+c10::Stream CurrentStream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
 
 uint64_t CapabilitiesOf(const std::string& backend) {
   plait_backend_info info{sizeof(plait_backend_info)};
@@ -12,40 +16,39 @@ uint64_t CapabilitiesOf(const std::string& backend) {
   return info.capabilities;
 }
 
-Devices::Known Devices::Find(c10::Device device) const {
+Devices::DeviceState Devices::Find(c10::Device device) const {
   const auto [name, provider] = libtorch::detail::FindProvider(device, backend_);
   plait_backend_info asked{sizeof(plait_backend_info)};
   Check(plait_backend_describe(backend_.c_str(), &asked));
-  const bool carries = name == backend_ || std::string_view(asked.name) == "auto";
+  const bool runs_on_it = name == backend_ || std::string_view(asked.name) == "auto";
   const uint64_t style =
       CapabilitiesOf(name) & (PLAIT_CAPABILITY_ON_DEVICE | PLAIT_CAPABILITY_TAGGED);
-  Known known{provider, carries && style == PLAIT_CAPABILITY_ON_DEVICE};
+  DeviceState state{provider, runs_on_it && style == PLAIT_CAPABILITY_ON_DEVICE};
   try {
-    known.own_stream = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
+    state.own_stream = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
   } catch (const c10::Error&) {
-    known.own_stream.reset();  // A device with one stream.
+    state.own_stream.reset();  // A device with one stream.
   }
-  return known;
+  return state;
 }
 
-Placement Devices::Place(c10::Device device, bool beside) {
-  const std::lock_guard lock(mutex_);
+Placement Devices::Place(c10::Device device, bool async) {
+  const MutexLock lock(mutex_);
   const std::pair key(device.type(), device.index());
-  if (!known_.contains(key)) known_.emplace(key, Find(device));
-  const Known& known = known_.at(key);
-  const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  return {known.provider, beside ? known.own_stream.value_or(current) : current, known.launches};
+  if (!states_.contains(key)) states_.emplace(key, Find(device));
+  const DeviceState& state = states_.at(key);
+  const c10::Stream current = CurrentStream(device);
+  return {state.provider, async ? state.own_stream.value_or(current) : current,
+          state.blocks_stream};
 }
 
 void Devices::Synchronize(std::optional<c10::Device> bound) {
   std::vector<c10::Device> devices;
   if (bound && !bound->is_cpu()) devices.push_back(*bound);
-  std::unique_lock lock(mutex_);
-  for (const auto& [key, known] : known_) devices.emplace_back(key.first, key.second);
+  MutexLock lock(mutex_);
+  for (const auto& [key, state] : states_) devices.emplace_back(key.first, key.second);
   lock.unlock();
-  for (const c10::Device device : devices) {
-    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
-  }
+  for (const c10::Device device : devices) CurrentStream(device).synchronize();
 }
 
 }  // namespace plait::pytorch

@@ -1,12 +1,12 @@
-// What a group needs in order to take an accelerator's tensors. Thread-safe.
+// Chooses the memory provider and the stream for a group's calls on device tensors. Thread-safe.
 #pragma once
 
 #include <c10/core/Stream.h>
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "plait/mutex.hpp"
 #include "plait/plait.hpp"
 
 namespace plait::pytorch {
@@ -14,8 +14,8 @@ namespace plait::pytorch {
 struct Placement {
   const plait_memory_provider* provider;
   c10::Stream stream;
-  // Its kernels block the stream, and are enqueued without waiting for earlier work.
-  bool launches;
+  // As with NCCL: the backend enqueues kernels at once, and they block the stream until they end.
+  bool blocks_stream;
 };
 
 class Devices {
@@ -23,25 +23,27 @@ class Devices {
   // `backend` is what the group was asked for.
   explicit Devices(std::string backend) : backend_(std::move(backend)) {}
 
-  // On the current stream, or on one that runs `beside` it.
-  Placement Place(c10::Device device, bool beside);
+  // An asynchronous call gets the group's own stream, and any other the current stream.
+  Placement Place(c10::Device device, bool async);
   // Waits for the current stream of each device that was placed on, and of `bound`.
   void Synchronize(std::optional<c10::Device> bound);
 
  private:
-  struct Known {
+  struct DeviceState {
     const plait_memory_provider* provider;
-    bool launches;
+    bool blocks_stream;
     std::optional<c10::Stream> own_stream;
   };
 
-  Known Find(c10::Device device) const;
+  DeviceState Find(c10::Device device) const;
 
   std::string backend_;
-  std::mutex mutex_;
-  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, Known> known_;
+  Mutex mutex_;
+  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, DeviceState> states_
+      PLAIT_GUARDED_BY(mutex_);
 };
 
+c10::Stream CurrentStream(c10::Device device);
 uint64_t CapabilitiesOf(const std::string& backend);
 
 }  // namespace plait::pytorch

@@ -26,7 +26,7 @@ Group MakeInterruptibly(std::function<Group()> make, const Group* parent) {
   std::future<Group> made = task.get_future();
   std::thread thread(std::move(task));
   try {
-    while (made.wait_for(kSignalPause) != std::future_status::ready) CheckSignals();
+    while (made.wait_for(kSignalInterval) != std::future_status::ready) CheckSignals();
   } catch (...) {
     thread.detach();
     throw;

@@ -1,4 +1,4 @@
-// Waiting beside Python, and failing into it.
+// The GIL, Ctrl-C and Python's exceptions.
 #pragma once
 
 #include <torch/csrc/Exceptions.h>
@@ -14,8 +14,8 @@ namespace plait::pytorch {
 
 using namespace std::chrono_literals;
 
-// How long a wait goes between looks for Ctrl-C.
-constexpr auto kSignalPause = 50ms;
+// How often a wait checks for Ctrl-C.
+constexpr auto kSignalInterval = 50ms;
 
 // On the main thread, runs Python's signal handlers, and throws what they raise.
 void CheckSignals();
@@ -23,18 +23,16 @@ void CheckSignals();
 // Runs `body` without the GIL, which the caller may or may not hold.
 void WithoutGil(const std::function<void()>& body);
 
-// Runs a call that cannot be interrupted on a thread that can be left behind.
+// Runs `make`, which cannot be interrupted, on a thread that Ctrl-C abandons.
 Group MakeInterruptibly(std::function<Group()> make, const Group* parent = nullptr);
 
 // Its message begins with the ranks that `group` has lost, for plait/_errors.py.
 std::exception_ptr DistributedError(plait_status status, const std::string& message,
                                     const Group* group = nullptr);
 
-// A lambda as a binding that releases the GIL, and turns PyTorch's errors into Python's.
-template <typename Function>
-auto Unlocked(Function function) {
-  return torch::wrap_pybind_function_no_gil(+function);
-}
+// These wrap a lambda as a binding that turns PyTorch's errors into Python's.
+auto WithGil(auto function) { return torch::wrap_pybind_function(+function); }
+auto NoGil(auto function) { return torch::wrap_pybind_function_no_gil(+function); }
 
 // Turns a plait::Error into PyTorch's.
 template <typename Body>

@@ -31,27 +31,27 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
   }
   const uint32_t tag = kMonitorTags | monitored_barriers_++;
   const auto start = [&](plait_kind kind, int peer, const at::Tensor& text,
-                         std::chrono::milliseconds patience) {
+                         std::chrono::milliseconds limit) {
     auto operation = std::make_shared<Operation>();
     const at::Tensor data = operation->Input(text);
     operation->Add(OpOn(kind, kind == PLAIT_SEND ? data : at::Tensor(),
                         kind == PLAIT_RECV ? data : at::Tensor(), data.numel())
                        .Peer(peer)
                        .Tag(tag)
-                       .Timeout(patience));
+                       .Timeout(limit));
     Post(operation, true);
-    completer_->Watch(operation);
+    completion_thread_->Watch(operation);
     return operation;
   };
   const auto fail = [&](const std::string& message) {
     std::rethrow_exception(DistributedError(PLAIT_ERROR_TIMEOUT, message, group().get()));
   };
   const at::Tensor nothing = at::empty({0}, at::kByte);
-  const at::Tensor verdict = at::zeros({1024}, at::kByte);
-  auto* const text = static_cast<char*>(verdict.mutable_data_ptr());
+  const at::Tensor report = at::zeros({1024}, at::kByte);
+  auto* const text = static_cast<char*>(report.mutable_data_ptr());
 
   if (rank_ != 0) {
-    const auto answer = start(PLAIT_RECV, 0, verdict, std::max(timeout, timeout_.load()));
+    const auto answer = start(PLAIT_RECV, 0, report, std::max(timeout, timeout_.load()));
     start(PLAIT_SEND, 0, nothing, timeout_);
     std::string failure = FailureOf(*answer);
     if (failure.empty()) failure = text;
@@ -60,14 +60,14 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
                   "while waiting for send/recv from rank 0: ", failure));
   }
 
-  std::vector<std::shared_ptr<Operation>> transfers;
+  std::vector<std::shared_ptr<Operation>> operations;
   for (int rank = 1; rank < size_; ++rank)
-    transfers.push_back(start(PLAIT_RECV, rank, nothing, timeout));
+    operations.push_back(start(PLAIT_RECV, rank, nothing, timeout));
   std::vector<int> present;
   std::vector<int> missing;
   std::string failure;
   for (int rank = 1; rank < size_; ++rank) {
-    const std::string own = FailureOf(*transfers[rank - 1]);
+    const std::string own = FailureOf(*operations[rank - 1]);
     (own.empty() ? present : missing).push_back(rank);
     if (failure.empty()) failure = own;
   }
@@ -76,12 +76,12 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
         c10::str(names_all ? "Ranks " + c10::Join(", ", missing) : c10::str("Rank ", missing[0]),
                  " failed to pass monitoredBarrier in ", timeout.count(), " ms: ", failure);
   }
-  failure.copy(text, verdict.numel() - 1);
-  transfers.clear();
-  for (const int rank : present) transfers.push_back(start(PLAIT_SEND, rank, verdict, timeout_));
-  // For those that are only late.
-  for (const int rank : missing) start(PLAIT_SEND, rank, verdict, timeout_);
-  for (const auto& each : transfers) {
+  failure.copy(text, report.numel() - 1);
+  operations.clear();
+  for (const int rank : present) operations.push_back(start(PLAIT_SEND, rank, report, timeout_));
+  // The missing ranks may only be late, so they are told too, without waiting.
+  for (const int rank : missing) start(PLAIT_SEND, rank, report, timeout_);
+  for (const auto& each : operations) {
     const std::string own = FailureOf(*each);
     if (failure.empty()) failure = own;
   }

@@ -5,16 +5,14 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <cassert>
+
 #include "pytorch/csrc/tensors.h"
 
 namespace plait::pytorch {
 namespace {
 
-c10::Stream CurrentStream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
-bool IsTransfer(const Op& op) { return op.kind == PLAIT_SEND || op.kind == PLAIT_RECV; }
+bool IsP2p(const Op& op) { return op.kind == PLAIT_SEND || op.kind == PLAIT_RECV; }
 
 template <typename T>
 void Append(T& to, T& from) {
@@ -24,7 +22,8 @@ void Append(T& to, T& from) {
 }  // namespace
 
 at::Tensor Operation::Input(const at::Tensor& tensor) {
-  return kept_.emplace_back(PlainCopyIfNeeded(tensor));
+  if (IsPlain(tensor)) return kept_.emplace_back(tensor);
+  return kept_.emplace_back(at::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach()));
 }
 
 at::Tensor Operation::Output(const at::Tensor& tensor, bool keeps_values) {
@@ -32,7 +31,7 @@ at::Tensor Operation::Output(const at::Tensor& tensor, bool keeps_values) {
   at::assert_no_internal_overlap(tensor);
   at::Tensor plain = keeps_values ? Input(tensor) : Scratch(tensor.numel(), tensor);
   kept_.push_back(tensor);
-  Afterwards([tensor, plain] { tensor.copy_(plain.view(tensor.sizes())); });
+  AddEpilogue([tensor, plain] { tensor.copy_(plain.view(tensor.sizes())); });
   return plain;
 }
 
@@ -40,27 +39,27 @@ at::Tensor Operation::Scratch(int64_t elements, const at::Tensor& like) {
   return kept_.emplace_back(at::empty({elements}, like.options().layout(at::kStrided)));
 }
 
-at::Tensor Operation::Packed(const std::vector<at::Tensor>& inputs) {
+at::Tensor Operation::FlatInput(const std::vector<at::Tensor>& inputs) {
   int64_t elements = 0;
   for (const at::Tensor& each : inputs) elements += each.numel();
   at::Tensor flat = Scratch(elements, inputs[0]);
   elements = 0;
   for (const at::Tensor& each : inputs) {
-    IsPlain(each);
+    IsPlain(each);  // Throws unless it is dense.
     flat.narrow(0, elements, each.numel()).view(each.sizes()).copy_(each.detach());
     elements += each.numel();
   }
   return flat;
 }
 
-at::Tensor Operation::Unpacked(const std::vector<at::Tensor>& outputs) {
+at::Tensor Operation::FlatOutput(const std::vector<at::Tensor>& outputs) {
   int64_t elements = 0;
   for (const at::Tensor& each : outputs) {
     if (!IsPlain(each)) at::assert_no_internal_overlap(each);
     elements += kept_.emplace_back(each).numel();
   }
   at::Tensor flat = Scratch(elements, outputs[0]);
-  Afterwards([outputs, flat] {
+  AddEpilogue([outputs, flat] {
     int64_t first = 0;
     for (const at::Tensor& each : outputs) {
       each.copy_(flat.narrow(0, first, each.numel()).view(each.sizes()));
@@ -82,11 +81,11 @@ void Operation::SetTimeout(std::chrono::milliseconds timeout) {
   for (Op& op : ops_) op.Timeout(timeout);
 }
 
-void Operation::Absorb(Operation& other) {
+void Operation::Merge(Operation& other) {
   Append(ops_, other.ops_);
   counts_.splice(counts_.end(), other.counts_);
   Append(kept_, other.kept_);
-  Append(steps_, other.steps_);
+  Append(epilogues_, other.epilogues_);
   Append(results_, other.results_);
   if (other.defers_timeouts_) DeferTimeouts();
 }
@@ -102,6 +101,7 @@ std::optional<c10::Device> Operation::device() const {
 
 void Operation::Post(const std::shared_ptr<const Group>& group,
                      const std::optional<Placement>& placement) {
+  assert(!posted_);
   group_ = group;
   if (placement) {
     const c10::Stream stream = stream_.emplace(placement->stream);
@@ -113,19 +113,19 @@ void Operation::Post(const std::shared_ptr<const Group>& group,
     }
     for (Op& op : ops_) op.On(placement->provider, stream.device_index(), stream.native_handle());
   }
-  in_order_ = std::ranges::none_of(ops_, IsTransfer);
-  has_steps_ = !steps_.empty();
-  if (placement && placement->launches) defers_timeouts_ = false;
+  in_order_ = std::ranges::none_of(ops_, IsP2p);
+  has_epilogue_ = !epilogues_.empty();
+  if (placement && placement->blocks_stream) defers_timeouts_ = false;
   std::vector<Op> untimed;
   if (defers_timeouts_) untimed = ops_;
   for (Op& op : untimed) {
-    if (IsTransfer(op)) op.timeout_ms = PLAIT_NO_TIMEOUT;
+    if (IsP2p(op)) op.timeout_ms = PLAIT_NO_TIMEOUT;
   }
   if (!ops_.empty()) requests_ = group->PostBatch(untimed.empty() ? ops_ : untimed);
   posted_ = true;
   if (!defers_timeouts_) return;
-  // One that was taken while the call was being coalesced.
-  std::unique_lock lock(mutex_);
+  // The program may have taken a future while the call was being coalesced.
+  MutexLock lock(mutex_);
   const bool has_future = future_ != nullptr;
   lock.unlock();
   if (has_future) StartTimeouts();
@@ -134,22 +134,22 @@ void Operation::Post(const std::shared_ptr<const Group>& group,
 void Operation::StartTimeouts() {
   if (!posted_ || !defers_timeouts_ || !defers_timeouts_.exchange(false)) return;
   for (size_t i = 0; i < requests_.size(); ++i) {
-    if (IsTransfer(ops_[i])) plait_request_set_timeout(requests_[i].get(), ops_[i].timeout_ms);
+    if (IsP2p(ops_[i])) plait_request_set_timeout(requests_[i].get(), ops_[i].timeout_ms);
   }
 }
 
-void Operation::Follow(std::weak_ptr<Operation> earlier) {
-  const std::lock_guard lock(mutex_);
+void Operation::DeliverAfter(std::weak_ptr<Operation> earlier) {
+  const MutexLock lock(mutex_);
   earlier_ = std::move(earlier);
 }
 
-void Operation::Refuse(std::exception_ptr error) {
+void Operation::Fail(std::exception_ptr error) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     error_ = std::move(error);
   }
   posted_ = true;
-  Reach(PLAIT_COMPLETE, 0ms);
+  AwaitState(PLAIT_COMPLETE, 0ms);
 }
 
 // PyTorch cannot tell a receiver how much arrived, so a short message would leave a stale tail.
@@ -167,8 +167,8 @@ std::optional<Error> Operation::FailureOf(size_t index, plait_status status,
                         "); give both sides the same size and type"));
 }
 
-// Also true once one has failed, since the rest may then wait for long.
-bool Operation::Reach(plait_state goal, std::chrono::milliseconds patience) {
+// Also true once any request has failed, since the others may then wait for long.
+bool Operation::AwaitState(plait_state goal, std::chrono::milliseconds timeout) {
   const auto wait = goal == PLAIT_ENQUEUED ? plait_request_wait_enqueued : plait_request_wait_for;
   bool reached = true;
   bool failed = false;
@@ -176,13 +176,13 @@ bool Operation::Reach(plait_state goal, std::chrono::milliseconds patience) {
   for (size_t i = 0; i < requests_.size(); ++i) {
     plait_result result{sizeof(plait_result)};
     const plait_status status =
-        wait(requests_[i].get(), reached && !failed ? patience.count() : 0, &result);
+        wait(requests_[i].get(), reached && !failed ? timeout.count() : 0, &result);
     reached &= status != PLAIT_PENDING;
     complete &= result.state == PLAIT_COMPLETE;
     if (status == PLAIT_PENDING) continue;
     const std::optional<Error> failure = FailureOf(i, status, result);
     const std::shared_ptr<const Group> group = failure ? group_.lock() : nullptr;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (ops_[i].kind == PLAIT_RECV && !source_ &&
         (result.state == PLAIT_COMPLETE || ops_[i].peer >= 0)) {
       source_ = ops_[i].peer >= 0 ? ops_[i].peer : result.source;
@@ -193,28 +193,28 @@ bool Operation::Reach(plait_state goal, std::chrono::milliseconds patience) {
     error_ = DistributedError(failure->status(), failure->what(), group.get());
   }
   if (reached || failed) Deliver();
-  if (complete) over_ = true;
+  if (complete) is_finished_ = true;
   return reached || failed;
 }
 
-void Operation::RunSteps() {
+void Operation::RunEpilogues() {
   // Below autograd, as Plait's own writes are.
   const at::AutoDispatchBelowADInplaceOrView untracked;
   const c10::OptionalStreamGuard on_stream(stream_);
-  for (const std::function<void()>& step : steps_) step();
+  for (const std::function<void()>& epilogue : epilogues_) epilogue();
   if (!stream_) return;
   ready_.emplace(stream_->device_type()).record(*stream_);
-  // The steps may outlast Plait's part, and so this operation.
-  for (const at::Tensor& each : steps_.empty() ? std::vector<at::Tensor>() : kept_) {
+  // The epilogues' kernels may outlast Plait's requests, and so this object.
+  for (const at::Tensor& each : epilogues_.empty() ? std::vector<at::Tensor>() : kept_) {
     c10::impl::VirtualGuardImpl(stream_->device_type())
         .recordDataPtrOnStream(each.storage().data_ptr(), *stream_);
   }
 }
 
-// A program may wait for only its last collective, or for a barrier.
+// A program may wait for only its last collective, or a barrier, and then read earlier results.
 void Operation::DeliverEarlier() {
   const auto before = [](const Operation& operation) {
-    const std::lock_guard lock(operation.mutex_);
+    const MutexLock lock(operation.mutex_);
     return operation.delivered_ ? nullptr : operation.earlier_.lock();
   };
   std::vector<std::shared_ptr<Operation>> chain;
@@ -226,10 +226,10 @@ void Operation::DeliverEarlier() {
 
 void Operation::Deliver() {
   DeliverEarlier();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (std::exchange(delivered_, true)) return;
   try {
-    if (!error_) RunSteps();
+    if (!error_) RunEpilogues();
   } catch (...) {
     error_ = std::current_exception();
   }
@@ -238,28 +238,28 @@ void Operation::Deliver() {
   const std::exception_ptr error = error_;
   lock.unlock();
   for (const std::function<void()>& hook : hooks) hook();
-  if (future) Mark(*future, error);
+  if (future) CompleteFuture(*future, error);
 }
 
-void Operation::Mark(c10::ivalue::Future& future, const std::exception_ptr& error) const {
+void Operation::CompleteFuture(c10::ivalue::Future& future, const std::exception_ptr& error) const {
   if (error) return future.setError(error);
   const c10::OptionalStreamGuard on_stream(stream_);
   future.markCompleted(c10::IValue(results_));
 }
 
-bool Operation::AwaitDelivery(std::chrono::milliseconds patience) {
+bool Operation::AwaitDelivery(std::chrono::milliseconds timeout) {
   TORCH_CHECK(posted_, "this work starts only when its coalescing ends");
-  return over_ || Reach(stream_ ? PLAIT_ENQUEUED : PLAIT_COMPLETE, patience);
+  return is_finished_ || AwaitState(stream_ ? PLAIT_ENQUEUED : PLAIT_COMPLETE, timeout);
 }
 
-bool Operation::AwaitCompletion(std::chrono::milliseconds patience) {
-  return AwaitDelivery(patience) && (over_ || Reach(PLAIT_COMPLETE, patience));
+bool Operation::AwaitCompletion(std::chrono::milliseconds timeout) {
+  return AwaitDelivery(timeout) && (is_finished_ || AwaitState(PLAIT_COMPLETE, timeout));
 }
 
 void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
   if (timeout) {
     const auto deadline = Deadline(*timeout);
-    for (; !AwaitCompletion(std::min(*timeout, kSignalPause)); CheckSignals()) {
+    for (; !AwaitCompletion(std::min(*timeout, kSignalInterval)); CheckSignals()) {
       if (Deadline() < deadline) continue;
       std::rethrow_exception(DistributedError(
           PLAIT_ERROR_TIMEOUT,
@@ -267,9 +267,9 @@ void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
     }
   } else {
     StartTimeouts();
-    while (!AwaitDelivery(kSignalPause)) CheckSignals();
+    while (!AwaitDelivery(kSignalInterval)) CheckSignals();
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   waited_ = true;
   if (ready_) {
     const c10::Stream current = CurrentStream(stream_->device());
@@ -279,54 +279,54 @@ void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
   const std::exception_ptr error = error_;
   lock.unlock();
-  // Another thread may still be marking it.
+  // Another thread may still be completing the future.
   if (future) future->wait();
   if (error) std::rethrow_exception(error);
 }
 
-// Or a program that runs far ahead of its device would hold the tensors of every call.
+// Otherwise a program that runs far ahead of its device would hold the tensors of every call.
 void Operation::ReleaseTensorsIfFollowed() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!origin_follows_ || error_) return;
-  const std::tuple released(std::move(kept_), std::move(steps_), std::move(results_));
+  const std::tuple released(std::move(kept_), std::move(epilogues_), std::move(results_));
   lock.unlock();
 }
 
-bool Operation::promised() const {
-  const std::lock_guard lock(mutex_);
+bool Operation::is_reported_done() const {
+  const MutexLock lock(mutex_);
   return delivered_ && (waited_ || future_);
 }
 
 std::exception_ptr Operation::error() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return error_;
 }
 
 std::string Operation::late_failure() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return late_failure_;
 }
 
 int Operation::source() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   TORCH_CHECK(source_, "only a receive that has completed has a source");
   return *source_;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Operation::Future() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (future_) return future_;
   std::vector<c10::Device> devices;
   if (const auto where = device(); where && !where->is_cpu()) devices.push_back(*where);
   c10::intrusive_ptr<c10::ivalue::Future> future = future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
-  // It has no callbacks yet.
-  if (delivered_) Mark(*future, error_);
+  // Safe under the lock, since the new future has no callbacks.
+  if (delivered_) CompleteFuture(*future, error_);
   return future;
 }
 
 void Operation::OnDelivery(std::function<void()> hook) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!delivered_) return hooks_.push_back(std::move(hook));
   lock.unlock();
   hook();

@@ -1,23 +1,22 @@
-#include "pytorch/csrc/replica.h"
+#include "plait/libtorch/replica.hpp"
 
 #include <pybind11/functional.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
-#include "plait/libtorch/replica.hpp"
 #include "pytorch/csrc/backend.h"
+#include "pytorch/csrc/bindings.h"
+#include "pytorch/csrc/tensors.h"
 
 namespace plait::pytorch {
 namespace {
 
-using libtorch::detail::GradientOptions;
 using libtorch::detail::NamedTensor;
 using libtorch::detail::Replica;
 using NamedTensors = std::vector<std::tuple<std::string, at::Tensor, bool>>;
 
-// A Python function that starts on a bucket, and returns one that finishes it.
+// Calls a Python function that starts reducing a bucket, and returns a function that finishes that.
 class PythonHook final : public ddp::Hook {
  public:
   using Starter = std::function<std::function<void()>(std::shared_ptr<c10d::GradBucket>)>;
@@ -31,12 +30,12 @@ class PythonHook final : public ddp::Hook {
     std::vector<c10::IntArrayRef> sizes;
     Tensors parameters;
     for (const size_t number : bucket.parameters) {
-      const at::Tensor& parameter = parameters.emplace_back(replica_.parameter(number));
+      const at::Tensor& parameter = parameters.emplace_back(replica_.parameters()[number]);
       offsets.push_back(offsets.empty() ? 0 : offsets.back() + lengths.back());
       lengths.push_back(Elements(parameter).Count(parameter.numel()));
       sizes.push_back(parameter.sizes());
     }
-    // The count serves only to tell the last.
+    // GradBucket uses the number of buckets only for is_last().
     const size_t count = bucket.index + (bucket.is_last ? 1 : 2);
     finishers_.resize(bucket.index + 1);
     finishers_[bucket.index] = start_(std::make_shared<c10d::GradBucket>(
@@ -57,100 +56,77 @@ class PythonHook final : public ddp::Hook {
   std::vector<std::function<void()>> finishers_;
 };
 
-// It does not keep the group, so destroy_process_group tells the other ranks at once.
-class PythonReplica {
- public:
-  PythonReplica(const Backend& backend, const NamedTensors& parameters, const NamedTensors& buffers,
-                uint64_t bucket_bytes, std::optional<at::ScalarType> compression,
-                GradientOptions gradients) {
-    const auto named = [](const NamedTensors& tensors) {
-      std::vector<NamedTensor> result;
-      for (const auto& [name, tensor, sparse] : tensors) result.push_back({name, tensor, sparse});
-      return result;
-    };
-    const auto around = [weak = group_](c10::function_ref<void()> call) {
-      const std::shared_ptr<const Group> group = weak->lock();
-      const auto checked = [&] {
-        if (!group) throw Error(PLAIT_ERROR_ABORTED, "the model's process group was destroyed");
-        call();
-      };
-      Translated(checked, group.get());
-    };
-    const std::shared_ptr<const Group> group = backend.group();
-    *group_ = group;
-    replica_ =
-        Replica::Make(*group, named(parameters), named(buffers),
-                      libtorch::detail::ReplicaOptions{bucket_bytes, compression, gradients,
-                                                       backend.asked_for(), CheckSignals, around});
-  }
+// Holds the group weakly, so that destroy_process_group tells the other ranks at once.
+struct PythonReplica {
+  Replica* operator->() const { return replica.get(); }
 
-  Replica* operator->() const { return replica_.get(); }
-  Replica& operator*() const { return *replica_; }
-
-  bool IsOn(const Backend& backend) const { return group_->lock() == backend.group(); }
-
-  bool Recover(const Backend& backend) {
-    const std::shared_ptr<const Group> group = backend.group();
-    *group_ = group;
-    return replica_->Recover(*group);
-  }
-
- private:
-  const std::shared_ptr<std::weak_ptr<const Group>> group_ =
-      std::make_shared<std::weak_ptr<const Group>>();
-  std::shared_ptr<Replica> replica_;
+  std::shared_ptr<std::weak_ptr<const Group>> group;
+  std::shared_ptr<Replica> replica;
 };
+
+PythonReplica MakeReplica(const Backend& backend, const NamedTensors& parameters,
+                          const NamedTensors& buffers, uint64_t bucket_bytes,
+                          std::optional<at::ScalarType> compression, bool as_bucket_view,
+                          bool find_unused) {
+  const auto named = [](const NamedTensors& tensors) {
+    std::vector<NamedTensor> result;
+    for (const auto& [name, tensor, sparse] : tensors) result.push_back({name, tensor, sparse});
+    return result;
+  };
+  const std::shared_ptr<const Group> first = backend.group();
+  const auto current = std::make_shared<std::weak_ptr<const Group>>(first);
+  const auto around = [current](c10::function_ref<void()> call) {
+    const std::shared_ptr<const Group> group = current->lock();
+    if (group) return Translated(call, group.get());
+    std::rethrow_exception(
+        DistributedError(PLAIT_ERROR_ABORTED, "the model's process group was destroyed"));
+  };
+  return {current, Replica::Make(*first, named(parameters), named(buffers),
+                                 {bucket_bytes, compression, as_bucket_view, find_unused,
+                                  backend.asked_for(), CheckSignals, around})};
+}
 
 }  // namespace
 
 void BindReplica(py::module_& module) {
   using Self = PythonReplica;
   py::class_<Self>(module, "Replica")
-      .def(py::init(Unlocked([](const Backend& backend, const NamedTensors& parameters,
-                                const NamedTensors& buffers, uint64_t bucket_bytes,
-                                std::optional<at::ScalarType> compression, bool as_bucket_view,
-                                bool find_unused) {
-        return std::make_unique<Self>(backend, parameters, buffers, bucket_bytes, compression,
-                                      GradientOptions{as_bucket_view, find_unused});
-      })))
+      .def(py::init(NoGil(MakeReplica)))
       .def("broadcast_state",
-           Unlocked([](Self& self, const Tensors& buffers) { self->BroadcastState(buffers); }))
-      .def("before_forward", Unlocked([](Self& self, const Tensors& buffers) {
-             self->BeforeForward(buffers);
-             return at::sequence_number::peek();
-           }))
-      .def("after_forward", Unlocked([](Self& self, uint64_t first_node, const Tensors& outputs) {
+           NoGil([](Self& self, const Tensors& buffers) { self->BroadcastParametersAnd(buffers); }))
+      .def("before_forward",
+           NoGil([](Self& self, const Tensors& buffers) { return self->BeforeForward(buffers); }))
+      .def("after_forward", NoGil([](Self& self, uint64_t first_node, const Tensors& outputs) {
              self->AfterForward(first_node, outputs);
            }))
-      .def("set_syncs", [](Self& self, bool syncs) { self->syncs() = syncs; })
-      .def("expect_step", Unlocked([](Self& self) { self->ExpectStep(); }))
-      .def("buffers_are_due", [](Self& self) { return self->buffers_are_due(); })
-      .def("set_buffers_are_due", [](Self& self, bool due) { self->set_buffers_are_due(due); })
-      .def("set_root", Unlocked([](Self& self, bool highest) {
-             self->WithReducer([&](ddp::Reducer& reducer) {
-               reducer.set_root(highest ? ddp::Root::kHighest : ddp::Root::kLowest);
-             });
+      .def("prepare_for_backward", NoGil([](Self& self) { self->PrepareForBackward(); }))
+      .def("set_grad_sync", [](Self& self, bool on) { self->require_backward_grad_sync() = on; })
+      .def("param_sync", [](Self& self) { return self->require_forward_param_sync().load(); })
+      .def("set_param_sync", [](Self& self, bool on) { self->require_forward_param_sync() = on; })
+      .def("set_root", NoGil([](Self& self, bool highest) {
+             self->SetRoot(highest ? ddp::Root::kHighest : ddp::Root::kLowest);
            }))
-      .def("set_hook", Unlocked([](Self& self, const PythonHook::Starter& start) {
-             self->SetHook(std::make_shared<PythonHook>(*self, start));
+      .def("set_hook", NoGil([](Self& self, const PythonHook::Starter& start) {
+             self->SetHook(std::make_shared<PythonHook>(*self.replica, start));
            }))
-      .def("set_uneven", Unlocked([](Self& self, bool divides_by_active, bool throws) {
+      .def("set_uneven", NoGil([](Self& self, bool divides_by_active, bool throws) {
              using enum ddp::Uneven;
              self->SetUneven(throws ? kThrow : divides_by_active ? kDivideByActive : kDivideBySize);
            }))
-      .def("join",
-           Unlocked([](Self& self, const std::function<Tensors()>& buffers,
-                       const std::function<void()>& step) { return self->Join(buffers, step); }))
-      .def("follow", Unlocked([](Self& self, const std::function<Tensors()>& buffers,
-                                 uint64_t turns) { return self->Join(buffers, nullptr, turns); }))
-      .def("is_on", Unlocked([](Self& self, const Backend& backend) { return self.IsOn(backend); }))
-      .def("recover",
-           Unlocked([](Self& self, const Backend& backend) { return self.Recover(backend); }))
-      .def("steps", Unlocked([](Self& self) {
-             return self->WithReducer(std::mem_fn(&ddp::Reducer::steps));
+      .def("join", NoGil([](Self& self, const std::function<Tensors()>& buffers,
+                            const std::function<void()>& step,
+                            uint64_t turns) { return self->Join(buffers, step, turns); }))
+      .def("is_on", NoGil([](Self& self, const Backend& backend) {
+             return self.group->lock() == backend.group();
            }))
-      .def("timings", Unlocked([](Self& self) {
-             const ddp::Timings timings = self->WithReducer(std::mem_fn(&ddp::Reducer::timings));
+      .def("recover", NoGil([](Self& self, const Backend& backend) {
+             const std::shared_ptr<const Group> group = backend.group();
+             *self.group = group;
+             return self->Recover(*group);
+           }))
+      .def("steps", NoGil([](Self& self) { return self->steps(); }))
+      .def("timings", NoGil([](Self& self) {
+             const ddp::Timings timings = self->timings();
              return std::tuple(timings.compute.count(), timings.communication.count(),
                                timings.overlap.count());
            }));

@@ -1,11 +1,11 @@
-#include "pytorch/csrc/rpc.h"
+#include "plait/libtorch/rpc.hpp"
 
 #include <pybind11/functional.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "plait/libtorch/rpc.hpp"
 #include "pytorch/csrc/backend.h"
+#include "pytorch/csrc/bindings.h"
 
 namespace plait::pytorch {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 using PythonMessage = std::tuple<py::bytes, Tensors, std::vector<rpc::Ref>>;
 using Milliseconds = std::optional<int64_t>;
 
-// It may be copied and destroyed without the GIL.
+// A Python object that may be copied and destroyed without the GIL.
 using Object = std::shared_ptr<py::object>;
 
 Object Keep(py::object object) {
@@ -30,7 +30,7 @@ rpc::Timeout TimeoutOf(Milliseconds given) { return given ? rpc::Timeout(*given)
 rpc::Message FromPython(const PythonMessage& given) {
   rpc::Message message{std::get<0>(given), {}, std::get<2>(given)};
   const Tensors& tensors = std::get<1>(given);
-  // Finding a tensor's place in its graph takes a lock, whose holder may be waiting for the GIL.
+  // Finding a tensor's gradient edge takes a lock, whose holder may be waiting for the GIL.
   std::optional<py::gil_scoped_release> released;
   if (std::ranges::any_of(tensors, &at::Tensor::requires_grad)) released.emplace();
   for (const at::Tensor& tensor : tensors) message.tensors.push_back(libtorch::Pack(tensor));
@@ -45,7 +45,7 @@ PyObject* remote_error = nullptr;
 
 // Runs `body` without the GIL. A remote failure becomes a RemoteError, with its kind and text.
 template <typename Body>
-auto Waiting(Body body) {
+auto Blocking(Body body) {
   return Translated([&] {
     try {
       const py::gil_scoped_release released;
@@ -131,19 +131,17 @@ struct PythonAgent {
       auto [bytes, tensors, refs] = ToPython(arguments);
       (*serve)(bytes, tensors, refs, PythonReply{reply, encode});
     };
-    // Or each call would make and destroy Python's state for its thread.
+    // Keeps one Python thread state for the thread's life. Otherwise each call would make its own.
     options.around_thread = [](const std::function<void()>& life) {
       const py::gil_scoped_acquire state;
       const py::gil_scoped_release released;
       life();
     };
-    Waiting([&] {
+    Blocking([&] {
       agent = std::make_unique<rpc::Agent>(name, CreateOn(store, rank, size, settings),
                                            std::move(options));
     });
   }
-  PythonAgent(const PythonAgent&) = delete;
-  PythonAgent& operator=(const PythonAgent&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape): pybind11 throws only if Python is broken.
   ~PythonAgent() {
     WithoutGil([&] { agent.reset(); });
@@ -157,25 +155,20 @@ struct PythonContext {
   std::unique_ptr<rpc::Context> context;
 };
 
-template <typename Function>
-auto Locked(Function function) {
-  return torch::wrap_pybind_function(+function);
-}
-
 void BindHandles(py::module_& module) {
   py::class_<rpc::Future>(module, "Pending")
-      .def("wait", Locked([](const rpc::Future& self) {
-             return ToPython(*Waiting([&] { return &self.Wait(); }));
+      .def("wait", WithGil([](const rpc::Future& self) {
+             return ToPython(*Blocking([&] { return &self.Wait(); }));
            }))
-      .def("await_done", Unlocked([](const rpc::Future& self) {
+      .def("await_done", NoGil([](const rpc::Future& self) {
              try {
                self.Wait();
              } catch (const std::exception&) {
                if (!self.done()) throw;
              }
            }))
-      .def("then", Locked([](const rpc::Future& self, py::object continuation) {
-             Waiting([&, run = Keep(std::move(continuation))] {
+      .def("then", WithGil([](const rpc::Future& self, py::object continuation) {
+             Blocking([&, run = Keep(std::move(continuation))] {
                self.Then([run](const rpc::Future& /*done*/) {
                  const at::AutoGradMode with_gradients(true);
                  const py::gil_scoped_acquire gil;
@@ -187,25 +180,25 @@ void BindHandles(py::module_& module) {
       .def("owner", &rpc::Ref::owner)
       .def("id", &rpc::Ref::id)
       .def("is_owner", &rpc::Ref::is_owner)
-      .def("is_confirmed", Unlocked([](const rpc::Ref& self) { return self.is_confirmed(); }))
-      .def("fetch", Locked([](const rpc::Ref& self, Milliseconds timeout) {
-             return Waiting([&] { return self.Fetch(TimeoutOf(timeout)); });
+      .def("is_confirmed", NoGil([](const rpc::Ref& self) { return self.is_confirmed(); }))
+      .def("fetch", WithGil([](const rpc::Ref& self, Milliseconds timeout) {
+             return Blocking([&] { return self.Fetch(TimeoutOf(timeout)); });
            }))
-      .def("local_value", Locked([](const rpc::Ref& self, Milliseconds timeout) -> py::object {
-             const auto value = Waiting([&] { return self.LocalValue(TimeoutOf(timeout)); });
+      .def("local_value", WithGil([](const rpc::Ref& self, Milliseconds timeout) -> py::object {
+             const auto value = Blocking([&] { return self.LocalValue(TimeoutOf(timeout)); });
              return static_cast<const PythonValue&>(*value).value();
            }));
   py::class_<PythonReply>(module, "Reply")
-      .def("send", Locked([](const PythonReply& self, py::object value) {
+      .def("send", WithGil([](const PythonReply& self, py::object value) {
              auto kept = std::make_shared<PythonValue>(std::move(value), self.encode);
              // A thread that has the context's lock may need the GIL, to free a gradient.
-             Waiting([&] { self.reply.Send(std::move(kept)); });
+             Blocking([&] { self.reply.Send(std::move(kept)); });
            }))
-      .def("fail", Unlocked([](const PythonReply& self, const std::string& kind,
-                               const std::string& text) { self.reply.Fail(kind, text); }));
+      .def("fail", NoGil([](const PythonReply& self, const std::string& kind,
+                            const std::string& text) { self.reply.Fail(kind, text); }));
   py::class_<PythonContext>(module, "Context")
       .def("id", [](const PythonContext& self) { return self.context ? self.context->id() : 0; })
-      .def("end", Unlocked([](PythonContext& self) { self.context.reset(); }));
+      .def("end", NoGil([](PythonContext& self) { self.context.reset(); }));
 }
 
 }  // namespace
@@ -216,52 +209,53 @@ void BindRpc(py::module_& module) {
   module.attr("RemoteError") = py::handle(remote_error);
   module.def("is_recording",
              [] { return rpc::Context::Current() != 0 && libtorch::IsRecording(); });
-  module.def("fail_future", Locked(FailFuture));
+  module.def("fail_future", WithGil(FailFuture));
   BindHandles(module);
   py::class_<Self>(module, "Agent")
-      .def(py::init(Locked([](const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,
+      .def(
+          py::init(WithGil([](const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,
                               int rank, int size, const Settings& settings, uint32_t threads,
                               int64_t timeout_ms, py::object serve, py::object encode) {
-        return std::make_unique<Self>(name, store, rank, size, settings, threads, timeout_ms,
-                                      std::move(serve), std::move(encode));
-      })))
-      .def("shutdown", Locked([](Self& self, bool is_graceful, int64_t timeout_ms) {
-             Waiting([&] {
+            return std::make_unique<Self>(name, store, rank, size, settings, threads, timeout_ms,
+                                          std::move(serve), std::move(encode));
+          })))
+      .def("shutdown", WithGil([](Self& self, bool is_graceful, int64_t timeout_ms) {
+             Blocking([&] {
                is_graceful ? self.agent->Shutdown(std::chrono::milliseconds(timeout_ms))
                            : self.agent->Stop();
              });
            }))
       .def("has_stopped", [](const Self& self) { return self.agent->has_stopped(); })
       .def("names", [](const Self& self) { return self.agent->names(); })
-      .def("counts", Unlocked([](const Self& self) {
+      .def("counts", NoGil([](const Self& self) {
              const rpc::Counts counts = self.agent->counts();
              return std::tuple(counts.calls, counts.values, counts.references, counts.contexts);
            }))
-      .def("call",
-           Locked([](Self& self, int32_t worker, const PythonMessage& given, Milliseconds timeout) {
-             return Waiting([&, message = FromPython(given)]() mutable {
+      .def("call", WithGil([](Self& self, int32_t worker, const PythonMessage& given,
+                              Milliseconds timeout) {
+             return Blocking([&, message = FromPython(given)]() mutable {
                return self.agent->Call(worker, "", std::move(message), TimeoutOf(timeout));
              });
            }))
-      .def("remote",
-           Locked([](Self& self, int32_t worker, const PythonMessage& given, Milliseconds timeout) {
-             return Waiting([&, message = FromPython(given)]() mutable {
+      .def("remote", WithGil([](Self& self, int32_t worker, const PythonMessage& given,
+                                Milliseconds timeout) {
+             return Blocking([&, message = FromPython(given)]() mutable {
                return self.agent->Remote(worker, "", std::move(message), TimeoutOf(timeout));
              });
            }))
-      .def("own", Locked([](Self& self, py::object value) {
+      .def("own", WithGil([](Self& self, py::object value) {
              return self.agent->Own(std::make_shared<PythonValue>(std::move(value), self.encode));
            }))
-      .def("new_context", Locked([](Self& self) {
-             return Waiting(
+      .def("new_context", WithGil([](Self& self) {
+             return Blocking(
                  [&] { return PythonContext{std::make_unique<rpc::Context>(*self.agent)}; });
            }))
       .def("backward",
-           Locked([](Self& self, uint64_t context, const Tensors& losses, bool retains) {
-             Waiting([&] { libtorch::Backward(*self.agent, context, losses, retains); });
+           WithGil([](Self& self, uint64_t context, const Tensors& losses, bool retains) {
+             Blocking([&] { libtorch::Backward(*self.agent, context, losses, retains); });
            }))
-      .def("gradients", Locked([](Self& self, uint64_t context) {
-             return Waiting([&] { return libtorch::GradientsOf(*self.agent, context); });
+      .def("gradients", WithGil([](Self& self, uint64_t context) {
+             return Blocking([&] { return libtorch::GradientsOf(*self.agent, context); });
            }));
 }
 

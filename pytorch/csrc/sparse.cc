@@ -5,7 +5,7 @@
 namespace plait::pytorch {
 namespace {
 
-// `whole` has `each` elements for every entry of every rank.
+// The result has `each` elements for every entry of every rank.
 at::Tensor GatherEntries(Operation& operation, const at::Tensor& own,
                          const std::vector<int64_t>& entries, int64_t each) {
   std::vector<uint64_t> counts;
@@ -58,7 +58,7 @@ WorkPointer Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOpt
                 .view({total, index_width});
         const at::Tensor values =
             GatherEntries(operation, own._values(), entries, value_width).view(value_sizes);
-        operation.Afterwards([=, divisor = size_] {
+        operation.AddEpilogue([=, divisor = size_] {
           const at::Tensor sum =
               at::_sparse_coo_tensor_unsafe(indices.t(), values, tensor.sizes(), tensor.options())
                   .coalesce();

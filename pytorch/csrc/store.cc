@@ -1,7 +1,8 @@
-#include "pytorch/csrc/store.h"
-
+// Wraps PyTorch's store as Plait's.
 #include <algorithm>
 #include <thread>
+
+#include "pytorch/csrc/backend.h"
 
 namespace plait::pytorch {
 namespace {
@@ -16,10 +17,11 @@ Value ValueOf(const void* data, uint64_t bytes) {
   return {first, first + bytes};
 }
 
-template <typename Body>
-plait_status UseStore(void* self, Body body) noexcept {
+// `Function`, whose first argument is PyTorch's store, as an entry of plait_store_functions.
+template <auto Function, typename... Arguments>
+plait_status OnStore(void* self, Arguments... arguments) noexcept {
   try {
-    return body(**static_cast<StoreHandle*>(self));
+    return Function(**static_cast<StoreHandle*>(self), arguments...);
   } catch (const c10::Error& error) {
     last_store_error = error.what_without_backtrace();
   } catch (const std::exception& error) {
@@ -28,7 +30,30 @@ plait_status UseStore(void* self, Body body) noexcept {
   return PLAIT_ERROR_SYSTEM;
 }
 
-// PyTorch's get waits for a missing key. Its compare-and-set answers with what was expected.
+plait_status Set(c10d::Store& store, const char* key, const void* value, uint64_t bytes) {
+  store.set(key, ValueOf(value, bytes));
+  return PLAIT_OK;
+}
+
+plait_status Add(c10d::Store& store, const char* key, int64_t amount, int64_t* total) {
+  *total = store.add(key, amount);
+  return PLAIT_OK;
+}
+
+plait_status CompareSet(c10d::Store& store, const char* key, const void* expected,
+                        uint64_t expected_bytes, const void* value, uint64_t bytes,
+                        int32_t* swapped) {
+  const Value wanted = ValueOf(value, bytes);
+  *swapped = store.compareSet(key, ValueOf(expected, expected_bytes), wanted) == wanted ? 1 : 0;
+  return PLAIT_OK;
+}
+
+plait_status Remove(c10d::Store& store, const char* key) {
+  store.deleteKey(key);
+  return PLAIT_OK;
+}
+
+// PyTorch's get waits for a missing key, but its compareSet returns the expected value at once.
 plait_status GetNow(c10d::Store& store, const char* key, plait_sink sink, void* context) {
   constexpr std::string_view kAbsent = "no value of Plait's";
   const Value absent = ValueOf(kAbsent.data(), kAbsent.size());
@@ -53,46 +78,12 @@ plait_status Poll(c10d::Store& store, const char* key, uint64_t timeout_ms) {
 
 constexpr plait_store_functions kStoreFunctions{
     .struct_size = sizeof(plait_store_functions),
-    .set =
-        [](void* self, const char* key, const void* value, uint64_t bytes) {
-          return UseStore(self, [&](c10d::Store& store) {
-            store.set(key, ValueOf(value, bytes));
-            return PLAIT_OK;
-          });
-        },
-    .get =
-        [](void* self, const char* key, plait_sink sink, void* context) {
-          return UseStore(self,
-                          [&](c10d::Store& store) { return GetNow(store, key, sink, context); });
-        },
-    .add =
-        [](void* self, const char* key, int64_t amount, int64_t* total) {
-          return UseStore(self, [&](c10d::Store& store) {
-            *total = store.add(key, amount);
-            return PLAIT_OK;
-          });
-        },
-    .compare_set =
-        [](void* self, const char* key, const void* expected, uint64_t expected_bytes,
-           const void* value, uint64_t bytes, int32_t* swapped) {
-          return UseStore(self, [&](c10d::Store& store) {
-            const Value wanted = ValueOf(value, bytes);
-            *swapped =
-                store.compareSet(key, ValueOf(expected, expected_bytes), wanted) == wanted ? 1 : 0;
-            return PLAIT_OK;
-          });
-        },
-    .wait =
-        [](void* self, const char* key, uint64_t timeout_ms) {
-          return UseStore(self, [&](c10d::Store& store) { return Poll(store, key, timeout_ms); });
-        },
-    .remove =
-        [](void* self, const char* key) {
-          return UseStore(self, [&](c10d::Store& store) {
-            store.deleteKey(key);
-            return PLAIT_OK;
-          });
-        },
+    .set = OnStore<Set>,
+    .get = OnStore<GetNow>,
+    .add = OnStore<Add>,
+    .compare_set = OnStore<CompareSet>,
+    .wait = OnStore<Poll>,
+    .remove = OnStore<Remove>,
     .error_message = [](void* /*self*/) { return last_store_error.c_str(); },
     .destroy = [](void* self) { delete static_cast<StoreHandle*>(self); },
 };

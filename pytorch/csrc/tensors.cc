@@ -16,11 +16,6 @@ bool IsPlain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-at::Tensor PlainCopyIfNeeded(const at::Tensor& tensor) {
-  return IsPlain(tensor) ? tensor
-                         : at::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach());
-}
-
 Op OpOn(plait_kind kind, const at::Tensor& input, const at::Tensor& output, int64_t elements) {
   const Elements traits(input.defined() ? input : output);
   return Op(kind).Buffers(input.defined() ? input.const_data_ptr() : nullptr,

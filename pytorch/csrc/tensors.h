@@ -5,7 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "plait/libtorch/tensors.hpp"
+#include "ddp/libtorch/tensors.h"
 #include "plait/plait.hpp"
 
 namespace plait::pytorch {
@@ -14,12 +14,11 @@ using libtorch::detail::Elements;
 
 // Whether its memory holds just its values, in their logical order.
 bool IsPlain(const at::Tensor& tensor);
-at::Tensor PlainCopyIfNeeded(const at::Tensor& tensor);
 
 // Both must be plain, and either may be undefined. `elements` is the count in their own type.
 Op OpOn(plait_kind kind, const at::Tensor& input, const at::Tensor& output, int64_t elements);
 
-// Throws unless it applies to the tensor. PREMUL_SUM is the sum of what Premultiplied gives.
+// Throws unless `op` applies to the tensor. PREMUL_SUM is the sum of what Premultiplied returns.
 plait_reduction ReductionOf(const c10d::ReduceOp& op, const at::Tensor& tensor);
 // The factor may differ between ranks, and be on the device, so it cannot be Plait's scale.
 at::Tensor Premultiplied(const at::Tensor& tensor, const c10d::ReduceOp& op);

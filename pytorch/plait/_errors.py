@@ -5,7 +5,7 @@ import re
 import torch.distributed as dist
 
 # As DistributedError in csrc/interpreter.cc words it. Only the message survives PyTorch's own
-# translation of exceptions, in a backward pass for one.
+# translation of exceptions, as in a backward pass.
 _HEADING = re.compile(r"Plait \w+ error(?: \(lost ranks: ([\d, ]+)\))?: ")
 
 

@@ -1,4 +1,4 @@
-"""Loads the compiled module, unless that could crash."""
+"""Loads the compiled module, unless it was built for another PyTorch."""
 
 import atexit
 
@@ -22,4 +22,4 @@ from plait import _C as native
 
 __all__ = ["native"]
 
-atexit.register(native.stop_completers)
+atexit.register(native.stop_completion_threads)

@@ -1,5 +1,6 @@
 """Uneven batches: the end of a join, and the model's part in PyTorch's `Join`."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,12 +15,12 @@ if TYPE_CHECKING:
 
 
 def finish(
-    model: "DistributedDataParallel", step: Callable[[], object] | None, followed: int = 0
+    model: "DistributedDataParallel", step: Callable[[], object] | None, shadowed: int = 0
 ) -> None:
-    """Follows the others to their end. This rank has `followed` some of their steps already."""
-    followed += model._replica().join(model._buffers_to_sync, step)
+    """Shadows the others' steps until all have joined. `shadowed` counts those done already."""
+    shadowed += model._replica().join(model._buffers_to_sync, step, sys.maxsize)
     group = model.process_group
-    own = torch.tensor([followed, step is None]).to(model.device)
+    own = torch.tensor([shadowed, step is None]).to(model.device)
     gathered = [torch.empty_like(own) for _ in range(group.size())]
     dist.all_gather(gathered, own, group)
     everyone = [each.cpu().tolist() for each in gathered]
@@ -36,8 +37,8 @@ def _agree_on_turns(model: "DistributedDataParallel", turns: int) -> int:
     return int(most.cpu())
 
 
-def announce_forward(model: "DistributedDataParallel") -> None:
-    """Under `Join`, a finished rank must know how far to follow before the next member's hook."""
+def notify_join_context(model: "DistributedDataParallel") -> None:
+    """Tells joined ranks how many turns to shadow before the next `Joinable`'s hook runs."""
     Join.notify_join_context(model)
     is_recomputing = torch._C._current_graph_task_id() != -1
     broadcasts = model.will_sync_module_buffers() and not is_recomputing
@@ -48,13 +49,13 @@ def announce_forward(model: "DistributedDataParallel") -> None:
 class ModelJoinHook(JoinHook):
     def __init__(self, model: "DistributedDataParallel") -> None:
         self._model = model
-        self._followed = 0
+        self._shadowed = 0
 
     def main_hook(self) -> None:
         turns = _agree_on_turns(self._model, 0)
-        self._followed += self._model._replica().follow(self._model._buffers_to_sync, turns)
+        self._shadowed += self._model._replica().join(self._model._buffers_to_sync, None, turns)
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        followed, self._followed = self._followed, 0
+        shadowed, self._shadowed = self._shadowed, 0
         self._model._replica().set_root(True)
-        finish(self._model, None, followed)
+        finish(self._model, None, shadowed)

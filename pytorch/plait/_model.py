@@ -11,7 +11,7 @@ Named = tuple[str, torch.Tensor, bool]
 
 
 class ModelTensors:
-    """A tied tensor comes once. A module may add or replace buffers, but not parameters."""
+    """A tied tensor is listed once. A module may add or replace buffers, but not parameters."""
 
     def __init__(self, model: nn.Module) -> None:
         self._ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))

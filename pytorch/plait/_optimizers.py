@@ -19,7 +19,7 @@ _Found = list[tuple[str, Optimizer | LRScheduler]]
 
 
 def _candidates(parameter: torch.Tensor) -> list[Any]:
-    """A rank with no batches has never called its optimizer, so only the collector knows of it."""
+    """All optimizers and schedulers, from `gc`: a rank with no batches never called its own."""
     objects = gc.get_objects()
     if gc.get_freeze_count() and not any(each is parameter for each in objects):
         del objects
@@ -62,7 +62,7 @@ def _find(numbers: dict[torch.Tensor, int]) -> _Found:
     return found
 
 
-def _repeated(names: Sequence[str]) -> list[str]:
+def _duplicates(names: Sequence[str]) -> list[str]:
     return [name for name, count in collections.Counter(names).items() if count > 1]
 
 
@@ -77,12 +77,12 @@ def _is_data(value: object) -> bool:
 
 
 def _data_in(entries: dict[str, Any]) -> dict[str, Any]:
-    """Without functions, parameters and other objects, of which each rank has its own."""
+    """Drops functions, parameters and other objects, of which each rank has its own."""
     return {key: value for key, value in entries.items() if _is_data(value)}
 
 
 def _update(own: dict[str, Any], newer: dict[str, Any]) -> None:
-    """Tensors keep their memory, which a captured graph may refer to."""
+    """Updates tensors in place, since a captured graph may refer to their memory."""
     for key, value in newer.items():
         old = own.get(key)
         are_tensors = isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor)
@@ -144,14 +144,14 @@ def share_optimizers(
     """A collective. Copies the state of their optimizers and schedulers from `root` of `group`."""
     numbers = {each: number for number, each in enumerate(parameters)}
     found = _find(numbers)
-    if _repeated([name for name, _ in found]):
-        # One of them may be garbage.
+    if _duplicates([name for name, _ in found]):
+        # A duplicate may be garbage that has not been collected yet.
         del found
         gc.collect()
         found = _find(numbers)
     share = _Broadcaster(group, root, parameters[0].device)
     shared = share([(name, isinstance(each, Optimizer)) for name, each in found])
-    ambiguous = _repeated([name for name, _ in shared]) + _repeated([name for name, _ in found])
+    ambiguous = _duplicates([name for name, _ in shared]) + _duplicates([name for name, _ in found])
     own: dict[str, Any] = {name: each for name, each in found if name not in ambiguous}
     for name, is_optimizer in shared:
         if is_optimizer:

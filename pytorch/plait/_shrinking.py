@@ -17,29 +17,30 @@ from torch.distributed import distributed_c10d as c10d
 from plait._backend import backend_of
 from plait._extension import native
 from plait._signing import broadcast_signed
+from plait._store import serve
 
-_successors: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
+_shrunk_to: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
 _CONNECT_TIMEOUT = timedelta(seconds=10)
 
 
-def successor(group: Any) -> Any:
-    """The group that it has been shrunk to, or else itself."""
-    while group in _successors:
-        group = _successors[group]
+def latest_group(group: Any) -> Any:
+    """The group that `group` has been shrunk to, or else `group` itself."""
+    while group in _shrunk_to:
+        group = _shrunk_to[group]
     return group
 
 
-def _listen_beside(host: str, port: int) -> socket.socket:
-    """On this machine's address in the network that leads to `host`."""
+def _serve_toward(host: str, port: int, timeout: timedelta) -> TCPStore:
+    """Serves a store on this machine's address in the network that leads to `host`."""
     for family, _, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
         # Connecting a datagram socket sends nothing.
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as route:
             route.connect(address)
-            return socket.create_server((route.getsockname()[0], 0), family=family, backlog=4096)
+            return serve(route.getsockname()[0], 0, route.getsockname()[0], timeout)
     raise OSError(f"there is no route to {host}")
 
 
-def _share_loopback(group: dist.ProcessGroup, device: torch.device) -> bool:
+def _are_on_one_host(group: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether all ranks are in one network namespace of one machine."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -62,19 +63,10 @@ def _move_store(store: Any, group: dist.ProcessGroup, device: torch.device) -> S
     if not isinstance(store, TCPStore):
         return None
     moved, timeout = None, store.timeout  # type: ignore[attr-defined]
-    network = "127.0.0.1" if _share_loopback(group, device) else store.host
+    network = "127.0.0.1" if _are_on_one_host(group, device) else store.host
     if group.rank() == 0:
         with contextlib.suppress(OSError, dist.DistError):
-            listener = _listen_beside(network, store.port)
-            host, port, *_ = listener.getsockname()
-            moved = TCPStore(
-                host,
-                port,
-                is_master=True,
-                timeout=timeout,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )
+            moved = _serve_toward(network, store.port, timeout)
     text = json.dumps([moved.host, moved.port] if moved else [])
     address = json.loads(broadcast_signed(text.encode(), group, 0, device))
     if address and not moved:
@@ -95,11 +87,11 @@ def shrink(group: Any, backend: "native.Backend", device: torch.device) -> dist.
     group_count = c10d._world.group_count
     # PyTorch would connect to the store again, whose host may be lost. Plait needs none by now.
     c10d._world.pg_map[group] = (name, HashStore())
-    shrunk = _successors[group] = c10d.shrink_group(lost, group)
+    shrunk = _shrunk_to[group] = c10d.shrink_group(lost, group)
     # Other backends' groups still meet in it. Their names begin again, so old keys must not show.
     c10d._world.pg_map[shrunk] = (name, PrefixStore("shrunk", store))
 
-    # It takes ranks in the group for global ones, and keeps the backend for one device alone.
+    # shrink_group mistakes group ranks for global ones, and keeps the backend for only one device.
     kept = [each for rank, each in enumerate(old_ranks) if rank not in lost]
     c10d._world.pg_group_ranks[shrunk] = {
         rank if is_default else each: rank for rank, each in enumerate(kept)

@@ -30,5 +30,5 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
-    """This worker's."""
+    """The context's gradients that are on this worker."""
     return dict(current().inner.gradients(context_id))

@@ -19,7 +19,7 @@ from plait import _joining
 from plait._backend import backend_of
 from plait._extension import native
 from plait._model import ModelTensors, tensors_in
-from plait._shrinking import shrink, successor
+from plait._shrinking import latest_group, shrink
 
 __all__ = ["DistributedDataParallel", "Timings"]
 
@@ -37,7 +37,7 @@ class Timings:
     communication: float
     """While any bucket was under way."""
     overlap: float
-    """While both were."""
+    """While computing and communicating at once."""
 
 
 def _backend(group: dist.ProcessGroup | None) -> "native.Backend":
@@ -66,7 +66,7 @@ class _Reducer:
         self._model = model
 
     def prepare_for_backward(self, outputs: object) -> None:
-        self._model._replica().expect_step()
+        self._model._replica().prepare_for_backward()
 
     def _rebuild_buckets(self) -> bool:
         return False
@@ -169,7 +169,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self.gradient_as_bucket_view,
                 self.find_unused_parameters or self.static_graph,
             )
-            self._native.set_syncs(self.require_backward_grad_sync)
+            self._native.set_grad_sync(self.require_backward_grad_sync)
             self.process_group = self.process_group or dist.group.WORLD
         return self._native
 
@@ -189,16 +189,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def require_backward_grad_sync(self, syncs: bool) -> None:
         vars(self)["require_backward_grad_sync"] = syncs
         if self._native is not None:
-            self._native.set_syncs(bool(syncs))
+            self._native.set_grad_sync(bool(syncs))
 
     @property
     def require_forward_param_sync(self) -> bool:
         """Whether buffers are broadcast before the next forward pass."""
-        return self._native is None or self._native.buffers_are_due()
+        return self._native is None or self._native.param_sync()
 
     @require_forward_param_sync.setter
     def require_forward_param_sync(self, due: bool) -> None:
-        self._replica().set_buffers_are_due(due)
+        self._replica().set_param_sync(due)
 
     def will_sync_module_buffers(self) -> bool:
         return self.require_forward_param_sync and bool(self._buffers_to_sync())
@@ -229,7 +229,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # What a model that was saved at 1518c1d lacks.
+        # Defaults for the attributes that older checkpoints lack.
         added = {
             "_earlier_steps": 0,
             "_join_config": _NOT_IN_JOIN,
@@ -260,7 +260,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if torch.is_grad_enabled():
             self._tensors.check_parameters()
         if self._join_config.enable:
-            _joining.announce_forward(self)
+            _joining.notify_join_context(self)
         return self._replica().before_forward(self._buffers_to_sync())
 
     @_disable_dynamo
@@ -336,7 +336,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         place after all, and the optimizer has yet to apply them. Otherwise there are no gradients.
         """
         # Another model on the same group may have shrunk it already.
-        self.process_group = successor(self.process_group or dist.group.WORLD)
+        self.process_group = latest_group(self.process_group or dist.group.WORLD)
         if self._replica().is_on(_backend(self.process_group)):
             self.process_group = shrink(
                 self.process_group, _backend(self.process_group), self.device
@@ -356,6 +356,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @property
     def timings(self) -> Timings:
-        """Those of the last step."""
+        """The timings of the last step."""
         times = self._native.timings() if self._native else (0, 0, 0)
         return Timings(*(nanoseconds * 1e-9 for nanoseconds in times))

@@ -14,7 +14,7 @@ python_test(name = "package_test")
 python_test(name = "ddp_test")
 
 python_test(
-    name = "ddp_lending_test",
+    name = "ddp_bucket_allocator_test",
     data = ["ddp_test.py"],
 )
 

@@ -129,7 +129,7 @@ class Collectives(RanksTest):
                 self.same(output, data(each, gets[each], 2, dtype=dtype))
 
     @on_ranks(SIZE)
-    def test_transfers(self, rank):
+    def test_send_and_receive(self, rank):
         after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
         for make, _, dtype in self.each():
             arrived = make(None, 4, 5)

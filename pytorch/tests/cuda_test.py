@@ -61,7 +61,7 @@ class OnNccl(Staged):
         return OnGpus.prepare(self, rank)
 
     @on_ranks(SIZE)
-    def test_transfers(self, rank):
+    def test_send_and_receive(self, rank):
         """Without tags, which NCCL lacks."""
         after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
         for make, _, dtype in self.each():

@@ -328,7 +328,7 @@ class Uneven(RanksTest):
             optimizer.step()
         self.meet("stepped")
         model.recover()
-        self.assertRaisesRegex(dist.DistBackendError, "have parted", backward, model)
+        self.assertRaisesRegex(dist.DistBackendError, "have diverged", backward, model)
 
     @on_ranks(2)
     def test_two_models_are_never_averaged_with_each_other(self, rank):

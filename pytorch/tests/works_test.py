@@ -92,7 +92,7 @@ class Works(RanksTest):
         self.same(chained.wait(), torch.full((3,), 4.0))
 
     @on_ranks(2)
-    def test_a_callback_may_wait_for_transfers(self, rank):
+    def test_a_callback_may_wait_for_sends_and_receives(self, rank):
         def swap(future):
             received = dist.irecv(torch.zeros(1), 1 - rank).get_future()
             dist.isend(future.value()[0] + rank, 1 - rank).get_future().wait()
@@ -160,8 +160,8 @@ class Works(RanksTest):
             dist.all_reduce(torch.ones(2, 3))
             (dist.send if rank == 0 else dist.recv)(torch.ones(4), 1 - rank)
         events = {e.name: e.input_shapes for e in profile.events() if e.name.startswith("plait:")}
-        transfer = "plait:send" if rank == 0 else "plait:recv"
-        self.assertEqual(events, {"plait:all_reduce": [[2, 3]], transfer: [[4]]})
+        p2p = "plait:send" if rank == 0 else "plait:recv"
+        self.assertEqual(events, {"plait:all_reduce": [[2, 3]], p2p: [[4]]})
 
     @on_ranks(2)
     def test_shared_tensors(self, rank):
@@ -250,7 +250,7 @@ class Failures(RanksTest):
         self.same(room, torch.ones(4))
 
     @on_ranks(2)
-    def test_the_timeout_of_a_transfer_starts_at_its_wait(self, rank):
+    def test_the_timeout_of_isend_and_irecv_starts_at_its_wait(self, rank):
         group = dist.new_group()
         large, arrived = torch.ones(1 << 20), torch.zeros(1 << 20)
         if rank == 1:

@@ -4,35 +4,36 @@
 #include <utility>
 
 #include "rpc/autograd/pass.h"
-#include "rpc/replier.h"
+#include "rpc/responder.h"
 #include "rpc/worker.h"
 
 namespace plait::rpc::detail {
 namespace {
 
-// Held by a request and by each that it leads to. Its last copy answers the request.
-using Join = std::shared_ptr<void>;
+// Shared by a request and the requests that it causes. Destroying the last copy answers the first.
+using Completion = std::shared_ptr<void>;
 
-Join JoinFor(const std::shared_ptr<Pass>& pass, const std::shared_ptr<Replier>& replier) {
-  return {nullptr, [pass, replier](void* /*unused*/) {
+Completion RespondOnCompletion(const std::shared_ptr<Pass>& pass,
+                               const std::shared_ptr<Responder>& responder) {
+  return {nullptr, [pass, responder](void* /*unused*/) {
             const std::optional<Failure> failure = pass->failure();
-            failure ? replier->Forward(*failure) : replier->Send(Message{});
+            failure ? responder->Forward(*failure) : responder->Send(Message{});
           }};
 }
 
 std::shared_ptr<Pass> FindOrAddPass(ContextState& context, uint64_t id) {
-  const std::lock_guard lock(context.mutex);
+  const MutexLock lock(context.mutex);
   std::shared_ptr<Pass>& pass = context.passes[id];
   if (!pass) pass = std::make_shared<Pass>(id, context.id);
   return pass;
 }
 
-// False if it had failed already.
+// False if the pass had failed already.
 bool FailHere(Worker& worker, Pass& pass, const Failure& failure) {
   std::shared_ptr<void> held = pass.Fail(failure);
   if (!held) return false;
   worker.scheduler.Wake();
-  worker.Discard(std::move(held));
+  worker.DestroyOffPoller(std::move(held));
   return true;
 }
 
@@ -41,10 +42,10 @@ void FailEverywhere(Worker& worker, Pass& pass, const Failure& failure) {
   Frame frame = failure.ToFrame(Kind::kAbort);
   frame.numbers.push_back(pass.id);
   frame.context = pass.context;
-  worker.TellAll(frame);
+  worker.SendToAll(frame);
 }
 
-// A pass, as one request or its root sees it. A failure of the work fails the pass everywhere.
+// One request's, or the root's, handle on a pass. A failure within Attempt fails it everywhere.
 struct Participant {
   Participant(Worker& host, uint64_t context_id, uint64_t pass_id)
       : worker(host),
@@ -61,18 +62,18 @@ struct Participant {
     }
   }
 
-  void Ask(int32_t peer, Frame frame, Message message, const Join& join) const {
+  void SendRequest(int32_t peer, Frame frame, Message message, const Completion& completion) const {
     const std::shared_ptr<Call> call = worker.NewCall(peer, "the backward pass", {});
-    call->when_done.emplace_back([&worker = worker, pass = pass, join](Call& done) {
+    call->when_done.emplace_back([&worker = worker, pass = pass, completion](Call& done) {
       if (done.error) FailEverywhere(worker, *pass, *done.error);
     });
     frame.context = context->id;
-    worker.Ask(call, std::move(frame), std::move(message));
+    worker.SendRequest(call, std::move(frame), std::move(message));
   }
 
   // `pairs` has a message and an index for each tensor.
   SentVariables Sent(std::span<const uint64_t> pairs) const {
-    const std::lock_guard lock(context->mutex);
+    const MutexLock lock(context->mutex);
     SentVariables variables;
     for (size_t i = 0; i + 1 < pairs.size(); i += 2) {
       const auto sent = context->sent.find(pairs[i]);
@@ -87,7 +88,7 @@ struct Participant {
 
   // One request names many messages, since a deep graph may reach thousands at once.
   void Discover(std::span<const Variable> losses, const SentVariables& sent,
-                const Join& join) const {
+                const Completion& completion) const {
     constexpr size_t kMostTensors = kMaxItems / 4;
     for (const auto& [sender, ports] : pass->Mark(worker.engine(), losses, sent)) {
       for (size_t begin = 0; begin < ports.size(); begin += kMostTensors) {
@@ -95,7 +96,7 @@ struct Participant {
         for (size_t i = begin; i < std::min(begin + kMostTensors, ports.size()); ++i) {
           frame.numbers.insert(frame.numbers.end(), {ports[i].message, ports[i].index});
         }
-        Ask(sender, std::move(frame), {}, join);
+        SendRequest(sender, std::move(frame), {}, completion);
       }
     }
   }
@@ -105,29 +106,24 @@ struct Participant {
   std::shared_ptr<Pass> pass;
 };
 
-// Runs the engine over what was marked on this worker, and carries its gradients in and out.
-class Execution final : Boundary {
+// Runs the engine over this worker's subgraph, and receives and sends its gradients.
+class Execution final : Boundary, Participant {
  public:
-  Execution(const Participant& participant, Marks& marks, bool retains, const Join& join)
-      : participant_(participant),
-        worker_(participant.worker),
-        context_(*participant.context),
-        pass_(*participant.pass),
-        marks_(marks),
-        retains_(retains),
-        join_(join) {}
+  Execution(const Participant& participant, Subgraph& subgraph, bool retains,
+            const Completion& completion)
+      : Participant(participant), subgraph_(subgraph), retains_(retains), completion_(completion) {}
 
   void Run(std::span<const Variable> losses) {
     std::vector<std::vector<Variable>> sent;
-    for (const auto& [message, variables] : marks_.sent) {
+    for (const auto& [message, variables] : subgraph_.sent) {
       awaited_.emplace(message, sent.size());
       sent.emplace_back();
       for (const auto& [index, variable] : variables) sent.back().push_back(variable);
     }
     // The program's own backward functions may block, or make calls.
-    worker_.scheduler.Yield();
-    const ContextScope scope(context_.id);
-    marks_.local->Run(losses, sent, retains_, *this);
+    worker.scheduler.MarkBlocked();
+    const ContextScope scope(context->id);
+    subgraph_.local->Run(losses, sent, retains_, *this);
     Finish();
   }
 
@@ -141,97 +137,93 @@ class Execution final : Boundary {
     if (!awaited) throw Error(PLAIT_ERROR_INVALID, "a gradient came that nothing awaited");
     std::map<uint64_t, Variable> given;
     for (size_t i = 0; i < frame.tensors.size(); ++i) {
-      given.emplace(frame.numbers[3 + i], worker_.engine().Import(frame.tensors[i]));
+      given.emplace(frame.numbers[3 + i], worker.engine().Import(frame.tensors[i]));
     }
     Arrival arrival{awaited.mapped(), {}};
-    for (const auto& [index, variable] : marks_.sent.at(awaited.key())) {
+    for (const auto& [index, variable] : subgraph_.sent.at(awaited.key())) {
       arrival.gradients.push_back(std::move(given[index]));
     }
     return arrival;
   }
 
-  // A death elsewhere fails some request, and so the pass. Only the root's has nobody to notice.
+  // Another worker's death fails some request, and so the pass. The root's must be watched for.
   Frame NextGradients() {
-    const int32_t root = CreatorOf(pass_.id);
+    const int32_t root = CreatorOf(pass->id);
     try {
-      worker_.scheduler.Await(
-          [&] { return pass_.has_news() || context_.has_ended || worker_.is_lost(root); }, kNever);
+      worker.scheduler.Await(
+          [&] { return pass->has_input() || context->has_ended || worker.is_lost(root); }, kNever);
     } catch (...) {
       interruption_ = std::current_exception();
       throw Error(PLAIT_ERROR_ABORTED, "the backward pass was interrupted");
     }
-    if (std::optional<Frame> frame = pass_.TakeGradients()) return std::move(*frame);
-    if (!worker_.is_lost(root)) {
+    if (std::optional<Frame> frame = pass->TakeGradients()) return std::move(*frame);
+    if (!worker.is_lost(root)) {
       throw Error(PLAIT_ERROR_ABORTED, "the autograd context ended during its backward pass");
     }
     throw Error(PLAIT_ERROR_PEER_LOST,
-                worker_.NameOf(root) + " stopped, or was lost, during its backward pass");
+                worker.NameOf(root) + " stopped, or was lost, during its backward pass");
   }
 
   // A message's gradients go back together.
   void Return(const Port& port, Variable gradient) override {
     if (port.message == kConstantMessage) return;
-    const MessageName name(port.worker, port.message);
+    const MessageId name(port.worker, port.message);
     returned_[name].emplace(port.index, std::move(gradient));
-    if (--marks_.received.at(name) != 0) return;
-    Frame frame{Kind::kGradient, {pass_.id, port.message, retains_ ? 1U : 0U}};
+    if (--subgraph_.received.at(name) != 0) return;
+    Frame frame{Kind::kGradient, {pass->id, port.message, retains_ ? 1U : 0U}};
     Message message;
     const auto complete = returned_.extract(name);
     for (const auto& [index, each] : complete.mapped()) {
       if (!each) continue;
       frame.numbers.push_back(index);
-      message.tensors.push_back(worker_.engine().Export(each));
-      // Or an engine that adds to one gradient in place would change another.
+      message.tensors.push_back(worker.engine().Export(each));
+      // Otherwise an engine that adds to one gradient in place would change another.
       message.tensors.back().shares_data = false;
     }
-    participant_.Ask(port.worker, std::move(frame), std::move(message), join_);
+    SendRequest(port.worker, std::move(frame), std::move(message), completion_);
   }
 
   void Accumulate(const void* key, const Variable& leaf, Variable gradient) override {
-    const std::lock_guard lock(context_.gradients_mutex);
-    const auto before = context_.gradients.find(key);
-    Variable sum = worker_.engine().Add(
-        leaf, before != context_.gradients.end() ? before->second.gradient : nullptr,
+    const MutexLock lock(context->gradients_mutex);
+    const auto before = context->gradients.find(key);
+    Variable sum = worker.engine().Add(
+        leaf, before != context->gradients.end() ? before->second.gradient : nullptr,
         std::move(gradient));
-    context_.gradients[key] = {leaf, std::move(sum)};
+    context->gradients[key] = {leaf, std::move(sum)};
   }
 
   // The engine may wait for other workers, so it works on a copy, without the lock.
   void Finish() {
-    std::unique_lock lock(context_.gradients_mutex);
-    const Gradients before = context_.gradients;
+    MutexLock lock(context->gradients_mutex);
+    const Gradients before = context->gradients;
     lock.unlock();
     Gradients after = before;
-    marks_.local->Finish(after);
+    subgraph_.local->Finish(after);
     lock.lock();
     for (const auto& [key, entry] : after) {
       const auto old = before.find(key);
       if (old == before.end() || old->second.gradient != entry.gradient) {
-        context_.gradients[key] = entry;
+        context->gradients[key] = entry;
       }
     }
     lock.unlock();
-    const std::lock_guard passes_lock(context_.mutex);
-    context_.passes.erase(pass_.id);
+    const MutexLock passes_lock(context->mutex);
+    context->passes.erase(pass->id);
   }
 
-  const Participant& participant_;
-  Worker& worker_;
-  ContextState& context_;
-  Pass& pass_;
-  Marks& marks_;
+  Subgraph& subgraph_;
   const bool retains_;
-  const Join& join_;
+  const Completion& completion_;
   std::map<uint64_t, size_t> awaited_;  // Each sent message's place in the engine's list.
-  std::map<MessageName, std::map<uint64_t, Variable>> returned_;
+  std::map<MessageId, std::map<uint64_t, Variable>> returned_;
   std::exception_ptr interruption_;
 };
 
 // Starts a wave from the root, and returns when it is over.
-void RunWave(const Participant& root, const std::function<void(const Join&)>& start) {
+void RunWave(const Participant& root, const std::function<void(const Completion&)>& start) {
   const auto is_over = std::make_shared<std::atomic<bool>>(false);
   try {
-    start(Join(nullptr, [is_over, weak = root.worker.weak_from_this()](void* /*unused*/) {
+    start(Completion(nullptr, [is_over, weak = root.worker.weak_from_this()](void* /*unused*/) {
       *is_over = true;
       if (const std::shared_ptr<Worker> alive = weak.lock()) alive->scheduler.Wake();
     }));
@@ -250,41 +242,44 @@ void Backward(Worker& worker, uint64_t context, const std::vector<Variable>& los
               bool retain_graph) {
   static std::atomic<uint64_t> passes = 0;
   const Participant root(worker, context, MakeId(worker.self, ++passes));
-  RunWave(root, [&](const Join& join) { root.Attempt([&] { root.Discover(losses, {}, join); }); });
-  RunWave(root, [&](const Join& join) {
-    const std::unique_ptr<Marks> marks = root.pass->Start();
-    Execution execution(root, *marks, retain_graph, join);
+  RunWave(root, [&](const Completion& completion) {
+    root.Attempt([&] { root.Discover(losses, {}, completion); });
+  });
+  RunWave(root, [&](const Completion& completion) {
+    const std::unique_ptr<Subgraph> subgraph = root.pass->Start();
+    Execution execution(root, *subgraph, retain_graph, completion);
     root.Attempt([&] { execution.Run(losses); });
     if (execution.interruption()) std::rethrow_exception(execution.interruption());
   });
 }
 
-void OnDiscover(Worker& worker, const Frame& frame, const std::shared_ptr<Replier>& replier) {
+void OnDiscover(Worker& worker, const Frame& frame, const std::shared_ptr<Responder>& responder) {
   const Participant participant(worker, frame.context, frame.numbers[0]);
-  const Join join = JoinFor(participant.pass, replier);
+  const Completion completion = RespondOnCompletion(participant.pass, responder);
   participant.Attempt([&] {
-    participant.Discover({}, participant.Sent(std::span(frame.numbers).subspan(1)), join);
+    participant.Discover({}, participant.Sent(std::span(frame.numbers).subspan(1)), completion);
   });
 }
 
-void OnGradient(Worker& worker, Frame frame, const std::shared_ptr<Replier>& replier) {
+void OnGradient(Worker& worker, Frame frame, const std::shared_ptr<Responder>& responder) {
   if (frame.numbers.size() != 3 + frame.tensors.size()) {
     throw Error(PLAIT_ERROR_INVALID, "a gradient is missing");
   }
   const Participant participant(worker, frame.context, frame.numbers[0]);
-  const Join join = JoinFor(participant.pass, replier);
+  const Completion completion = RespondOnCompletion(participant.pass, responder);
   const bool retains = frame.numbers[2] != 0;
   participant.Attempt([&] {
-    std::shared_ptr<Marks> marks = participant.pass->Start();
+    std::shared_ptr<Subgraph> subgraph = participant.pass->Start();
     participant.pass->PutGradients(std::move(frame));
-    if (!marks) return;
+    if (!subgraph) return;
     // The job keeps its thread while it waits for gradients. A depth of its own keeps it from
     // queueing behind other passes, which could be waiting for it by way of another worker.
-    worker.scheduler.Submit(
-        Lane::kSystem, participant.pass->id,
-        [participant, marks = std::move(marks), retains, join] {
-          participant.Attempt([&] { Execution(participant, *marks, retains, join).Run({}); });
-        });
+    worker.scheduler.Submit(ThreadPool::kSystem, participant.pass->id,
+                            [participant, subgraph = std::move(subgraph), retains, completion] {
+                              participant.Attempt([&] {
+                                Execution(participant, *subgraph, retains, completion).Run({});
+                              });
+                            });
   });
 }
 

@@ -17,9 +17,9 @@ namespace plait::rpc::detail {
 void Backward(Worker& worker, uint64_t context, const std::vector<Variable>& losses,
               bool retain_graph);
 
-// On the driver. The first two throw if the request cannot be served.
-void OnDiscover(Worker& worker, const Frame& frame, const std::shared_ptr<Replier>& replier);
-void OnGradient(Worker& worker, Frame frame, const std::shared_ptr<Replier>& replier);
+// On the poller. The first two throw if the request cannot be served.
+void OnDiscover(Worker& worker, const Frame& frame, const std::shared_ptr<Responder>& responder);
+void OnGradient(Worker& worker, Frame frame, const std::shared_ptr<Responder>& responder);
 void OnAbort(Worker& worker, const Frame& frame);
 
 }  // namespace plait::rpc::detail

@@ -15,16 +15,10 @@ thread_local uint64_t current_context = 0;
 uint64_t ContextScope::current() { return current_context; }
 uint64_t ContextScope::Exchange(uint64_t id) { return std::exchange(current_context, id); }
 
-Frame Contexts::Snapshot::ToFrame() const {
-  Frame frame{Kind::kRelease, {version, next}};
-  frame.numbers.insert(frame.numbers.end(), live.begin(), live.end());
-  return frame;
-}
-
 uint64_t Contexts::Create() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t id = MakeId(worker_.self, ++created_);
-  live_.emplace(id, std::make_shared<ContextState>(id));
+  live_.emplace(id, Entry{std::make_shared<ContextState>(id)});
   Snapshot& own = snapshots_[worker_.self];
   own.next = id + 1;
   own.live.insert(id);
@@ -32,62 +26,68 @@ uint64_t Contexts::Create() {
 }
 
 void Contexts::Release(uint64_t id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Snapshot& own = snapshots_[worker_.self];
   own.live.erase(id);
   ++own.version;
-  Apply(lock, worker_.self, has_lost_any_);
+  const bool to_all = has_lost_any_;
+  lock.unlock();
+  Apply(worker_.self, to_all);
 }
 
-void Contexts::Apply(std::unique_lock<std::mutex>& lock, int32_t creator, bool tells_all) {
+void Contexts::Apply(int32_t creator, bool to_all) {
+  MutexLock lock(mutex_);
   const Snapshot& snapshot = snapshots_[creator];
   std::vector<std::shared_ptr<ContextState>> ended;
-  std::set<int32_t> told;
+  std::set<int32_t> receivers;
   for (auto each = live_.lower_bound(MakeId(creator, 0));
        each != live_.end() && CreatorOf(each->first) == creator;) {
     const auto entry = each++;
     if (!snapshot.Ends(entry->first)) continue;
-    entry->second->has_ended = true;
-    told.merge(entry->second->told);
-    ended.push_back(std::move(live_.extract(entry).mapped()));
+    entry->second.state->has_ended = true;
+    receivers.merge(entry->second.receivers);
+    ended.push_back(std::move(live_.extract(entry).mapped().state));
   }
-  const Frame frame = snapshot.ToFrame();
+  Frame frame{Kind::kRelease, {snapshot.version, snapshot.next}};
+  frame.numbers.insert(frame.numbers.end(), snapshot.live.begin(), snapshot.live.end());
   lock.unlock();
-  if (tells_all) worker_.TellAll(frame);
-  for (const int32_t peer : told) {
+  if (to_all) worker_.SendToAll(frame);
+  for (const int32_t peer : receivers) {
     const bool knows =
-        tells_all || peer == creator || peer == worker_.self || worker_.is_lost(creator);
-    if (!knows) worker_.Tell(peer, frame);
+        to_all || peer == creator || peer == worker_.self || worker_.is_lost(creator);
+    if (!knows) worker_.SendOneWay(peer, frame);
   }
   if (ended.empty()) return;
   // A backward pass may be waiting in one of them.
   worker_.scheduler.Wake();
-  worker_.Discard(std::make_shared<decltype(ended)>(std::move(ended)));
+  worker_.DestroyOffPoller(std::make_shared<decltype(ended)>(std::move(ended)));
 }
 
 void Contexts::OnRelease(const std::vector<uint64_t>& numbers) {
   const int32_t creator = CreatorOf(numbers[1]);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Snapshot& known = snapshots_[creator];
   if (creator == worker_.self || numbers[0] <= known.version) return;
   known = {numbers[0], numbers[1], {numbers.begin() + 2, numbers.end()}};
-  Apply(lock, creator, false);
+  lock.unlock();
+  Apply(creator, false);
 }
 
-void Contexts::Lose(int32_t peer) {
+void Contexts::OnPeerLost(int32_t peer) {
   if (peer == worker_.self) return;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   has_lost_any_ = true;
   snapshots_[peer] = {UINT64_MAX, UINT64_MAX};
-  Apply(lock, peer, false);
-  lock.lock();
-  if (created_ != 0) Apply(lock, worker_.self, true);
+  const bool has_created_any = created_ != 0;
+  lock.unlock();
+  Apply(peer, false);
+  if (has_created_any) Apply(worker_.self, true);
 }
 
 std::shared_ptr<ContextState> Contexts::TryFind(uint64_t id) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = live_.find(id);
-  return found != live_.end() ? found->second : nullptr;
+  return found != live_.end() ? found->second.state : nullptr;
 }
 
 std::shared_ptr<ContextState> Contexts::Find(uint64_t id) const {
@@ -97,16 +97,16 @@ std::shared_ptr<ContextState> Contexts::Find(uint64_t id) const {
                                          worker_.NameOf(worker_.self));
 }
 
-void Contexts::Depart(int32_t receiver, Frame& frame) {
+void Contexts::OnSend(int32_t receiver, Frame& frame) {
   if (frame.context == 0) return;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = live_.find(frame.context);
   if (found == live_.end()) {
     frame.context = 0;
     return;
   }
-  const std::shared_ptr<ContextState> context = found->second;
-  context->told.insert(receiver);
+  const std::shared_ptr<ContextState> context = found->second.state;
+  found->second.receivers.insert(receiver);
   lock.unlock();
 
   std::vector<Variable> variables;
@@ -116,20 +116,20 @@ void Contexts::Depart(int32_t receiver, Frame& frame) {
   }
   frame.message = kConstantMessage;
   if (frame.tracked.empty() || frame.is_constant != 0) return;
-  const std::lock_guard recording(context->mutex);
+  const MutexLock recording(context->mutex);
   frame.message = ++context->next_number;
   context->sent.emplace(frame.message, std::move(variables));
 }
 
-void Contexts::Arrive(int32_t sender, Frame& frame) {
+void Contexts::OnReceive(int32_t sender, Frame& frame) {
   if (frame.context == 0) return;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (snapshots_[CreatorOf(frame.context)].Ends(frame.context)) {
     frame.context = 0;
     return;
   }
   if (!live_.contains(frame.context)) {
-    live_.emplace(frame.context, std::make_shared<ContextState>(frame.context));
+    live_.emplace(frame.context, Entry{std::make_shared<ContextState>(frame.context)});
   }
   lock.unlock();
   for (const uint64_t index : frame.tracked) {
@@ -140,13 +140,13 @@ void Contexts::Arrive(int32_t sender, Frame& frame) {
 }
 
 void Contexts::Clear() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto released = std::exchange(live_, {});
   lock.unlock();
 }
 
 uint64_t Contexts::count() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return live_.size();
 }
 

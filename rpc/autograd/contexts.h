@@ -1,16 +1,16 @@
 // The autograd contexts that a worker knows.
 //
 // When one ends, its creator sends a snapshot of those that are still live to each worker that it
-// spoke to, and they pass it on likewise. A worker keeps each creator's latest, so a late message
+// called, and those pass it on likewise. A worker keeps each creator's latest, so a late message
 // cannot revive a context. Once any worker is lost, and so perhaps a link, snapshots go to all.
 #pragma once
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "plait/autograd.hpp"
+#include "plait/mutex.hpp"
 #include "rpc/wire.h"
 
 namespace plait::rpc::detail {
@@ -25,19 +25,18 @@ struct ContextState {
   explicit ContextState(uint64_t name) : id(name) {}
 
   const uint64_t id;
-  std::set<int32_t> told;  // Guarded by the table's lock.
   std::atomic<bool> has_ended = false;
 
-  // Guards the next three.
-  std::mutex mutex;
-  uint64_t next_number = 0;
-  std::map<uint64_t, std::vector<Variable>> sent;  // By message, and then by index.
-  // One that has failed stays, to give its cause to the requests that come late.
-  std::map<uint64_t, std::shared_ptr<Pass>> passes;
+  Mutex mutex;
+  uint64_t next_number PLAIT_GUARDED_BY(mutex) = 0;
+  std::map<uint64_t, std::vector<Variable>> sent
+      PLAIT_GUARDED_BY(mutex);  // By message, and then by index.
+  // A failed pass stays, to give its cause to requests that come late.
+  std::map<uint64_t, std::shared_ptr<Pass>> passes PLAIT_GUARDED_BY(mutex);
 
-  // Guards `gradients`. The driver never takes it, so the engine may compute under it.
-  std::mutex gradients_mutex;
-  Gradients gradients;
+  // The poller never takes this lock, so the engine may compute under it.
+  Mutex gradients_mutex;
+  Gradients gradients PLAIT_GUARDED_BY(gradients_mutex);
 };
 
 // Sets this thread's context.
@@ -61,24 +60,26 @@ class Contexts {
 
   uint64_t Create();
   void Release(uint64_t id);
-  // Null if it is not known here.
+  // For a context that is not known here, TryFind returns null and Find throws.
   std::shared_ptr<ContextState> TryFind(uint64_t id) const;
-  // Throws if it is not known here.
   std::shared_ptr<ContextState> Find(uint64_t id) const;
 
-  // These take the context out of the frame if it has ended.
-  void Depart(int32_t receiver, Frame& frame);
-  void Arrive(int32_t sender, Frame& frame);
+  // These link the frame's tensors to the graph, or clear its context if that has ended.
+  void OnSend(int32_t receiver, Frame& frame);
+  void OnReceive(int32_t sender, Frame& frame);
 
   void OnRelease(const std::vector<uint64_t>& numbers);
-  void Lose(int32_t peer);
+  void OnPeerLost(int32_t peer);
   void Clear();
   uint64_t count() const;
 
  private:
+  struct Entry {
+    std::shared_ptr<ContextState> state;
+    std::set<int32_t> receivers;  // Of this worker's messages in the context.
+  };
   struct Snapshot {
     bool Ends(uint64_t id) const { return id < next && !live.contains(id); }
-    Frame ToFrame() const;
 
     uint64_t version = 0;
     uint64_t next = 0;
@@ -86,14 +87,14 @@ class Contexts {
   };
 
   // Releases what the creator's snapshot ends, and passes it on.
-  void Apply(std::unique_lock<std::mutex>& lock, int32_t creator, bool tells_all);
+  void Apply(int32_t creator, bool to_all);
 
   Worker& worker_;
-  mutable std::mutex mutex_;
-  std::map<uint64_t, std::shared_ptr<ContextState>> live_;
-  std::map<int32_t, Snapshot> snapshots_;  // By creator.
-  uint64_t created_ = 0;
-  bool has_lost_any_ = false;
+  mutable Mutex mutex_;
+  std::map<uint64_t, Entry> live_ PLAIT_GUARDED_BY(mutex_);
+  std::map<int32_t, Snapshot> snapshots_ PLAIT_GUARDED_BY(mutex_);  // By creator.
+  uint64_t created_ PLAIT_GUARDED_BY(mutex_) = 0;
+  bool has_lost_any_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace plait::rpc::detail

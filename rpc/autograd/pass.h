@@ -4,21 +4,21 @@
 #include <atomic>
 #include <deque>
 #include <map>
-#include <mutex>
 
 #include "plait/autograd.hpp"
+#include "plait/mutex.hpp"
 #include "rpc/calls.h"
 
 namespace plait::rpc::detail {
 
-using MessageName = std::pair<int32_t, uint64_t>;  // Its sender, and its number there.
+using MessageId = std::pair<int32_t, uint64_t>;  // Its sender, and its number there.
 using SentVariables = std::map<uint64_t, std::map<uint64_t, Variable>>;  // By message and index.
 
-// What discovery has marked.
-struct Marks {
+// The part of this worker's graph that discovery has found to lead to a loss.
+struct Subgraph {
   std::unique_ptr<LocalPass> local;
   SentVariables sent;
-  std::map<MessageName, size_t> received;  // How many tensors of each.
+  std::map<MessageId, size_t> received;  // How many tensors of each message.
 };
 
 // Thread-safe. Once it has failed, Mark, Start and TakeGradients throw the failure.
@@ -26,21 +26,20 @@ class Pass {
  public:
   Pass(uint64_t pass_id, uint64_t context_id) : id(pass_id), context(context_id) {}
 
-  // Marks what `losses` and `sent` depend on. Returns the received tensors that are new among that,
-  // by their senders.
+  // Adds what `losses` and `sent` depend on to the subgraph. Returns the received tensors that this
+  // newly reaches, by sender.
   std::map<int32_t, std::vector<Port>> Mark(Engine& engine, std::span<const Variable> losses,
                                             const SentVariables& sent);
-  // Ends discovery. Only the first call gets the marks, and its caller must run the engine.
-  std::unique_ptr<Marks> Start();
+  // Ends discovery. Only the first call gets the subgraph, and its caller must run the engine.
+  std::unique_ptr<Subgraph> Start();
 
   void PutGradients(Frame frame);
   // The oldest kGradient frame, if there is any.
   std::optional<Frame> TakeGradients();
   // TakeGradients would return a frame, or throw.
-  bool has_news() const { return has_news_; }
+  bool has_input() const { return has_input_; }
 
-  // Only the first failure counts. For that one, returns what the pass held, for the caller to
-  // free.
+  // Only the first failure counts. It returns the pass's state, for the caller to free.
   std::shared_ptr<void> Fail(const Failure& failure);
   std::optional<Failure> failure() const;
 
@@ -48,15 +47,15 @@ class Pass {
   const uint64_t context;
 
  private:
-  void ThrowIfFailed() const;
+  void ThrowIfFailed() const PLAIT_REQUIRES(mutex_);
 
-  std::atomic<bool> has_news_ = false;
+  std::atomic<bool> has_input_ = false;
 
-  // Guards the rest.
-  mutable std::mutex mutex_;
-  std::unique_ptr<Marks> marks_ = std::make_unique<Marks>();  // Null once started or failed.
-  std::deque<Frame> gradients_;
-  std::optional<Failure> failure_;
+  mutable Mutex mutex_;
+  // Null once the pass has started or failed.
+  std::unique_ptr<Subgraph> subgraph_ PLAIT_GUARDED_BY(mutex_) = std::make_unique<Subgraph>();
+  std::deque<Frame> gradients_ PLAIT_GUARDED_BY(mutex_);
+  std::optional<Failure> failure_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::rpc::detail

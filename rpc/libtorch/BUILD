@@ -1,19 +1,26 @@
 load("//tools/build:cc.bzl", "plait_cc_library")
 
+package(default_visibility = ["//:project"])
+
+exports_files(["include/plait/libtorch/rpc.hpp"])
+
+SOURCES = glob(["*.cc"]) + glob(["*.h"])
+
 filegroup(
-    name = "headers",
-    srcs = glob(["include/plait/libtorch/*"]),
-    visibility = ["//:project"],
+    name = "sources",
+    srcs = SOURCES,
 )
 
-# Only headers, since they are compiled against the program's own libtorch.
 plait_cc_library(
     name = "libtorch",
-    hdrs = [":headers"],
+    srcs = SOURCES,
+    hdrs = ["include/plait/libtorch/rpc.hpp"],
     includes = ["include"],
+    unit = "rpc_adapter.cc",
     visibility = ["//visibility:public"],
     deps = [
         "//ddp/libtorch",
+        "//ddp/libtorch:torch",
         "//rpc",
     ],
 )

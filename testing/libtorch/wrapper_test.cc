@@ -1,4 +1,7 @@
 // The C++ wrapper's own part. pytorch/tests has the rest, which it shares with plait.ddp.
+#include <c10/core/CPUAllocator.h>
+#include <torch/nn/modules/embedding.h>
+
 #include "plait/libtorch/ddp.hpp"
 #include "testing/harness/errors.h"
 #include "testing/harness/ranks.h"

@@ -39,25 +39,28 @@ _joined_source = rule(
     attrs = {"out": attr.output(), "paths": attr.string_list()},
 )
 
-def _join(name, srcs, deps):
+def _join(name, srcs, deps, unit):
     """Returns srcs and deps with the C++ sources as one translation unit, unless that is turned off.
 
     Most of a small file's time goes to the standard headers, so this more than halves a cold build.
+    `unit` is a source that includes the others. By default one is generated.
     """
+    srcs = [source for source in srcs if source != unit]
     parts = [source for source in srcs if str(source).endswith(".cc")]
     if len(parts) < 2:
         return srcs, deps
     joined = name + ".joined"
-    _joined_source(name = joined + ".source", out = joined + ".cc", paths = [native.package_name() + "/" + part for part in parts])
+    if not unit:
+        _joined_source(name = joined + ".source", out = joined + ".cc", paths = [native.package_name() + "/" + part for part in parts])
     cc_library(name = joined, textual_hdrs = parts, visibility = ["//visibility:private"])
     others = [source for source in srcs if source not in parts]
     apart = Label("//tools/build:sources_apart")
     return (
-        select({apart: srcs, "//conditions:default": others + [joined + ".cc"]}),
+        select({apart: srcs, "//conditions:default": others + [unit or joined + ".cc"]}),
         deps + select({apart: [], "//conditions:default": [joined]}),
     )
 
-def _define(rule, name, srcs = [], deps = [], copts = [], linkopts = [], features = [], **kwargs):
+def _define(rule, name, srcs = [], deps = [], copts = [], linkopts = [], features = [], unit = None, **kwargs):
     is_c = any([str(source).endswith(".c") for source in srcs])
     copts = (["-std=c99", "-pedantic"] if is_c else _CXX) + _WARNINGS + copts
     if is_c:
@@ -74,7 +77,7 @@ def _define(rule, name, srcs = [], deps = [], copts = [], linkopts = [], feature
         features = features + ["-supports_start_end_lib"]
     elif rule != cc_library:
         linkopts = linkopts + _with_lto(["-fno-lto"])
-    srcs, deps = _join(name, srcs, deps)
+    srcs, deps = _join(name, srcs, deps, unit)
     rule(name = name, srcs = srcs, deps = deps, copts = copts, linkopts = linkopts, features = features, **kwargs)
 
 def plait_cc_library(name, **kwargs):

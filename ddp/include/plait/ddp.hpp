@@ -17,7 +17,7 @@
 
 namespace plait::ddp {
 
-// Ranks must agree on all of it but the name.
+// Ranks must agree on every field but the name.
 struct Parameter {
   std::string name;
   plait_type type = PLAIT_FLOAT32;
@@ -28,8 +28,8 @@ struct Parameter {
   bool complex = false;  // Its elements are pairs, and are aligned as such.
 };
 
-// Hears of each operation on gradients or tensors as it is posted. What it returns, unless that is
-// empty, runs on any thread once the operation is complete, and must not wait or throw.
+// Called as each operation on gradients or tensors is posted. The function that it returns, if any,
+// runs on any thread once the operation is complete, and must not wait or throw.
 using Observer = std::function<std::function<void()>(const Op&)>;
 
 struct Options {
@@ -109,18 +109,17 @@ class Reducer {
   // Moves the bucket of a gradient that is not ready, with its contents, and leaves the old memory
   // to whoever still holds it. It is slow, and involves no other rank.
   void Relocate(size_t parameter, void* stream = nullptr);
-  // It is in place, and will not be touched again before Finish. They may come in any order.
+  // The gradient is written, and will not be touched again before Finish. Any order will do.
   void Ready(size_t parameter, void* stream = nullptr);
-  // As Ready, for what an earlier step left in place. It is averaged, but does not count as used.
+  // As Ready, for a gradient left by an earlier step. It is averaged, but does not count as used.
   void Carry(size_t parameter, void* stream = nullptr);
   // The rows must last until Finish returns.
   void Ready(size_t parameter, const Rows& rows, void* stream = nullptr);
-  // For more of a gradient that was ready, or that of a frozen parameter. Finish calls `add`, to
-  // add it to what is in place. It costs a second reduction, which bypasses the hook.
+  // Adds to a gradient that was ready, or gives one to a frozen parameter. Finish calls `add` to
+  // write the addition into gradient(). It costs a second reduction, which bypasses the hook.
   void Amend(size_t parameter, std::function<void()> add);
-  // Before a step's first gradient: the step adds to the last one, as a second loss on the same
-  // batch does. It fails unless all ranks that train say so, since they would be at different
-  // batches.
+  // Before a step's first gradient: declares that the step adds to the last one, as a second loss
+  // on the same batch does. The step fails unless all ranks that train declare this.
   void ContinueLastStep();
   // A collective, which ends the step. A gradient that was not ready counts as zeros.
   void Finish(void* stream = nullptr);
@@ -130,7 +129,7 @@ class Reducer {
   // These describe the last whole step.
   uint64_t steps() const;
   bool used(size_t parameter) const;  // On any rank.
-  // Those of every rank, which are yet to be divided by divisor().
+  // Every rank's rows, not yet divided by divisor().
   Rows rows(size_t parameter) const;
   int32_t divisor() const;
   int32_t active() const;  // Ranks that had not joined.
@@ -142,7 +141,7 @@ class Reducer {
   Turn Join();
 
   // After a failure, every rank of the shrunk group calls this. They agree on the last whole step.
-  // True if that is the one whose Finish failed here: its averages are then in place after all.
+  // True if that is the step whose Finish failed on this rank: its averages are then in place.
   bool Recover(const Group& survivors, void* stream = nullptr);
 
   // Fails the next step unless the ranks that train in it gave the same number. After Recover, a

@@ -23,11 +23,11 @@ class Counts:
     """What is alive on one worker."""
 
     calls: int
-    """That it made, and that are unanswered."""
+    """Unanswered calls that it made."""
     values: int
-    """That it owns."""
+    """Values that it owns."""
     references: int
-    """To those of others."""
+    """References to other workers' values."""
     contexts: int
 
 
@@ -53,7 +53,7 @@ class Agent:
 
 
 running: Agent | None = None
-# Held while one starts, since calls may arrive before it is in place.
+# Held while the agent starts, since calls may arrive before `running` is set.
 starting = threading.RLock()
 
 
@@ -96,7 +96,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     try:
         agent.inner.shutdown(graceful, limit)
     finally:
-        # It refuses on one of its own threads.
+        # The agent refuses to stop from one of its own threads.
         if agent.inner.has_stopped():
             running = None
 

@@ -30,12 +30,12 @@ def result_of(agent: Agent, pending: "native.Pending") -> Any:
         return agent.decoder.decode(*pending.wait())
     except native.RemoteError as remote:
         failure = remote.args
-    # Outside the handler, or it would keep these frames, and the references in them.
+    # Outside the handler, or the exception would keep these frames, and the references in them.
     raise agent.decoder.exception(*failure)
 
 
 def _copy_of(error: Exception) -> Exception:
-    """It has no traceback."""
+    """A copy without the traceback."""
     try:
         return copy.copy(error)
     except Exception:
@@ -50,7 +50,7 @@ def _printable(text: str) -> str:
 
 
 class Future(torch.futures.Future[Any]):
-    """Whoever waits for it reads the answer itself, and wakes no thread."""
+    """The thread that waits for it decodes the reply itself, which saves a thread hop."""
 
     def __init__(self, agent: Agent, pending: "native.Pending") -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class Future(torch.futures.Future[Any]):
     def wait(self) -> Any:
         for _, pending in self._source[:]:
             pending.await_done()
-            # Those belong on the agent's threads.
+            # Callbacks must run on the agent's threads.
             if not self._has_callbacks:
                 self._complete()
         return super().wait()
@@ -119,7 +119,7 @@ def rpc_async(
     return Future(agent, agent.inner.call(agent.number_of(to), message, call_timeout(timeout)))
 
 
-class Later:
+class AsyncResult:
     """Marks a result as a future of the real one."""
 
     def __init__(self, future: Any) -> None:
@@ -131,7 +131,7 @@ class Later:
 
 def run(func: Any, args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
-    return Later(result) if hasattr(func, "_wrapped_async_rpc_function") else result
+    return AsyncResult(result) if hasattr(func, "_wrapped_async_rpc_function") else result
 
 
 def _fail(reply: "native.Reply", error: BaseException) -> None:
@@ -159,7 +159,7 @@ def serve(
 ) -> None:
     try:
         result = run(*current().decoder.decode(data, tensors, refs))
-        if type(result) is Later:
+        if type(result) is AsyncResult:
             _answer_when_done(result.future, reply)
         else:
             reply.send(result)

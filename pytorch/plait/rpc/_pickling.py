@@ -1,4 +1,4 @@
-"""Python's values as messages. Tensors and references travel beside the pickle."""
+"""Python's values as messages. Tensors and references are sent outside the pickle."""
 
 import builtins
 import io
@@ -21,13 +21,13 @@ _trusted: list[object] = [complex, range, slice, torch.Size, torch.device]
 
 
 def trusted(function: _Function) -> _Function:
-    """Allowed everywhere. It must run only what it is given."""
+    """Puts a function on every allow-list. It must run no code but what it is given."""
     _trusted.append(function)
     return function
 
 
 class Reference:
-    """What RRef's pickling needs of it."""
+    """The base of RRef, which the pickler recognizes."""
 
     _inner: "native.Ref"
 
@@ -35,7 +35,7 @@ class Reference:
         raise RuntimeError("an RRef can be pickled only as part of an RPC")
 
 
-# A Decoder puts its own in the place of each of these three.
+# Placeholders: _Unpickler.find_class replaces these three.
 def _tensor(index: int) -> NoReturn:
     raise pickle.UnpicklingError("this pickle is part of an RPC")
 
@@ -55,8 +55,8 @@ def _parameter(data: torch.Tensor, requires_grad: bool, attributes: dict[str, An
     return parameter
 
 
-def _travels_beside(tensor: torch.Tensor) -> bool:
-    """The other kinds are pickled."""
+def _is_sent_out_of_band(tensor: torch.Tensor) -> bool:
+    """Other tensors are pickled."""
     return not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn)
 
 
@@ -78,7 +78,7 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType:
             return NotImplemented
-        if (kind is torch.Tensor or kind is nn.Parameter) and _travels_beside(value):
+        if (kind is torch.Tensor or kind is nn.Parameter) and _is_sent_out_of_band(value):
             # Within a context, the gradient of a parameter that is sent alone comes back to it.
             if kind is nn.Parameter and (
                 id(value) in self.owned or not (value.requires_grad and native.is_recording())

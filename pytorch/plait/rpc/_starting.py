@@ -6,14 +6,14 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from plait._extension import native
+from plait._store import open_store, require_env
 from plait.rpc import _agent
 from plait.rpc._calls import serve
 from plait.rpc._options import BackendType, RpcBackendOptions
 from plait.rpc._pickling import Decoder, encode
 from plait.rpc._references import wrap
-from plait.rpc._store import open_store, variable
 
-_SHORTEST_START = timedelta(seconds=60)
+_MIN_START_TIMEOUT = timedelta(seconds=60)
 
 
 def init_rpc(
@@ -32,24 +32,24 @@ def init_rpc(
     if options.num_worker_threads < 1:
         raise ValueError(f"num_worker_threads is {options.num_worker_threads}; give 1 or more")
     if rank == -1:
-        rank = int(variable("RANK", "no rank was given"))
+        rank = int(require_env("RANK", "no rank was given"))
     if world_size is None or world_size == -1:
         why = "plait.rpc has no dynamic membership, but no world_size was given"
-        world_size = int(variable("WORLD_SIZE", why))
+        world_size = int(require_env("WORLD_SIZE", why))
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is not one of {world_size} workers")
     timeout_ms = _agent.milliseconds(options.rpc_timeout)
-    patience = max(timedelta(milliseconds=timeout_ms), _SHORTEST_START)
+    start_timeout = max(timedelta(milliseconds=timeout_ms), _MIN_START_TIMEOUT)
     if timeout_ms == 0:
-        patience = dist.default_pg_timeout
+        start_timeout = dist.default_pg_timeout
 
     with _agent.starting:
         if _agent.running is not None:
             raise RuntimeError("RPC is already initialized")
         store = PrefixStore(
-            "plait_rpc", open_store(options.init_method, rank, world_size, patience)
+            "plait_rpc", open_store(options.init_method, rank, world_size, start_timeout)
         )
-        settings = native.Settings("rpc", options.backend, options.options, patience, False)
+        settings = native.Settings("rpc", options.backend, options.options, start_timeout, False)
         decoder = Decoder(options.allow, wrap)
         threads = options.num_worker_threads
         inner = native.Agent(

@@ -8,7 +8,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def async_execution(fn: _Function) -> _Function:
-    """It returns a torch.Future, whose result is the call's. No thread waits meanwhile."""
+    """For a function that returns a torch.Future of its result. No thread waits meanwhile."""
 
     @functools.wraps(fn)
     def marked(*args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ struct Gradient {
 };
 using Gradients = std::map<const void*, Gradient>;  // By a key that the engine gives each leaf.
 
-// What lies around one worker's part of a backward pass. Any call may throw to end the pass.
+// How a LocalPass exchanges gradients with other workers. Any call may throw to end the pass.
 class Boundary {
  public:
   struct Arrival {
@@ -79,8 +79,8 @@ class Engine {
   virtual Variable Import(const Tensor& tensor) = 0;
 };
 
-// While it lives, the calls that its thread makes are recorded, with all that they lead to. Its
-// end releases that on every worker. It must end on the thread where it began.
+// A distributed autograd context. It records its thread's calls, and all calls that those cause.
+// Destroying it, which must happen on the same thread, releases the records on every worker.
 class Context {
  public:
   explicit Context(const Agent& agent);
@@ -90,12 +90,12 @@ class Context {
 
   uint64_t id() const { return id_; }
 
-  // That of this thread, also within a function that was called in one. 0 if there is none.
+  // This thread's context, also within a function that was called in one. 0 if there is none.
   static uint64_t Current();
   // Returns once every worker has its gradients. Any worker that has the context may start it.
   static void Backward(const Agent& agent, uint64_t id, const std::vector<Variable>& losses,
                        bool retain_graph = false);
-  // This worker's.
+  // The gradients that are on this worker.
   static Gradients GradientsOf(const Agent& agent, uint64_t id);
 
  private:

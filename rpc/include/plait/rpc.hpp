@@ -20,7 +20,7 @@ namespace plait::rpc {
 namespace detail {
 struct Call;
 struct Handle;
-class Replier;
+class Responder;
 class Worker;
 }  // namespace detail
 
@@ -28,13 +28,13 @@ class Engine;  // See plait/autograd.hpp.
 class Future;
 struct Message;
 
-// Zero means no limit. Nothing means the agent's.
+// Zero means no limit, and nullopt means Options::timeout.
 using Timeout = std::optional<std::chrono::milliseconds>;
 
 // An engine's handle on a place in its graph, or on a gradient.
 using Variable = std::shared_ptr<void>;
 
-// Host memory that is sent from where it lies. Leave it unchanged until the call is over.
+// Host memory that is sent without a copy. Leave it unchanged until the call is over.
 struct Tensor {
   std::shared_ptr<void> data;
   uint64_t bytes = 0;
@@ -63,7 +63,7 @@ class Ref {
   // answer.
   bool is_confirmed() const;
   Future Fetch(Timeout timeout = {}) const;
-  // On the owner. Waits until it exists.
+  // Only on the owner. Waits until the value exists.
   std::shared_ptr<const Value> LocalValue(Timeout timeout = {}) const;
 
  private:
@@ -83,7 +83,7 @@ class RemoteError : public Error {
   RemoteError(plait_status status, std::string kind, const std::string& message)
       : Error(status, message), kind_(std::move(kind)) {}
 
-  // As Reply::Fail was told, such as the type of an exception.
+  // The `kind` given to Reply::Fail, such as the type of an exception.
   const std::string& kind() const { return kind_; }
 
  private:
@@ -107,7 +107,7 @@ class Future {
 // Only the first answer counts. If every copy is destroyed without one, the call fails.
 class Reply {
  public:
-  explicit Reply(std::shared_ptr<detail::Replier> replier) : replier_(std::move(replier)) {}
+  explicit Reply(std::shared_ptr<detail::Responder> responder) : responder_(std::move(responder)) {}
 
   void Send(Message result) const;
   // For Agent::Remote it is kept as it is, and encoded only when it is fetched.
@@ -115,7 +115,7 @@ class Reply {
   void Fail(const std::string& kind, const std::string& text) const;
 
  private:
-  std::shared_ptr<detail::Replier> replier_;
+  std::shared_ptr<detail::Responder> responder_;
 };
 
 // It may answer later, from any thread. An exception fails the call.
@@ -123,7 +123,7 @@ using Function = std::function<void(Message arguments, Reply reply)>;
 
 struct Options {
   std::map<std::string, Function, std::less<>> functions{};  // Others can run only these.
-  // How many run at once. One that makes a call, or waits for one, no longer counts.
+  // How many functions run at once. One that makes a call, or waits for one, no longer counts.
   uint32_t threads = 16;
   std::chrono::milliseconds timeout{60'000};
   // A call waits while this many to its worker are unanswered.
@@ -131,15 +131,15 @@ struct Options {
   std::shared_ptr<Engine> engine{};
   // Runs every 50 ms of a wait, and may throw to end it.
   std::function<void()> while_waiting{};
-  // Each of the agent's threads runs its whole life through this.
+  // Wraps the main function of each of the agent's threads.
   std::function<void(const std::function<void()>&)> around_thread{};
 };
 
 // What is alive on one worker.
 struct Counts {
-  uint64_t calls = 0;       // That it made, and that are unanswered.
-  uint64_t values = 0;      // That it owns.
-  uint64_t references = 0;  // To those of others.
+  uint64_t calls = 0;       // Unanswered calls that it made.
+  uint64_t values = 0;      // Values that it owns.
+  uint64_t references = 0;  // References to other workers' values.
   uint64_t contexts = 0;
 };
 
@@ -164,7 +164,7 @@ class Agent {
   Counts counts() const;
 
   Future Call(int32_t worker, std::string function, Message arguments, Timeout timeout = {});
-  // The result stays there.
+  // As Call, but the result stays on that worker.
   Ref Remote(int32_t worker, std::string function, Message arguments, Timeout timeout = {});
   Ref Own(std::shared_ptr<const Value> value);
 

@@ -1,12 +1,11 @@
-// Data-parallel training of a torch::nn::Module. Link with plait_ddp and plait. docs/ddp.md
-// explains it. Failures of the group throw plait::Error, also out of backward().
+// Data-parallel training of a torch::nn::Module. docs/ddp.md explains it, and docs/installing.md
+// how to build with it. Failures of the group throw plait::Error, also out of backward().
 #ifndef PLAIT_LIBTORCH_DDP_HPP_
 #define PLAIT_LIBTORCH_DDP_HPP_
 
 #include <torch/nn/module.h>
-#include <torch/nn/modules/embedding.h>
 
-#include <map>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -26,7 +25,7 @@ namespace detail {
 
 // Finds the tensors in ranges, tuples and optionals.
 template <typename Value>
-void CollectTensors(const Value& value, std::vector<at::Tensor>& tensors) {
+void CollectTensors(const Value& value, Tensors& tensors) {
   if constexpr (std::is_same_v<Value, at::Tensor>) {
     if (value.defined()) tensors.push_back(value);
   } else if constexpr (std::ranges::range<Value>) {
@@ -38,27 +37,8 @@ void CollectTensors(const Value& value, std::vector<at::Tensor>& tensors) {
   }
 }
 
-inline bool HasSparseGradient(const torch::nn::Module& module) {
-  if (const auto* table = module.as<torch::nn::Embedding>()) return table->options.sparse();
-  const auto* bag = module.as<torch::nn::EmbeddingBag>();
-  return bag != nullptr && bag->options.sparse();
-}
-
-// A tied one comes once, and is sparse only if it is so in each of its modules.
-inline std::vector<NamedTensor> ParametersOf(const torch::nn::Module& model) {
-  std::vector<NamedTensor> parameters;
-  std::map<const void*, size_t> places;
-  for (const auto& module : model.named_modules()) {
-    const bool sparse = HasSparseGradient(*module.value());
-    const std::string prefix = module.key().empty() ? "" : module.key() + ".";
-    for (const auto& each : module.value()->named_parameters(false)) {
-      const auto [place, is_new] = places.emplace(each->unsafeGetTensorImpl(), parameters.size());
-      if (is_new) parameters.push_back({prefix + each.key(), *each, sparse});
-      parameters[place->second].sparse &= sparse;
-    }
-  }
-  return parameters;
-}
+std::shared_ptr<Replica> Replicate(const torch::nn::Module& model, const Group& group,
+                                   const Options& options);
 
 }  // namespace detail
 
@@ -66,11 +46,11 @@ inline std::vector<NamedTensor> ParametersOf(const torch::nn::Module& model) {
 template <typename Holder>
 class DistributedDataParallel {
  public:
-  // While one lives, forward passes lead to no step, and their gradients accumulate.
+  // Within its scope, gradients accumulate on this rank and are not averaged.
   class NoSync {
    public:
     explicit NoSync(DistributedDataParallel& model)
-        : syncs_(model.replica_->syncs()), before_(syncs_.exchange(false)) {}
+        : syncs_(model.replica_->require_backward_grad_sync()), before_(syncs_.exchange(false)) {}
     NoSync(const NoSync&) = delete;
     NoSync& operator=(const NoSync&) = delete;
     ~NoSync() { syncs_ = before_; }
@@ -82,18 +62,9 @@ class DistributedDataParallel {
 
   // A collective. Every rank then has rank 0's model. `group` must outlive every call.
   DistributedDataParallel(Holder module, const Group& group, const Options& options = {})
-      : module_(std::move(module)), broadcasts_buffers_(options.broadcast_buffers) {
-    std::vector<detail::NamedTensor> buffers;
-    for (const auto& each : module_->named_buffers()) {
-      if (broadcasts_buffers_) buffers.push_back({each.key(), *each});
-    }
-    replica_ = detail::Replica::Make(
-        group, detail::ParametersOf(*module_), buffers,
-        detail::ReplicaOptions{options.bucket_bytes,
-                               options.compression,
-                               {.as_bucket_view = options.gradient_as_bucket_view}});
-    replica_->BroadcastState(Buffers());
-  }
+      : module_(std::move(module)),
+        broadcasts_buffers_(options.broadcast_buffers),
+        replica_(detail::Replicate(*module_, group, options)) {}
 
   Holder& module() { return module_; }
   [[nodiscard]] NoSync no_sync() { return NoSync(*this); }
@@ -101,8 +72,7 @@ class DistributedDataParallel {
   // The backward pass from its result leaves every rank with the averaged gradients.
   template <typename... Inputs>
   auto forward(Inputs&&... inputs) {
-    replica_->BeforeForward(Buffers());
-    const uint64_t first_node = at::sequence_number::peek();
+    const uint64_t first_node = replica_->BeforeForward(Buffers());
     auto result = module_->forward(std::forward<Inputs>(inputs)...);
     std::vector<at::Tensor> outputs;
     detail::CollectTensors(result, outputs);
@@ -111,7 +81,7 @@ class DistributedDataParallel {
   }
 
   // Every rank calls this when it has no batches left. `step` runs after each further step of the
-  // others, so that this rank's optimizer can keep up. All end with the last one's model.
+  // others, so that this rank's optimizer can keep up. All end with the model that trained last.
   void Join(const std::function<void()>& step = {}) {
     replica_->Join([this] { return Buffers(); }, step);
   }
@@ -120,10 +90,8 @@ class DistributedDataParallel {
   bool Recover(const Group& survivors) { return replica_->Recover(survivors); }
   void set_hook(std::shared_ptr<ddp::Hook> hook) { replica_->SetHook(std::move(hook)); }
   void set_uneven(ddp::Uneven uneven) { replica_->SetUneven(uneven); }
-  uint64_t steps() const { return replica_->WithReducer(std::mem_fn(&ddp::Reducer::steps)); }
-  ddp::Timings timings() const {
-    return replica_->WithReducer(std::mem_fn(&ddp::Reducer::timings));
-  }
+  uint64_t steps() const { return replica_->steps(); }
+  ddp::Timings timings() const { return replica_->timings(); }
 
  private:
   std::vector<at::Tensor> Buffers() const {

@@ -1,209 +1,106 @@
-// One rank's copy of a model. The C++ wrapper and the Python one are both thin layers over this.
-// Not for direct use: see plait/libtorch/ddp.hpp.
+// One rank's copy of a model, under both the C++ and the Python DistributedDataParallel. Not for
+// direct use: see plait/libtorch/ddp.hpp.
 #ifndef PLAIT_LIBTORCH_REPLICA_HPP_
 #define PLAIT_LIBTORCH_REPLICA_HPP_
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/function_hook.h>
 
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "plait/libtorch/stepper.hpp"
+#include "plait/ddp.hpp"
 
-namespace plait::libtorch::detail {
+namespace plait::libtorch {
 
+// A bucket as one flat tensor, for a ddp::Hook. Complex gradients are pairs of floats.
+at::Tensor TensorOf(const ddp::Bucket& bucket, c10::Device device);
+
+namespace detail {
+
+class AutogradReducer;
+using Tensors = std::vector<at::Tensor>;
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+  bool has_sparse_gradient = false;
+};
+
+struct ReplicaOptions {
+  uint64_t bucket_bytes = 0;
+  std::optional<at::ScalarType> compression{};
+  bool gradient_as_bucket_view = false;
+  bool find_unused_parameters = false;
+  std::string backend{};  // A name or path to find the memory provider by. Default: the group's.
+  std::function<void()> while_waiting{};
+  // Wraps each call that may use the group.
+  std::function<void(c10::function_ref<void()>)> around = [](auto call) { call(); };
+};
+
+// Thread-safe.
 class Replica {
  public:
-  using Tensors = std::vector<at::Tensor>;
-
   // A collective.
   static std::shared_ptr<Replica> Make(const Group& group,
                                        const std::vector<NamedTensor>& parameters,
                                        const std::vector<NamedTensor>& buffers,
-                                       ReplicaOptions options) {
-    std::shared_ptr<Replica> made(new Replica(group, parameters, buffers, std::move(options)));
-    made->stepper_.Attach(made);
-    return made;
-  }
+                                       ReplicaOptions options);
+  ~Replica();
 
-  // In the order of construction.
-  uint64_t number() const { return number_; }
-  c10::Device device() const { return stepper_.device(); }
-  // For a hook, which runs under the lock. The parameters never change.
-  const at::Tensor& parameter(size_t number) const { return stepper_.parameter(number); }
+  uint64_t index() const { return index_; }  // Among this process's replicas, oldest first.
+  c10::Device device() const;
+  const Tensors& parameters() const;
+  uint64_t steps() const;
+  ddp::Timings timings() const;
+  std::atomic<bool>& require_backward_grad_sync();  // False under no_sync.
+  // As in PyTorch, buffers are broadcast before the first forward pass, and after each that can
+  // lead to a step. So the ranks may evaluate, or accumulate, different numbers of batches.
+  std::atomic<bool>& require_forward_param_sync() { return require_forward_param_sync_; }
+  void SetHook(std::shared_ptr<ddp::Hook> hook);
+  void SetUneven(ddp::Uneven uneven);
+  void SetRoot(ddp::Root root);
 
-  // Gives `use` the reducer, for calls that involve no other rank.
-  template <typename Use>
-  auto WithReducer(Use use) {
-    const auto lock = stepper_.lock();
-    return use(stepper_.reducer());
-  }
-
-  void SetHook(std::shared_ptr<ddp::Hook> hook) {
-    TORCH_CHECK_VALUE(!stepper_.options().compression,
-                      "a model that compresses its gradients takes no other hook");
-    stepper_.Locked([&] { stepper_.reducer().set_hook(std::move(hook)); });
-  }
-
-  void SetUneven(ddp::Uneven uneven) {
-    const auto lock = stepper_.AwaitTurn();
-    stepper_.reducer().set_uneven(uneven);
-    // Ranks that were stopped at different points must begin alike.
-    if (uneven == ddp::Uneven::kThrow || uneven_ == ddp::Uneven::kThrow) buffers_are_due_ = true;
-    uneven_ = uneven;
-  }
-
-  // The parameters, and `buffers`.
-  void BroadcastState(Tensors buffers) {
-    for (const Gradient& gradient : stepper_.gradients()) buffers.push_back(gradient.parameter());
-    stepper_.Locked([&] { Broadcast(stepper_.reducer(), buffers, device()); });
-  }
-
-  // As in PyTorch, buffers follow rank 0 first of all, and after each forward pass that can lead to
-  // a step. So the ranks may evaluate, or accumulate, different numbers of batches.
-  bool buffers_are_due() const { return buffers_are_due_; }
-  void set_buffers_are_due(bool due) { buffers_are_due_ = due; }
-
-  void BeforeForward(const Tensors& buffers) {
-    // Checkpointing runs it again.
-    if (CurrentPass() != nullptr) return;
-    const auto lock = stepper_.AwaitTurn();
-    if (std::exchange(has_recovered_, false))
-      stepper_.Locked([&] { stepper_.reducer().Vouch(Checksum()); });
-    // With kThrow, the roll call must come before the model's own collectives.
-    if (!buffers_are_due_ || (buffers.empty() && uneven_ != ddp::Uneven::kThrow)) return;
-    // Already now, so that forward passes on several threads broadcast once on every rank.
-    buffers_are_due_ = false;
-    stepper_.Locked([&] { Broadcast(stepper_.reducer(), buffers, device()); });
-  }
-
-  // False under no_sync.
-  std::atomic<bool>& syncs() { return stepper_.syncs(); }
-
-  // `first_node` is autograd's sequence number from before the pass.
-  void AfterForward(uint64_t first_node, const Tensors& outputs) {
-    buffers_are_due_ = at::GradMode::is_enabled() && syncs();
-    if (at::GradMode::is_enabled()) last_syncs_ = stepper_.WatchGraph(first_node, outputs);
-  }
-
-  // The next backward pass is a step, even if its forward pass was under no_sync.
-  void ExpectStep() {
-    const auto lock = stepper_.lock();
-    stepper_.policy().Arm();
-  }
-
-  // Follows the others until all have joined, or for `most_turns` broadcasts and steps. `step` runs
-  // after each step, with its gradients. This rank's own gradients are back in the end. Returns the
-  // number of steps.
+  void BroadcastParametersAnd(Tensors buffers);
+  // Returns the sequence number of the first autograd node that the forward pass will make.
+  uint64_t BeforeForward(const Tensors& buffers);
+  void AfterForward(uint64_t first_node, const Tensors& outputs);
+  // Makes the next backward pass a step, even if its forward pass was under no_sync.
+  void PrepareForBackward();
+  // Shadows the other ranks' broadcasts and steps until all have joined, or `most_turns` are done.
+  // `step` runs after each step, with that step's gradients in place of this rank's own. Returns
+  // the number of steps.
   uint64_t Join(const std::function<Tensors()>& buffers, const std::function<void()>& step,
-                uint64_t most_turns = UINT64_MAX) {
-    std::optional<SetAside> own;
-    uint64_t steps = 0;
-    for (ddp::Turn turn{}; turn != ddp::Turn::kEnd && most_turns-- != 0;) {
-      stepper_.Locked([&] {
-        stepper_.AbandonStep();
-        turn = stepper_.reducer().Join();
-      });
-      try {
-        const Tensors now = turn == ddp::Turn::kFinish ? Tensors() : buffers();
-        if (turn == ddp::Turn::kEnd) EndJoin(now);
-        if (turn == ddp::Turn::kBroadcast)
-          stepper_.Locked([&] { Broadcast(stepper_.reducer(), now, device()); });
-        if (turn != ddp::Turn::kFinish) continue;
-        stepper_.Locked([&] {
-          if (!own) own.emplace(stepper_.gradients());
-          for (const Gradient& gradient : stepper_.gradients()) gradient.grad().reset();
-          stepper_.FinishStep();
-        });
-      } catch (...) {
-        stepper_.Locked([&] { stepper_.reducer().Abandon("it failed while it was joined"); });
-        throw;
-      }
-      ++steps;
-      if (step) step();
-    }
-    return steps;
-  }
-
-  // For distributed autograd, which keeps gradients apart from their parameters. `place` gives each
-  // one's. It is a step unless the last forward pass was under no_sync.
-  void Average(const std::function<at::Tensor&(const at::Tensor& parameter)>& place) {
-    if (!last_syncs_) return;
-    stepper_.Locked([&] {
-      stepper_.EndBatch();
-      const SetAside own(stepper_.gradients());
-      for (Gradient& gradient : stepper_.gradients()) {
-        const at::Tensor& local = place(gradient.parameter());
-        if (!local.defined()) continue;
-        // The average is written into it, and other gradients may share its memory.
-        gradient.grad() = stepper_.options().gradients.as_bucket_view ? local : local.clone();
-        gradient.MarkUsed();
-      }
-      stepper_.FinishStep();
-      for (const Gradient& gradient : stepper_.gradients())
-        place(gradient.parameter()) = gradient.grad();
-    });
-  }
-
-  bool Recover(const Group& survivors) {
-    bool is_whole = false;
-    stepper_.Locked([&] {
-      buffers_are_due_ = true;
-      is_whole = stepper_.Recover(survivors);
-      has_recovered_ = true;
-    });
-    return is_whole;
-  }
+                uint64_t most_turns = UINT64_MAX);
+  // A step on gradients that are not in `.grad`, as distributed autograd's are. It does nothing if
+  // the last forward pass was under no_sync.
+  void Average(const std::function<at::Tensor&(const at::Tensor& parameter)>& gradient_of);
+  bool Recover(const Group& survivors);
 
  private:
-  // While it lives, the parameters are without their own gradients.
-  class SetAside {
-   public:
-    explicit SetAside(std::vector<Gradient>& gradients) : gradients_(gradients) {
-      for (Gradient& gradient : gradients_) own_.push_back(gradient.SetAside());
-    }
-    SetAside(const SetAside&) = delete;
-    SetAside& operator=(const SetAside&) = delete;
-    ~SetAside() {
-      for (size_t i = 0; i < own_.size(); ++i) gradients_[i].grad() = std::move(own_[i]);
-    }
+  explicit Replica(std::unique_ptr<AutogradReducer> autograd);
 
-   private:
-    std::vector<Gradient>& gradients_;
-    Tensors own_;
-  };
-
-  Replica(const Group& group, const std::vector<NamedTensor>& parameters,
-          const std::vector<NamedTensor>& buffers, ReplicaOptions options)
-      : stepper_(group, parameters, buffers, std::move(options)) {}
-
-  uint64_t Checksum() {
-    uint64_t sum = 0;
-    for (const Gradient& gradient : stepper_.gradients()) {
-      const at::Tensor bytes =
-          gradient.parameter().detach().cpu().contiguous().view(-1).view(at::kByte);
-      sum = 31 * sum + bytes.sum(at::kLong).item<int64_t>();
-    }
-    return sum;
-  }
-
-  void EndJoin(const Tensors& buffers) {
-    BroadcastState(buffers);
-    // Ranks that ended at different points must go on alike.
-    const auto lock = stepper_.lock();
-    buffers_are_due_ = true;
-    stepper_.EndBatch();
-  }
-
-  static inline std::atomic<uint64_t> constructed = 0;
-  const uint64_t number_ = constructed++;
-  Stepper stepper_;
-  std::atomic<bool> buffers_are_due_ = true;
-  std::atomic<bool> last_syncs_ = false;
-  ddp::Uneven uneven_ = ddp::Uneven::kDivideBySize;  // Guarded by the stepper's lock.
-  bool has_recovered_ = false;                       // Guarded by the stepper's lock.
+  const uint64_t index_;
+  const std::unique_ptr<AutogradReducer> autograd_;
+  std::atomic<bool> require_forward_param_sync_ = true;
+  std::atomic<bool> last_forward_syncs_ = false;
+  std::atomic<bool> throws_on_uneven_ = false;
+  std::atomic<bool> has_recovered_ = false;  // Since the last forward pass.
 };
 
-}  // namespace plait::libtorch::detail
+// The base of a replica's autograd hooks, by which distributed autograd finds it in a graph.
+struct ReplicaHook : torch::autograd::FunctionPostHook {
+  explicit ReplicaHook(std::weak_ptr<Replica> owner) : replica(std::move(owner)) {}
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const final;
+
+  std::weak_ptr<Replica> replica;
+};
+
+}  // namespace detail
+}  // namespace plait::libtorch
 
 #endif  // PLAIT_LIBTORCH_REPLICA_HPP_

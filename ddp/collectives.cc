@@ -1,0 +1,74 @@
+#include "ddp/collectives.h"
+
+#include <numeric>
+
+namespace plait::ddp {
+namespace {
+
+constexpr uint64_t kLargeBytes = 256 << 10;
+constexpr uint64_t kPackedBytes = 4 << 20;
+
+bool IsSmall(std::span<std::byte> tensor) { return tensor.size() < kLargeBytes; }
+
+}  // namespace
+
+void CoalescedBroadcast::Run(Communicator& comm, std::span<const std::span<std::byte>> tensors,
+                             int32_t root, void* stream) {
+  const Memory& memory = comm.memory();
+  while (!tensors.empty()) {
+    uint64_t bytes = 0;
+    size_t count = 0;
+    for (; count < tensors.size() && bytes + kLargeBytes <= kPackedBytes; ++count) {
+      const std::span<std::byte> tensor = tensors[count];
+      if (IsSmall(tensor)) {
+        bytes += tensor.size();
+      } else {
+        comm.Post(Broadcast(tensor.data(), tensor.size(), root), stream);
+      }
+    }
+    std::byte* const packed = packed_.Reserve(memory, bytes);
+    const auto copy_small = [&](bool packs) {
+      std::byte* next = packed;
+      for (const std::span<std::byte> tensor : tensors.first(count)) {
+        if (!IsSmall(tensor)) continue;
+        memory.Copy(packs ? next : tensor.data(), packs ? tensor.data() : next, tensor.size(),
+                    stream);
+        next += tensor.size();
+      }
+    };
+    if (comm.rank() == root) copy_small(true);
+    if (bytes != 0) comm.Post(Broadcast(packed, bytes, root), stream);
+    comm.AwaitAll();
+    if (comm.rank() != root) copy_small(false);
+    // The next round may free or overwrite what these copies read.
+    memory.Synchronize(stream);
+    tensors = tensors.subspan(count);
+  }
+}
+
+void GatheredRows::Run(Communicator& comm, const Parameter& parameter, const Rows& own,
+                       void* stream) {
+  counts_.assign(comm.size(), own.count);
+  comm.PostAllgather(counts_);
+  comm.AwaitAll();
+  total_ = std::accumulate(counts_.begin(), counts_.end(), uint64_t{0});
+  if (total_ == 0) return;
+  const auto gather = [&](const void* input, ScratchBuffer& output, plait_type type,
+                          uint64_t each) {
+    for (uint64_t& count : counts_) count *= each;
+    void* const whole = output.Reserve(comm.memory(), total_ * each * plait_type_size(type));
+    comm.Post(Op(PLAIT_ALLGATHERV)
+                  .Buffers(input, whole, own.count * each, type)
+                  .OutputBlocks(counts_.data()),
+              stream);
+  };
+  gather(own.indices, indices_, PLAIT_INT64, 1);
+  gather(own.values, values_, parameter.type, parameter.row);
+  comm.AwaitAll();
+}
+
+Rows GatheredRows::rows() const {
+  return {total_, reinterpret_cast<const int64_t*>(indices_.data()), values_.data()};
+}
+
+}  // namespace plait::ddp

@@ -1,0 +1,69 @@
+#include "tensors.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "plait/plait.hpp"
+
+namespace plait::libtorch::detail {
+
+constexpr std::pair<at::ScalarType, plait_type> kScalarTypes[] = {
+    {at::kFloat, PLAIT_FLOAT32},  {at::kBFloat16, PLAIT_BFLOAT16}, {at::kHalf, PLAIT_FLOAT16},
+    {at::kDouble, PLAIT_FLOAT64}, {at::kLong, PLAIT_INT64},        {at::kInt, PLAIT_INT32},
+    {at::kShort, PLAIT_INT16},    {at::kChar, PLAIT_INT8},         {at::kUInt64, PLAIT_UINT64},
+    {at::kUInt32, PLAIT_UINT32},  {at::kUInt16, PLAIT_UINT16},     {at::kByte, PLAIT_UINT8},
+    {at::kBool, PLAIT_BOOL}};
+
+Elements::Elements(at::ScalarType scalar) {
+  const auto* const known = std::ranges::find(kScalarTypes, c10::toRealValueType(scalar),
+                                              &std::pair<at::ScalarType, plait_type>::first);
+  if (known != std::end(kScalarTypes)) type = known->second;
+  per_value = c10::elementSize(scalar) / plait_type_size(type);
+}
+
+at::ScalarType ScalarTypeOf(plait_type type) {
+  for (const auto& [scalar, each] : kScalarTypes) {
+    if (each == type) return scalar;
+  }
+  return at::kByte;
+}
+
+std::pair<std::string, const plait_memory_provider*> FindProvider(c10::Device device,
+                                                                  const std::string& preferred) {
+  std::vector<std::string> names{preferred};
+  Check(plait_backend_list(
+      [](void* context, const void* name, uint64_t bytes) {
+        static_cast<decltype(names)*>(context)->emplace_back(static_cast<const char*>(name), bytes);
+      },
+      &names));
+  const std::string type = c10::DeviceTypeName(device.type(), true);
+  for (const std::string& name : names) {
+    const void* table = nullptr;
+    plait_backend_extension(name.c_str(), PLAIT_MEMORY_PROVIDER_EXTENSION, &table);
+    const auto* const provider = static_cast<const plait_memory_provider*>(table);
+    if (provider != nullptr && provider->name != nullptr && provider->name == type)
+      return {name, provider};
+  }
+  throw Error(
+      PLAIT_ERROR_NOT_FOUND,
+      "no backend provides " + type + " memory; see `plait info`, or add one to PLAIT_PLUGIN_PATH");
+}
+
+void* CurrentStreamHandle(c10::Device device) {
+  if (device.is_cpu()) return nullptr;
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+}
+
+at::Tensor Wrap(const std::shared_ptr<void>& data, at::IntArrayRef sizes, at::IntArrayRef strides,
+                at::TensorOptions options) {
+  return at::from_blob(
+      data.get(), sizes, strides, [data](void* /*unused*/) {}, options, options.device());
+}
+
+bool IsDense(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+}  // namespace plait::libtorch::detail
