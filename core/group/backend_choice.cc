@@ -31,7 +31,7 @@ struct BackendChooser {
   }
 
   HostBackend ChooseAcrossHosts() {
-    // Finding out can take seconds, so the groups of one job do it once.
+    // Finding that ucx cannot connect can take seconds, so the groups of one job try it only once.
     std::string first_problem =
         FirstProblem(kFirstChoice, *config.ucx_failed ? "an earlier group could not use it" : "");
     bool warn = false;

@@ -51,51 +51,18 @@ plait_cc_library(
     ],
 )
 
-plait_cc_library(
-    name = "test_mesh",
-    testonly = True,
-    hdrs = ["test_mesh.h"],
-    deps = [":membership"],
-)
-
-plait_cc_test(
-    name = "membership_test",
-    srcs = ["membership_test.cc"],
-    deps = [
-        ":membership",
-        ":test_mesh",
-        "//third_party:gtest_main",
+[plait_cc_test(
+    name = part + "_test",
+    srcs = [
+        part + "_test.cc",
+        "test_mesh.h",
     ],
-)
-
-plait_cc_test(
-    name = "bootstrap_test",
-    srcs = ["bootstrap_test.cc"],
-    deps = [
-        ":membership",
-        ":test_mesh",
-        "//third_party:gtest_main",
-    ],
-)
-
-plait_cc_test(
-    name = "survivors_test",
-    srcs = ["survivors_test.cc"],
-    deps = [
-        ":membership",
-        ":test_mesh",
-        "//third_party:gtest_main",
-    ],
-)
-
-plait_cc_test(
-    name = "event_log_test",
-    srcs = ["event_log_test.cc"],
     deps = [
         ":event_log",
+        ":membership",
         "//third_party:gtest_main",
     ],
-)
+) for part in ("bootstrap", "event_log", "liveness", "membership", "survivors")]
 
 plait_api_test(
     name = "socket_mesh_test",
@@ -103,15 +70,4 @@ plait_api_test(
     deps = [":membership"],
 )
 
-plait_cc_test(
-    name = "liveness_test",
-    srcs = ["liveness_test.cc"],
-    deps = [
-        ":membership",
-        "//third_party:gtest_main",
-    ],
-)
-
-plait_api_test(
-    name = "suspension_test",
-)
+plait_api_test(name = "suspension_test")

@@ -1,18 +1,20 @@
 #include "core/registry/registry.h"
 
 #include <dlfcn.h>
+#include <elf.h>
 
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
 
 #include "core/os/descriptor.h"
 #include "core/os/process.h"
-#include "core/registry/elf.h"
 #include "core/text/text.h"
 
 namespace plait::core {
@@ -86,6 +88,27 @@ std::map<std::string, fs::path> PluginFiles() {
     }
   }
   return files;
+}
+
+// Whether `path` is an ELF file that ends before its segments do. Loading one raises SIGBUS.
+bool IsTruncatedElf(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  const auto read = [&](auto& into, uint64_t offset) {
+    file.seekg(static_cast<std::streamoff>(offset));
+    return file.read(reinterpret_cast<char*>(&into), sizeof(into)).good();
+  };
+  Elf64_Ehdr header{};
+  if (!read(header, 0) || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
+      header.e_ident[EI_CLASS] != ELFCLASS64) {
+    return false;
+  }
+  const uint64_t size = fs::file_size(path);
+  for (uint64_t index = 0; index < header.e_phnum; ++index) {
+    Elf64_Phdr segment{};
+    if (!read(segment, header.e_phoff + index * header.e_phentsize)) return true;
+    if (segment.p_type == PT_LOAD && segment.p_offset + segment.p_filesz > size) return true;
+  }
+  return false;
 }
 
 const Backend& LoadFile(const fs::path& given) {

@@ -57,9 +57,7 @@ plait_cc_test(
     ],
 )
 
-plait_api_test(
-    name = "join_test",
-)
+plait_api_test(name = "join_test")
 
 plait_api_test(
     name = "move_request_test",

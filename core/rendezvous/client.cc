@@ -53,7 +53,7 @@ class RendezvousClient {
     server_.Send(check_in_);
   }
 
-  // Nothing if the server has moved.
+  // Returns nothing if the server has moved.
   std::optional<Job> Run() {
     for (;;) {
       const std::string answer = AwaitAnswer();
@@ -157,8 +157,7 @@ class RendezvousClient {
       if (ended) break;
     }
     if (parent.close_reason() == CloseReason::kNone) return;
-    // The server notices if the relay died. If only this connection broke, check in again, to
-    // refetch.
+    // The server notices a relay's death. If only this link broke, a new check-in fetches again.
     if (parent.authenticated()) {
       if (parent.kind() != LinkKind::kUnix) server_.Send(check_in_);
       return;

@@ -32,8 +32,8 @@ class RendezvousServer final : Hub {
   // Returns the job, or else the address on which another server must take over.
   std::variant<Job, Address> Run() {
     Publish();
+    AwaitClients();
     MutexLock lock(mutex);
-    AwaitClients(lock);
     if (!next_host_ && !failure_) Distribute(lock);
     const bool had_move_requests = remote_rank_ || !auth_failures_.empty();
     lock.unlock();
@@ -65,7 +65,8 @@ class RendezvousServer final : Hub {
     std::optional<std::string> old;
     while (!request_.store->CompareSet(key, old, record)) {
       old = request_.store->Get(key);
-      // If the old record's owner is alive and of this job, this fails both of us as duplicates.
+      // If the old record's owner is a live rank 0 of this job, checking in fails both as
+      // duplicates.
       std::string problem;
       if (old) CheckIn(request_, *old, problem);
       if (Clock::now() >= request_.deadline) {
@@ -76,7 +77,8 @@ class RendezvousServer final : Hub {
 
   bool AllCheckedIn() const PLAIT_REQUIRES(mutex) { return check_ins_ + 1 >= size_; }
 
-  void AwaitClients(MutexLock& lock) PLAIT_REQUIRES(mutex) {
+  void AwaitClients() {
+    MutexLock lock(mutex);
     const auto settled = [&]() PLAIT_REQUIRES(mutex) {
       return failure_ || next_host_ || AllCheckedIn();
     };

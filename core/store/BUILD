@@ -20,6 +20,4 @@ plait_cc_library(
     ],
 )
 
-plait_api_test(
-    name = "store_test",
-)
+plait_api_test(name = "store_test")

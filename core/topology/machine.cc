@@ -34,8 +34,7 @@ Machine::Machine() {
     for (auto* at = HWLOC(get_obj_by_depth)(topology, depth, 0); at != nullptr;
          at = at->next_cousin) {
       for (int cpu = next_cpu(at->cpuset, -1); cpu >= 0; cpu = next_cpu(at->cpuset, cpu)) {
-        // A processor may have more nodes, of high-bandwidth or CXL memory. Its nearest comes
-        // first.
+        // A processor may have more nodes, of HBM or CXL memory. Its nearest comes first.
         if (by_cpu_[cpu].*field < 0) by_cpu_[cpu].*field = static_cast<int>(at->logical_index);
       }
     }
