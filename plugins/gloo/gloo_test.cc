@@ -89,6 +89,27 @@ TEST(Gloo, TimeoutWithOnePeerSparesTheOthers) {
   }));
 }
 
+// The large message's data dies with its sender, and the small one must not take its place.
+TEST(Gloo, MessageBehindALostOneIsNotReceived) {
+  const Signals signals;
+  EXPECT_TRUE(RunGloo(2, "", [&](const Group& world) {
+    std::vector<char> data(kMiB);
+    if (world.rank() == 0) {
+      const Request large = world.Post(Send(data.data(), data.size(), 1));
+      world.Run(Send(data.data(), 1, 1));
+      world.Run(Send(data.data(), 1, 1, 1));
+      signals.Hear("arrived");
+      _exit(0);
+    }
+    world.Run(Recv(data.data(), 1, 0, 1));
+    signals.Say("arrived");
+    for (const uint32_t tag : {2, 0}) {
+      EXPECT_TRUE(FailsWith([&] { world.Run(Recv(data.data(), data.size(), 0, tag)); },
+                            PLAIT_ERROR_PEER_LOST));
+    }
+  }));
+}
+
 // The application's thread writes to a connection that can take no more.
 TEST(Gloo, BrokenConnectionRaisesNoSigpipe) {
   const Signals signals;

@@ -33,7 +33,10 @@ plait_cc_library(
     srcs = STREAMS,
     hdrs = ["include/plait/kit.h"],
     visibility = ["//visibility:public"],
-    deps = [":matcher"],
+    deps = [
+        ":matcher",
+        "//core:plugin_header",
+    ],
 )
 
 filegroup(
@@ -67,7 +70,9 @@ plait_cc_test(
     ],
     linkopts = ["-Wl,--wrap=malloc,--wrap=calloc,--wrap=free"],
     deps = [
+        ":matcher",
         ":test_ranks",
+        "//core:plugin_header",
         "//testing/plugins:tcp_entry",
         "//testing/plugins:wrapper",
         "//third_party:gtest_main",

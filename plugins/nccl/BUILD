@@ -57,6 +57,7 @@ unless_missing(
     missing = MISSING,
     rule = plait_api_test,
     deps = [
+        "//testing/devices:cuda",
         "//testing/devices:linked_gpu",
         "//testing/harness:engines",
     ],

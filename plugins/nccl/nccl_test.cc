@@ -42,7 +42,7 @@ TEST(Nccl, EnqueuesWithoutWaitingForTheStreamOrAnotherRank) {
   EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
     std::deque<Exercise> exercises;
     for (const plait_kind kind : conformance::kCollectives) {
-      // The one that takes the host.
+      // The core reduces a reduce_scatterv on the host, so it cannot be enqueued at once.
       if (kind != PLAIT_REDUCE_SCATTERV) exercises.emplace_back(world, conformance::Spec{kind});
     }
     if (world.rank() == 1) signals.Hear("enqueued");
@@ -180,7 +180,7 @@ TEST(Nccl, PerThreadStreamIsRefused) {
   }
 }
 
-TEST(Nccl, OperationBesideACaptureDoesNotSpoilIt) {
+TEST(Nccl, OperationBesideACaptureDoesNotInvalidateIt) {
   for (const char* backend : {"nccl", "shm"}) {
     EXPECT_TRUE(RunOn(backend, 2, [](const Group& world) {
       const Exercise exercise(world, {});

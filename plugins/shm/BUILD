@@ -7,6 +7,7 @@ DEPS = [
     "//core/operation:traits",
     "//plugins/boundary",
     "//plugins/boundary:matcher",
+    "//plugins/kit:matcher",
 ]
 
 plait_cc_plugin(

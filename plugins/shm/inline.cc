@@ -27,7 +27,7 @@ struct Payload {
 
 // The kinds that fit plan.h's pattern. The core builds any other from sends and receives.
 constinit const std::array<Collectives::Starter, core::kKinds.size()> Collectives::kStarters =
-    []<plait_kind... Kinds>(std::integer_sequence<plait_kind, Kinds...> /*unused*/) {
+    []<plait_kind... Kinds>(std::integer_sequence<plait_kind, Kinds...> /*unused*/) noexcept {
       std::array<Starter, core::kKinds.size()> starters{};
       ((starters[Kinds] = StartAs<Kinds>), ...);
       return starters;

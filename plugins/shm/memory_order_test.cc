@@ -379,6 +379,7 @@ MappedBuffer PeerHeap::Map(const Location& location) const {
   return {std::shared_ptr<void>(), reinterpret_cast<std::byte*>(&heap_memory) + location.start};
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): as the header declares it.
 PeerMemory::PeerMemory(std::vector<Contact> contacts, std::vector<File> /*heaps*/, bool use_cma)
     : contacts_(std::move(contacts)),
       heaps_(contacts_.size(), std::make_shared<const PeerHeap>(File())),

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "core/transport/shm_extension.h"
+#include "plait/kit/matcher.h"
 #include "plugins/boundary/matcher.h"
 #include "plugins/shm/copy_policy.h"
 #include "plugins/shm/fifo.h"

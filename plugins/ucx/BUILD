@@ -19,6 +19,7 @@ optional_plugin(
     deps = [
         "//plugins/boundary",
         "//plugins/boundary:matcher",
+        "//plugins/kit:matcher",
         "@plait_ucx//:library",
     ],
 )

@@ -83,7 +83,7 @@ TEST_P(Ucx, UsesSharedMemoryUnlessToldNotTo) {
 }
 
 // UCX leaves out the length of a message that was there before its receive.
-TEST_P(Ucx, EarlyMessagesReportTheirLength) {
+TEST_P(Ucx, UnexpectedMessagesReportTheirLength) {
   EXPECT_TRUE(RunUcx(2, [](const Group& world) {
     for (const uint64_t room : {100, 7, 3}) {
       const Message message = world.rank() == 0 ? Message::To(0, 1, 7) : Message::From(1, 0, room);
@@ -129,7 +129,7 @@ TEST_P(Ucx, StoppedSenderCannotKeepOrWriteAReceiversBuffer) {
   }
 }
 
-// The peer has taken in every announcement, so that there is room in its queue when it is cut off.
+// The peer has read every offer, so that there is room in its queue when it is cut off.
 TEST_P(Ucx, AbortWithManyUnansweredSends) {
   const Signals signals;
   EXPECT_TRUE(RunUcx(2, [&](const Group& world) {
@@ -173,8 +173,8 @@ TEST_P(Ucx, DeathInsideAQueueBlocksNoOtherSender) {
   }));
 }
 
-// Rank 0 gives up on rank 1 with data unsent. By its next poll there is room for that data, and
-// rank 1 has given up too. Had both cut the connection, UCX would use it after freeing it.
+// Rank 0 times out on rank 1 with data unsent. By its next poll there is room for that data, and
+// rank 1 has timed out too. Had both cut the connection, UCX would use it after freeing it.
 TEST_P(Ucx, SurvivorOutlivesAConnectionCutAtBothEnds) {
   const std::array<Signals, 2> signals;
   EXPECT_TRUE(RunUcx(3, [&](const Group& world) {
