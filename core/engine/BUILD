@@ -96,3 +96,14 @@ plait_cc_test(
         "//third_party:gtest_main",
     ],
 )
+
+plait_cc_test(
+    name = "engine_test",
+    srcs = ["engine_test.cc"],
+    deps = [
+        ":engine",
+        "//core/membership:test_mesh",
+        "//core/transport:test_plugin",
+        "//third_party:gtest_main",
+    ],
+)

@@ -180,7 +180,6 @@ void Engine::SetTimeout(Request& request, uint64_t timeout_ms) {
 
 void Engine::PollBriefly(Transports::Load load) {
   const Requests::SameState& returned = requests_.in<State::kReturned>();
-  if (!returned.empty()) return;
   for (int polls = PollsPerClockRead(); polls > 0 && returned.empty(); --polls) {
     if (transports_.Progress(load)) return;
   }

@@ -17,10 +17,9 @@ plait_status Engine::Run(const plait_op* op, plait_result* result) {
     return SubmitAndWait(op, result);
   }
   Request& request = fast_request_;
-  const Transports::Load load = transports_.LoadOf(request.view);
   Number(request);
   scheduler_.PostAtOnce(request);
-  PollBriefly(load);
+  if (request.state == State::kPosted) PollBriefly(transports_.LoadOf(request.view));
   if (request.state != State::kReturned || request.fault || request.truncated()) [[unlikely]] {
     const Time now = LeaveFastPath(*op);
     lock.unlock();

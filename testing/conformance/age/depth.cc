@@ -22,11 +22,9 @@ uint64_t ArenaBytes(const Depth& depth) {
 }
 
 std::vector<Depth> Depths(const Rank& rank) {
-  // A backend may search a list for each tag, which takes the square of the depth. So does polling
-  // each pending transfer of an on_device backend.
+  // A backend may search a list for each tag, which takes the square of the depth.
   const bool on_host = accelerator == nullptr;
-  const uint64_t searched = rank.Has(PLAIT_CAPABILITY_ON_DEVICE) ? ByLevel(rank, 130, 1100, 4200)
-                                                                 : ByLevel(rank, 300, 4200, 17000);
+  const uint64_t searched = ByLevel(rank, 300, 4200, 17000);
   const uint64_t in_order = on_host ? ByLevel(rank, 300, 66000, 140000) : searched;
   const uint64_t large = std::min(searched, ByLevel(rank, 20, 1100, 4200));
   std::vector<Depth> depths{{in_order, 0, false},
