@@ -95,7 +95,8 @@ TEST(Failure, TakesOnePeerOtherwise) {
   EXPECT_EQ(other_peer.state, State::kPosted);
   EXPECT_EQ(rig.Post(PLAIT_SEND, 1).Report(nullptr), PLAIT_ERROR_TIMEOUT);
   rig.job.Deliver();
-  EXPECT_TRUE(rig.job.world[1]->Read([](const EventLog& log) { return log.PointToPointCause(1, 0); }));
+  EXPECT_TRUE(
+      rig.job.world[1]->Read([](const EventLog& log) { return log.PointToPointCause(1, 0); }));
 }
 
 TEST(Failure, TakesTheGroupWithoutPeerIsolation) {

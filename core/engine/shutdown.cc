@@ -37,8 +37,10 @@ void Engine::Close() {
                     Cat("rank ", group_.rank, " destroyed the group with operations pending")};
   LightLock lock(mutex_);
   if (phase_ == Phase::kExited) return membership_->Listen(nullptr);
-  FailureHandler& failures = failures_;
-  requests_.ForEachPending([&](Request& request) { failures.Fail(request, cause); });
+  requests_.ForEachPending([&](Request& request) {
+    mutex_.AssertHeld();
+    failures_.Fail(request, cause);
+  });
   phase_ = Phase::kClosing;
   const bool in_callback = callback_thread_ == std::this_thread::get_id();
   const Time deadline = Clock::now() + kCloseTimeout;
@@ -81,7 +83,7 @@ void Engine::Close() {
 void Engine::Release() {
   phase_ = Phase::kClosed;
   std::shared_ptr<Membership> membership = std::move(membership_);
-  Transports& transports = transports_;
+  Transports transports = std::exchange(transports_, {});
   DeviceQueue& device_queue = devices_.queue();
   mutex_.unlock();
   sleepers.Wake();

@@ -89,14 +89,15 @@ TEST(Deadlines, TheEarliestIsFirstThroughAnyChanges) {
   Deadlines deadlines;
   std::deque<Request> all(50);
   std::set<std::pair<Time, Request*>> expected;
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int step = 0; step < 5000; ++step) {
-    Request& request = all[random() % all.size()];
+    const bool expires = expected.size() > 10 && random() % 3 == 0;
+    Request& request = expires ? deadlines.front() : all[random() % all.size()];
     if (Deadlines::Has(request)) {
       expected.erase({request.posted, &request});
       deadlines.Remove(request);
     } else {
-      request.posted = Time(std::chrono::seconds(random() % 100));
+      request.posted = Time(std::chrono::seconds(step + random() % 100));
       expected.emplace(request.posted, &request);
       deadlines.Add(request, request.posted);
     }
