@@ -1,4 +1,4 @@
-// Prints the microseconds of a one-element echo between two workers. tools/benchmarks/compare_rpc
+// Prints the microseconds of a one-element echo between two workers. tools/race
 // starts it.
 #include <algorithm>
 #include <cstdio>

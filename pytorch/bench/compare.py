@@ -1,4 +1,4 @@
-"""Times Plait beside PyTorch's Gloo, in turns. tools/benchmarks/compare_pytorch starts it."""
+"""Times Plait beside PyTorch's Gloo, in turns, within one job. tools/race starts it."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Times plait.rpc beside PyTorch's RPC, in turns. tools/benchmarks/compare_rpc starts it."""
+"""Times plait.rpc beside torch.distributed.rpc, in turns. tools/race starts it."""
 
 import os
 import statistics

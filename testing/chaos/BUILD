@@ -16,6 +16,7 @@ plait_cc_library(
     deps = [
         "//testing/conformance:exercise",
         "//testing/harness",
+        "//testing/harness:errors",
         "//third_party:gflags",
         "//tools/support:process",
     ],

@@ -34,7 +34,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kHang = 50s;
 
-// Those that must sit out a deadline are the rarer.
+// Faults that only a deadline can detect are slow, so they are listed less often.
 constexpr std::array kFaultsOnAHost{Fault::kKill,         Fault::kKill,      Fault::kKill,
                                     Fault::kKillTwice,    Fault::kKillTwice, Fault::kKillAtStart,
                                     Fault::kStop,         Fault::kSuspend,   Fault::kDesynchronize,
@@ -54,7 +54,7 @@ std::vector<std::string> Hosts() {
 class Driver {
  public:
   Driver(uint64_t seed, Scoreboard& board) : random_(seed), board_(board) {
-    // In turn, so that a short run has every kind.
+    // Trials take the faults in turn, so that even a short run has every kind.
     const auto& faults = hosts_.empty() ? kFaultsOnAHost : kFaultsAcrossHosts;
     const Fault fault = faults[seed % faults.size()];
     const int fewest = fault == Fault::kStop || fault == Fault::kKillTwice ? 3 : 2;
@@ -68,7 +68,7 @@ class Driver {
               victim,
               (victim + 1 + Below(size - 1)) % size,
               FLAGS_patience_ms * 1ms};
-    // The first two are apart.
+    // Ranks 0 and 1 are always on different hosts.
     for (int rank = 0; rank < size && !hosts_.empty(); ++rank) {
       places_.push_back(rank < 2 ? rank : Below(hosts_.size()));
     }
@@ -90,8 +90,9 @@ class Driver {
     while (!at_start && board_.created < trial_.size && Clock::now() < deadline) {
       std::this_thread::sleep_for(200us);
     }
-    const Clock::time_point struck_at = Strike(trial_.victim, at_start ? 3ms * trial_.size : 30ms);
-    if (trial_.fault == Fault::kKillTwice) Strike(trial_.second_victim, 90ms);
+    const Clock::time_point struck_at =
+        InjectFault(trial_.victim, at_start ? 3ms * trial_.size : 30ms);
+    if (trial_.fault == Fault::kKillTwice) InjectFault(trial_.second_victim, 90ms);
     board_.last_blow_landed = true;
 
     std::string problems;
@@ -115,7 +116,7 @@ class Driver {
  private:
   int Below(int64_t limit) { return static_cast<int>(random_() % limit); }
 
-  Clock::time_point Strike(int rank, std::chrono::microseconds within) {
+  Clock::time_point InjectFault(int rank, std::chrono::microseconds within) {
     if (trial_.fault == Fault::kDesynchronize || BreaksControl(trial_.fault)) return {};
     std::this_thread::sleep_for(Below(within.count()) * 1us);
     if (trial_.fault == Fault::kSuspend) return Suspend();
@@ -128,7 +129,7 @@ class Driver {
 
   Clock::time_point Suspend() {
     for (const pid_t rank : ranks_) kill(rank, SIGSTOP);
-    std::this_thread::sleep_for(trial_.patience * 5 / 4);
+    std::this_thread::sleep_for(trial_.timeout * 5 / 4);
     for (const pid_t rank : ranks_) kill(rank, SIGCONT);
     return {};
   }

@@ -38,7 +38,7 @@ bool RunOnNetwork(const std::string& function, int host) {
 int BreakControlConnections(bool reset) {
   int broken = 0;
   for (int fd = STDERR_FILENO + 1; fd < 512; ++fd) {
-    // The copy stays the same socket, even if Plait closes its own.
+    // A duplicate keeps this socket open, even if Plait closes its own descriptor meanwhile.
     const int copy = dup(fd);
     if (copy < 0) continue;
     const auto option = [&](int level, int name) {
@@ -46,7 +46,7 @@ int BreakControlConnections(bool reset) {
       socklen_t length = sizeof(value);
       return getsockopt(copy, level, name, &value, &length) == 0 ? value : 0;
     };
-    // No backend asks for the core's keepalive.
+    // The core's keepalive setting identifies its control connections: no backend uses it.
     if (option(IPPROTO_TCP, TCP_KEEPIDLE) == 15 && option(SOL_SOCKET, SO_ACCEPTCONN) == 0) {
       const sockaddr nowhere{.sa_family = AF_UNSPEC};
       reset ? connect(copy, &nowhere, sizeof(nowhere)) : shutdown(copy, SHUT_RDWR);

@@ -23,7 +23,7 @@ class Worker {
     std::optional<Group> world;
     try {
       world = Group::Create({.backend = trial_.backend,
-                             .timeout = trial_.fault == Fault::kKillAtStart ? trial_.patience : 60s,
+                             .timeout = trial_.fault == Fault::kKillAtStart ? trial_.timeout : 60s,
                              .rendezvous = trial_.rendezvous,
                              .rank = rank_,
                              .size = trial_.size});
@@ -37,9 +37,10 @@ class Worker {
     std::optional<Group> shrunk;
     while (!Survives(shrunk ? *shrunk : *world) && !::testing::Test::HasFailure()) {
       const Group& failed = shrunk ? *shrunk : *world;
-      const GroupConfig config{.timeout = NeedsDeadline() ? trial_.patience : 60s};
+      const GroupConfig config{.timeout = NeedsDeadline() ? trial_.timeout : 60s};
       if (board_.struck[rank_]) {
-        // A rank that was stopped has been left behind, and only must not get a wrong result.
+        // The others go on without a rank that was stopped. It may fail, but must get no wrong
+        // result.
         if (IsCut(trial_.fault)) EXPECT_THROW(failed.Shrink(config), Error) << "a minority went on";
         return;
       }
@@ -77,7 +78,7 @@ class Worker {
   bool NeedsDeadline() const {
     return trial_.fault == Fault::kStop || trial_.fault == Fault::kSuspend || IsCut(trial_.fault);
   }
-  Op Timed(Op op) const { return NeedsDeadline() ? op.Timeout(trial_.patience) : op; }
+  Op Timed(Op op) const { return NeedsDeadline() ? op.Timeout(trial_.timeout) : op; }
 
   // Making a group sends many control messages, none of which may be lost or repeated.
   void BreakAndUseControl(const Group& group, uint64_t step) {
@@ -107,7 +108,8 @@ class Worker {
               .root = static_cast<int>(draw(group.size())),
               .memory = static_cast<Memory>(draw(3)),
               .salt = step};
-    // A stray that only sends gets as far as the messages, in which it must not differ.
+    // A mismatched rank that only sends may finish the collective, and go on to the messages. Those
+    // must not be mismatched too.
     const uint64_t length = spec.count;
     const bool strays = trial_.fault == Fault::kDesynchronize && recoveries_ == 0 &&
                         step == trial_.seed % 16 && rank_ == trial_.victim;
@@ -115,13 +117,13 @@ class Worker {
     const Exercise exercise(group, spec);
     group.Run(Timed(exercise.op()));
     EXPECT_TRUE(exercise.Verify());
-    if (NeedsDeadline()) return;  // Only a collective's deadline names every absentee.
+    if (NeedsDeadline()) return;  // Only a collective's timeout names every missing rank.
 
     const int self = group.rank();
     const Message out = Message::To(self, (self + 1) % group.size(), length, step);
     const Message in = Message::From(self, (self + group.size() - 1) % group.size(), length, step);
     std::vector<Request> requests = group.PostBatch(std::array{out.op(), in.op()});
-    // One that fails may leave the other pending, and the buffers must outlive both.
+    // If one request fails, the other may still be pending. The buffers must outlive both.
     const plait_status first = plait_request_wait(requests[0].get(), nullptr);
     requests[1].Wait();
     if (first != PLAIT_OK) requests[0].Wait();
@@ -136,8 +138,8 @@ class Worker {
 
   ::testing::AssertionResult NamesTheFault(const Error& error) const {
     const std::string text = error.what();
-    // The backend may notice a reset first, and words that in its own way. Shrinking names the
-    // side.
+    // The backend may notice a reset first, and reports it in its own words. The shrink that
+    // follows checks which ranks were cut off.
     if (IsCut(trial_.fault) && error.status() != PLAIT_ERROR_MISMATCH) {
       return ::testing::AssertionSuccess();
     }

@@ -20,7 +20,7 @@ enum class Fault : uint8_t {
   kStop,
   kDesynchronize,
   kSuspend,  // Every rank, for longer than the deadline. No call may fail.
-  // The rest need hosts.
+  // The faults below need several hosts.
   kCloseControl,  // Control connections, again and again. No call may fail.
   kResetControl,
   kDropHost,  // The victim's host is cut off. Only a majority may go on.
@@ -43,16 +43,16 @@ struct Trial {
   int size;
   int victim;
   int second_victim;
-  std::chrono::milliseconds patience;  // The deadline, where only a deadline can end the trouble.
+  std::chrono::milliseconds timeout;  // The deadline, where only a deadline can end the trouble.
 };
 
 // In memory that the driver shares with the ranks.
 struct Scoreboard {
   std::atomic<int> created;
-  // Set before the signal is sent, so that an error about any other rank is a false one. In a cut,
-  // the ranks that have no majority.
+  // The ranks that the fault hit; after a network cut, those in the minority. Set before the fault
+  // is injected, so an error that names any other rank is wrong.
   std::array<std::atomic<bool>, kMostRanks> struck;
-  // A death at the very end of creation fails it on some ranks and not on others.
+  // A death at the very end of group creation fails the creation on only some ranks.
   std::array<std::atomic<bool>, kMostRanks> never_joined;
   std::atomic<bool> last_blow_landed;
   std::array<std::atomic<Clock::time_point>, kMostRanks> first_error;

@@ -49,6 +49,7 @@ plait_cc_library(
     visibility = [":__subpackages__"],
     deps = [
         ":exercise",
+        "//core:headers",
         "//testing/conformance/generator",
         "//testing/conformance/process:facts",
         "//tools/support:process",
@@ -63,6 +64,7 @@ plait_cc_library(
         ":suite",
         "//ddp",
         "//testing/rpc",
+        "//tools/support:process",
     ],
     alwayslink = True,
 )
@@ -90,12 +92,18 @@ plait_installed_binary(
     visibility = ["//:project"],
     deps = [
         ":cases",
+        "//core:headers",
+        "//testing/conformance:exercise",
+        "//testing/conformance:suite",
         "//testing/conformance/age",
         "//testing/conformance/contract",
         "//testing/conformance/drawn",
+        "//testing/conformance/generator",
         "//testing/conformance/process",
         "//third_party:json",
         "//third_party:sodium",
+        "//tools/support:cli",
+        "//tools/support:process",
         "//tools/support:report",
     ],
 )

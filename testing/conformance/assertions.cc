@@ -39,7 +39,7 @@ namespace assertions {
 // NOLINTNEXTLINE(misc-unconventional-assign-operator)
 void Reporter::operator=(const Failure& failure) const {
   const bool both = !failure.words.empty() && !failure.detail.empty();
-  // Words that are a sentence give the circumstances, and any others introduce the detail.
+  // A message that is a whole sentence stands by itself. Any other introduces the values.
   const std::string text = !both                          ? failure.words + failure.detail
                            : failure.words.ends_with('.') ? failure.detail + "\n" + failure.words
                                                           : failure.words + ": " + failure.detail;

@@ -20,7 +20,7 @@ namespace plait::conformance {
 // Set once in each rank, if buffers are to be on a device.
 inline const tools::Accelerator* accelerator = nullptr;
 
-// For an operation on buffers.
+// Puts the operation on the device that the buffers are on, if any.
 inline Op Placed(const Op& op) { return accelerator != nullptr ? accelerator->Place(op) : op; }
 
 // Elements that repeat after a prime number of them, so that checking a gigabyte is quick while no
@@ -29,7 +29,7 @@ class Pattern {
  public:
   static constexpr uint64_t kPeriod = 1021;
 
-  // No index of `length` or above will be asked for.
+  // `length` bounds the indices that will be asked for, so a short pattern is cheap.
   template <typename Make>
   Pattern(plait_type type, uint64_t length, Make make) : type_(type) {
     elements_.reserve(std::min(length, kPeriod));
@@ -61,7 +61,7 @@ struct Stretch {
 // Later stretches cover earlier ones. What none covers holds filler.
 using Contents = std::vector<Stretch>;
 
-// On the accelerator, if there is one, whatever `shared` says.
+// Allocated on the accelerator if there is one, and `shared` is then ignored.
 class Buffer {
  public:
   // It lies `skew` bytes from the guard page before or after it or, with none, past a cache line.
@@ -78,7 +78,7 @@ class Buffer {
   void Write(const void* bytes) const;
   void Fill(std::byte value) const;
   bool IsAll(std::byte value) const;
-  // Until the next Fill. Returns false, and does nothing, unless it has guard pages.
+  // Write-protects the buffer until the next Fill. False, with no effect, if it has no guard pages.
   bool MakeReadOnly() const;
 
   ::testing::AssertionResult GuardsIntact() const;
@@ -86,7 +86,7 @@ class Buffer {
   ::testing::AssertionResult Holds(const Contents& contents) const;
 
  private:
-  // Between the device and the host's copy, with the guards.
+  // These copy between the device and the host's copy, guard bytes included.
   void Fetch() const;
   void Store() const;
   std::byte* OnHost(uint64_t index) const { return host_start_ + index * BytesOf(type_); }

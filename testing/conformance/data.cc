@@ -62,7 +62,7 @@ ValueClass TestData::ClassAt(uint64_t index) const {
                                                              : spec_.values & -spec_.values);
 }
 
-// One of `firsts` meets a special value, or another of `firsts`.
+// Across the ranks, pairs a value of `firsts` with a special value, or with another of `firsts`.
 Bits TestData::PairedElement(const std::vector<Bits>& firsts, int rank, uint64_t index) const {
   const uint64_t seconds = specials_.size() + (firsts == specials_ ? 0 : firsts.size());
   const uint64_t pair = (index + (key_ >> 32)) % (firsts.size() * seconds);

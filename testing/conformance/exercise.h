@@ -22,7 +22,7 @@ class Exercise {
   Exercise& operator=(const Exercise&) = delete;
 
   const Spec& spec() const { return spec_; }
-  // Of a collective.
+  // Valid only for a collective.
   const Op& op() const { return op_; }
   void Post(const Group& group);
   // Waits for the call, or runs it if it was not posted, and then verifies it.
@@ -66,7 +66,7 @@ class Exercise {
   std::optional<Buffer> input_;
   std::optional<Buffer> output_;  // Nothing if it is in place.
   uint64_t output_start_ = 0;
-  bool input_is_safe_ = false;  // Nothing can have written it.
+  bool input_is_safe_ = false;  // The input is write-protected.
   bool input_was_written_ = false;
   Op op_;
   std::vector<Request> requests_;

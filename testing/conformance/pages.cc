@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <deque>
-#include <mutex>
 #include <system_error>
 
+#include "plait/mutex.hpp"
 #include "plait/plait.hpp"
 
 namespace plait::conformance {
@@ -16,7 +16,8 @@ namespace {
 constexpr uint64_t kSmallArenaBytes = 1 << 20;
 // Pages that are never touched cost nothing, while a new arena must fault its own in.
 constexpr uint64_t kLeastLargeArenaBytes = 48 << 20;
-// A small arena rests while this many others are used. Large ones would take too much memory.
+// A freed small arena stays inaccessible while this many others are used, to catch late accesses.
+// Holding large ones back would take too much memory.
 constexpr size_t kRestingArenas = 4;
 
 uint64_t PageBytes() { return sysconf(_SC_PAGESIZE); }
@@ -54,8 +55,8 @@ struct GuardedPages::Arena {
 
 // Arenas are kept, or faulting fresh pages in would take most of the suite's time.
 struct GuardedPages::Pool {
-  std::mutex mutex;
-  std::deque<std::unique_ptr<Arena>> idle;
+  Mutex mutex;
+  std::deque<std::unique_ptr<Arena>> idle PLAIT_GUARDED_BY(mutex);
 };
 
 GuardedPages::GuardedPages(uint64_t bytes, bool shared) {
@@ -65,7 +66,7 @@ GuardedPages::GuardedPages(uint64_t bytes, bool shared) {
   const uint64_t needed = bytes + 2 * page;
   const bool small = needed <= kSmallArenaBytes;
   pool_ = &pools[(shared ? 2 : 0) + (small ? 1 : 0)];
-  if (const std::lock_guard lock(pool_->mutex); pool_->idle.size() > (small ? kRestingArenas : 0)) {
+  if (const MutexLock lock(pool_->mutex); pool_->idle.size() > (small ? kRestingArenas : 0)) {
     arena_ = std::move(pool_->idle.front());
     pool_->idle.pop_front();
   }
@@ -80,7 +81,7 @@ GuardedPages::GuardedPages(uint64_t bytes, bool shared) {
 
 GuardedPages::~GuardedPages() {
   if (mprotect(span_.data(), span_.size(), PROT_NONE) != 0) return;
-  const std::lock_guard lock(pool_->mutex);
+  const MutexLock lock(pool_->mutex);
   pool_->idle.push_back(std::move(arena_));
 }
 

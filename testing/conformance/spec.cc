@@ -12,6 +12,12 @@ bool Among(plait_kind kind, std::initializer_list<plait_kind> kinds) {
 
 }  // namespace
 
+std::vector<plait_kind> SendAndCollectives() {
+  std::vector<plait_kind> kinds{PLAIT_SEND};
+  kinds.insert(kinds.end(), kCollectives.begin(), kCollectives.end());
+  return kinds;
+}
+
 bool Reduces(plait_kind kind) { return std::ranges::count(kReducing, kind) != 0; }
 bool RootSends(plait_kind kind) {
   return Among(kind, {PLAIT_BROADCAST, PLAIT_SCATTER, PLAIT_SCATTERV});

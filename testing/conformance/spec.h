@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "plait/plait.h"
 
@@ -17,6 +18,10 @@ constexpr auto kCollectives = std::to_array<plait_kind>(
 constexpr auto kReducing = std::to_array<plait_kind>(
     {PLAIT_ALLREDUCE, PLAIT_REDUCE, PLAIT_REDUCE_SCATTER, PLAIT_REDUCE_SCATTERV});
 
+// PLAIT_SEND, and then kCollectives.
+std::vector<plait_kind> SendAndCollectives();
+
+inline bool IsP2p(plait_kind kind) { return kind == PLAIT_SEND || kind == PLAIT_RECV; }
 bool Reduces(plait_kind kind);
 bool RootSends(plait_kind kind);
 bool RootReceives(plait_kind kind);
@@ -57,7 +62,7 @@ inline constexpr std::array kValueNames{"exact", "rounding", "special", "nan", "
 
 std::string ValueNames(int values, const char* separator);
 
-// Of a receive's buffer, beside the message.
+// The size of a receive's buffer, relative to the message.
 enum class Room : uint8_t { kExact, kLarger, kSmaller };
 
 struct Spec {
@@ -77,9 +82,9 @@ struct Spec {
   std::optional<double> scale{};
   uint64_t salt = 0;  // Changes the data, and which blocks are empty.
   Guard guard = Guard::kNone;
-  bool read_only = false;    // The input's pages are, if it has a guard and is not in place.
+  bool read_only = false;    // Write-protects the input, if it has a guard and is not in place.
   bool reuse_input = false;  // The input is overwritten as soon as the call is complete.
-  bool posted = false;       // It is posted and waited for, and not run.
+  bool posted = false;       // Uses post and wait, and not the blocking call.
   // Only for a send.
   uint32_t tag = 0;
   bool any_source = false;  // Unless the rank sends to itself.

@@ -20,29 +20,29 @@ constexpr auto kWatchedAspects =
 
 }  // namespace
 
-Rank::Rank(Store store, GroupConfig config, const Order& order)
-    : store_(std::move(store)), config_(std::move(config)), order_(order) {
+Rank::Rank(Store store, GroupConfig config, const Assignment& assignment)
+    : store_(std::move(store)), config_(std::move(config)), assignment_(assignment) {
   config_.store = &store_;
 }
 
-const std::string& Rank::first_host() const { return order_.first_host; }
-const std::string& Rank::plugin_path() const { return order_.plugin_paths.at(number()); }
+const std::string& Rank::first_host() const { return assignment_.first_host; }
+const std::string& Rank::plugin_path() const { return assignment_.plugin_paths.at(number()); }
 
 std::optional<int> Rank::device() const {
-  return order_.devices.empty() ? std::nullopt : std::optional(order_.devices[number()]);
+  return assignment_.devices.empty() ? std::nullopt : std::optional(assignment_.devices[number()]);
 }
 
-const Campaign& Rank::campaign() const { return order_.campaign; }
-int Rank::group() const { return order_.group; }
-Spec Rank::only_case() const { return ParseSpec(order_.only_case); }
+const Campaign& Rank::campaign() const { return assignment_.campaign; }
+int Rank::group() const { return assignment_.group; }
+Spec Rank::only_case() const { return ParseSpec(assignment_.only_case); }
 
 std::chrono::duration<double> Rank::soak_time() const {
-  return std::chrono::duration<double>(60 * order_.soak_minutes) / campaign().groups.size();
+  return std::chrono::duration<double>(60 * assignment_.soak_minutes) / campaign().groups.size();
 }
 
 void Rank::ForgetCall() { LogDrawnCall("", 0); }
 void Rank::NoteBrokenRequirement(const char* requirement) {
-  Say(RankKey(kBrokenKey, number()), requirement);
+  SetKey(RankKey(kBrokenKey, number()), requirement);
 }
 void Rank::NoteProgress() { LogProgress(); }
 void Rank::NoteCall(const Spec& spec, int ranks) { LogDrawnCall(FormatSpec(spec), ranks); }
@@ -78,42 +78,42 @@ std::chrono::milliseconds Rank::ShortTimeout() {
   return 1s + std::chrono::ceil<std::chrono::milliseconds>(5 * creation_time_);
 }
 
-void Rank::Say(const std::string& word, const std::string& value) { store_.Set(word, value); }
+void Rank::SetKey(const std::string& key, const std::string& value) { store_.Set(key, value); }
 
-std::string Rank::Hear(const std::string& word) {
-  const plait_status status = plait_store_wait(store_.get(), word.c_str(), config_.timeout.count());
+std::string Rank::WaitForKey(const std::string& key) {
+  const plait_status status = plait_store_wait(store_.get(), key.c_str(), config_.timeout.count());
   if (status == PLAIT_ERROR_TIMEOUT) {
-    throw Error(status, "another rank never reached the next step of the test (" + word + ")");
+    throw Error(status, "another rank never reached the next step of the test (" + key + ")");
   }
   Check(status);
-  return store_.Get(word).value_or("");
+  return store_.Get(key).value_or("");
 }
 
-bool Rank::HasHeard(const std::string& word) { return store_.Get(word).has_value(); }
+bool Rank::HasKey(const std::string& key) { return store_.Get(key).has_value(); }
 
-std::string Rank::Take(const std::string& word) {
-  std::string value = Hear(word);
-  store_.Remove(word);
+std::string Rank::TakeKey(const std::string& key) {
+  std::string value = WaitForKey(key);
+  store_.Remove(key);
   return value;
 }
 
-void Rank::Meet(const std::string& name) {
-  if (store_.Add("arrivals " + name, 1) == size()) Say("met " + name);
-  Hear("met " + name);
+void Rank::StoreBarrier(const std::string& name) {
+  if (store_.Add("arrivals " + name, 1) == size()) SetKey("met " + name);
+  WaitForKey("met " + name);
 }
 
-void Rank::Skip(const std::string& reason) { Say(RankKey(kSkipKey, number()), reason); }
+void Rank::Skip(const std::string& reason) { SetKey(RankKey(kSkipKey, number()), reason); }
 
 void Rank::ReportFinished() {
   if (!::testing::Test::HasFailure()) {
     EXPECT_TRUE(ProcessIsUnchanged());
   }
-  Say(RankKey(kInventoryKey, number()), Encode(TakeInventory()));
-  if (!::testing::Test::HasFailure()) Say(RankKey(kVerdictKey, number()), kFinished);
+  SetKey(RankKey(kInventoryKey, number()), Encode(TakeInventory()));
+  if (!::testing::Test::HasFailure()) SetKey(RankKey(kVerdictKey, number()), kFinished);
 }
 
 void Rank::Die() {
-  if (!::testing::Test::HasFailure()) Say(RankKey(kVerdictKey, number()), kDying);
+  if (!::testing::Test::HasFailure()) SetKey(RankKey(kVerdictKey, number()), kDying);
   std::raise(SIGKILL);
   std::abort();
 }
@@ -125,7 +125,7 @@ void Rank::Exit() {
 
 void Rank::Stop() { std::raise(SIGSTOP); }
 
-void Rank::Resume(int rank) { Say(RankKey(kResumeKey, rank)); }
+void Rank::Resume(int rank) { SetKey(RankKey(kResumeKey, rank)); }
 
 std::vector<Case>& Cases() {
   static std::vector<Case> cases;

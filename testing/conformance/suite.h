@@ -21,12 +21,12 @@ namespace plait::conformance {
 
 using namespace std::chrono_literals;
 
-struct Order;
+struct Assignment;
 
 // What a test's body knows about its place in the job.
 class Rank {
  public:
-  Rank(Store store, GroupConfig config, const Order& order);
+  Rank(Store store, GroupConfig config, const Assignment& assignment);
 
   int number() const { return config_.rank; }
   int size() const { return config_.size; }
@@ -51,11 +51,12 @@ class Rank {
 
   // Starts the time limit afresh. A long test calls this at least every few seconds.
   void NoteProgress();
-  // So does this. If the rank then fails, crashes or hangs, the coordinator shrinks this call.
+  // Also restarts the time limit. If the rank then fails, crashes or hangs, the coordinator shrinks
+  // this call.
   void NoteCall(const Spec& spec, int ranks);
-  // A failure from here on is not that call's.
+  // Keeps later failures from being blamed on the call that NoteCall named.
   void ForgetCall();
-  // For a failure that is about to be reported, and that is not of the test's own requirement.
+  // Files the next failure under `requirement`, and not under the test's own.
   void NoteBrokenRequirement(const char* requirement);
 
   // Names the plugin's function that this thread is in, or with "" none, for a crash or a hang.
@@ -66,7 +67,7 @@ class Rank {
   void WatchProcess();
   ::testing::AssertionResult ProcessIsUnchanged();
 
-  // Created on first use, which also begins that watch.
+  // Created on first use, which also calls WatchProcess.
   const Group& world();
   // A timeout that is soon over, yet ample for creating a group on this backend and machine.
   std::chrono::milliseconds ShortTimeout();
@@ -74,23 +75,23 @@ class Rank {
   GroupConfig config() const { return config_; }
 
   // These go through a store, and so do not depend on the backend under test.
-  void Say(const std::string& word, const std::string& value = "");
-  std::string Hear(const std::string& word);
-  bool HasHeard(const std::string& word);
-  // Hears a word that no other rank needs, and forgets it.
-  std::string Take(const std::string& word);
-  // Waits for every rank. Each meeting needs its own name.
-  void Meet(const std::string& name);
+  void SetKey(const std::string& key, const std::string& value = "");
+  std::string WaitForKey(const std::string& key);
+  bool HasKey(const std::string& key);
+  // Waits for a key that no other rank needs, and removes it.
+  std::string TakeKey(const std::string& key);
+  // Waits for every rank. Each barrier needs its own name.
+  void StoreBarrier(const std::string& name);
 
-  // These end or pause the rank, with its supervisor's consent.
+  // These end or pause the rank, without its supervisor counting that as a failure.
   [[noreturn]] void Die();
   [[noreturn]] void Exit();
-  // Until another rank calls Resume. Says "stopped N" once it has stopped.
+  // Stops until another rank calls Resume. The key "stopped N" is set once rank N has stopped.
   void Stop();
   void Resume(int rank);
 
-  // For what the coordinator cannot know, such as which optional functions the plugin has. Every
-  // rank calls it, and returns.
+  // Skips the test for a reason that the coordinator cannot know, such as a missing optional
+  // function. Every rank calls this, and then returns.
   void Skip(const std::string& reason);
   // Tells the supervisor that the body ran to its end.
   void ReportFinished();
@@ -98,7 +99,7 @@ class Rank {
  private:
   Store store_;
   GroupConfig config_;
-  const Order& order_;
+  const Assignment& assignment_;
   std::optional<Group> world_;
   std::vector<Facts> watched_;
   std::chrono::steady_clock::duration creation_time_{};
@@ -106,7 +107,7 @@ class Rank {
 
 enum class Where : uint8_t { kAnywhere, kHost, kDevice };
 
-enum class Only : uint8_t { kNot, kInAFullRun, kInASoak, kForACase };
+enum class Only : uint8_t { kAlways, kInAFullRun, kInASoak, kForACase };
 
 struct Traits {
   uint64_t needs = 0;  // Capabilities without which it is skipped.
@@ -114,8 +115,8 @@ struct Traits {
   int most_ranks = INT_MAX;
   // Its calls are drawn from the seed, and shared out over groups of every size.
   bool drawn = false;
-  Only only = Only::kNot;
-  Where where = Where::kAnywhere;  // Its buffers must be, or it is skipped.
+  Only only = Only::kAlways;
+  Where where = Where::kAnywhere;  // Skipped unless the run's buffers are there.
   // Ranks use groups in different orders. On a device, that takes independent progress: `tagged`.
   bool reorders_groups = false;
   // Runs in each rank before anything loads the backend, as a run on devices does before the body.

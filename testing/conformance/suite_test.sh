@@ -123,4 +123,11 @@ test_every_requirement_has_a_test_and_every_test_a_requirement() {
     <(cut -f1 "$tree/libexec/plait/requirements.tsv" | sort)
 }
 
+test_a_filtered_test_that_needs_the_full_level_is_named() {
+  run 0 "$conform" shm --filter=World,EDG-4 --ranks=1
+  says 'need --level=full: EDG-4 MoreThanTwoBillionElements'
+  run 0 "$conform" shm --filter=World --ranks=1
+  does_not_say 'need --level=full'
+}
+
 run_tests

@@ -58,7 +58,10 @@ plait_cc_library(
     linkshared = True,
     local_defines = defines,
     tags = ["manual"],
-    deps = [":nccl_kernels"],
+    deps = [
+        ":nccl_kernels",
+        "//testing/devices:cuda",
+    ],
 ) for directory, defines in [
     ("", []),
     (

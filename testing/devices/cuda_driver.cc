@@ -15,7 +15,7 @@ namespace simulated = plait::simulated;
 
 namespace {
 
-// A device's context is its place in here.
+// A device's context is the address of its element in this array.
 std::array<char, 64> contexts;
 
 simulated::Stream* Of(CUstream stream) { return reinterpret_cast<simulated::Stream*>(stream); }
@@ -28,12 +28,12 @@ std::atomic<bool> capture_spoiled = false;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 // For the calls that CUDA deems unsafe during a capture.
-bool SpoilsCapture() {
+bool InvalidatesCapture() {
   if (!capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return false;
   return capture_spoiled = true;
 }
 
-// A fault is for good: every later call reports it.
+// A device fault is permanent: every later call reports it.
 template <typename Body>
 CUresult Do(Body body) {
   if (simulated::DevicesBroken()) return CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -94,24 +94,24 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
-  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (InvalidatesCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *address = reinterpret_cast<CUdeviceptr>(simulated::Allocate(bytes));
   return *address != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
-  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (InvalidatesCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *memory = simulated::AllocatePinned(bytes);
   return *memory != nullptr ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (InvalidatesCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return Do([&] { simulated::Release(Of(address)); });
 }
 
 CUresult cuMemFreeHost(void* memory) {
-  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (InvalidatesCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return Do([&] { simulated::Release(memory); });
 }
 
@@ -163,7 +163,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
-  if (SpoilsCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (InvalidatesCapture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (simulated::DevicesBroken()) return CUDA_ERROR_ILLEGAL_ADDRESS;
   return simulated::Passed(Of(event)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }

@@ -1,4 +1,4 @@
-// Holds a simulated stream up.
+// Blocks a simulated stream until the test opens the gate.
 #pragma once
 
 #include <future>

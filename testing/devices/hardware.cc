@@ -106,7 +106,7 @@ std::shared_future<void> Mark(Stream& stream) {
   return passed;
 }
 
-// No bytes means that it is the host's ordinary memory.
+// Finds the allocation at an address. One of zero bytes stands for ordinary host memory.
 Allocation Locate(const void* memory, uint64_t bytes) {
   Machine& machine = TheMachine();
   const auto* const address = static_cast<const std::byte*>(memory);

@@ -18,15 +18,15 @@ struct Event;
 
 // SIMULATED_DEVICES, by default 8.
 int DeviceCount();
-// The calling thread's, or -1. What follows needs one, and what it makes belongs to that.
+// The calling thread's device, or -1. The functions below need one, and create objects on it.
 int& SelectedDevice();
 
 // Null if there is no room.
 void* Allocate(uint64_t bytes);
 void* AllocatePinned(uint64_t bytes);
-// Either kind. Waits for every stream of the device, as CUDA does.
+// Frees device or pinned memory. Waits for every stream of the device, as CUDA does.
 void Release(void* memory);
-// What `device` sees at this address, which must be its own memory.
+// A pointer through which a simulated kernel on `device` can access that device's own memory.
 std::byte* Reach(const void* memory, uint64_t bytes, int device);
 // For tests: all the pinned memory that there is.
 uint64_t PinnedBytes();

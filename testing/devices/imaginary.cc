@@ -1,5 +1,5 @@
-// An accelerator that does not exist, simulated: a memory provider, and tagged sends and receives
-// of its memory. Unlike NCCL it is driven by the host. A transfer waits for an event on its stream,
+// A backend for simulated accelerators: a memory provider, and tagged sends and receives of its
+// memory. Unlike NCCL it is driven by the host. A send or receive waits for an event on its stream,
 // then goes through the example plugin, as if a network card read the device's memory.
 #include <algorithm>
 #include <array>
@@ -19,7 +19,7 @@ using namespace plait::simulated;
 
 plait::testing::Wrapped wrapped;
 
-struct Transfer : plait_task {
+struct P2pTask : plait_task {
   const plait_task* given;
   Event* ready;
   bool done;
@@ -30,8 +30,8 @@ struct Transfer : plait_task {
 
 struct plait_transport {
   plait_transport* inner;
-  std::list<Transfer> waiting{};
-  std::list<Transfer> running{};
+  std::list<P2pTask> waiting{};
+  std::list<P2pTask> running{};
   std::atomic<bool> aborted = false;
 };
 
@@ -107,20 +107,20 @@ constexpr plait_memory_provider kProvider{
 
 void Post(plait_transport* self, const plait_task* const* tasks, uint64_t count) {
   for (const plait_task* task : std::span(tasks, count)) {
-    Transfer& transfer = self->waiting.emplace_back(Transfer{*task, task, CreateEvent()});
+    P2pTask& p2p = self->waiting.emplace_back(P2pTask{*task, task, CreateEvent()});
     const uint64_t bytes = task->count * task->element_bytes;
-    if (task->kind == PLAIT_SEND) transfer.input = Reach(task->input, bytes, task->device);
-    if (task->kind == PLAIT_RECV) transfer.output = Reach(task->output, bytes, task->device);
-    transfer.scratch = transfer.space.data();
+    if (task->kind == PLAIT_SEND) p2p.input = Reach(task->input, bytes, task->device);
+    if (task->kind == PLAIT_RECV) p2p.output = Reach(task->output, bytes, task->device);
+    p2p.scratch = p2p.space.data();
 #ifndef IGNORES_STREAMS
-    Record(transfer.ready, AsStream(task->stream));
+    Record(p2p.ready, AsStream(task->stream));
 #endif
   }
 }
 
 int32_t Progress(plait_transport* self) {
   bool moved = false;
-  // In order, since transfers with one peer and tag must not pass each other.
+  // In order, since messages with one peer and tag must not pass each other.
   while (!self->waiting.empty() && (self->aborted || Passed(self->waiting.front().ready))) {
     self->running.splice(self->running.end(), self->waiting, self->waiting.begin());
     DestroyEvent(self->running.back().ready);
@@ -129,14 +129,14 @@ int32_t Progress(plait_transport* self) {
     moved = true;
   }
   moved |= wrapped.inner->progress(self->inner) != 0;
-  self->running.remove_if([](const Transfer& transfer) { return transfer.done; });
+  self->running.remove_if([](const P2pTask& p2p) { return p2p.done; });
   return moved ? 1 : 0;
 }
 
 void OnComplete(const plait_task* task, const plait_outcome* outcome) {
-  auto* const transfer = const_cast<Transfer*>(static_cast<const Transfer*>(task));
-  transfer->done = true;
-  wrapped.host->complete(transfer->given, outcome);
+  auto* const p2p = const_cast<P2pTask*>(static_cast<const P2pTask*>(task));
+  p2p->done = true;
+  wrapped.host->complete(p2p->given, outcome);
 }
 
 constexpr plait_plugin kPlugin{

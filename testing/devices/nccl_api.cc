@@ -97,8 +97,8 @@ ncclResult_t Initialize(ncclComm* comm) {
   return Refuse(ncclInvalidUsage, "two ranks have the same simulated GPU");
 }
 
-// One kernel, after the communicator's last and the earlier work of each stream, and before the
-// streams' later work.
+// Launches one kernel. It runs after the communicator's last kernel and each stream's earlier work,
+// and before the streams' later work.
 ncclResult_t LaunchGroup(ncclComm* comm, const std::vector<Operation>& operations) {
   while (Nccl().holds_launches && !comm->wires.aborted()) std::this_thread::sleep_for(1ms);
   std::set<Stream*> streams;
@@ -149,7 +149,7 @@ ncclResult_t Take(ncclComm* comm, Operation operation, ncclResult_t injected = n
   if (group.result == ncclSuccess) group.result = result;
   group.comm = comm;
   group.operations.push_back(operation);
-  if (!operation.transfer()) ++Nccl().collectives;
+  if (!operation.is_p2p()) ++Nccl().collectives;
   const ncclResult_t ended = ncclGroupEnd();
   return result != ncclSuccess ? result : ended;
 }

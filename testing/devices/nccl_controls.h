@@ -20,7 +20,7 @@ struct NcclControls {
 
   std::atomic<int> collectives = 0;
   std::atomic<int> launches = 0;
-  std::atomic<int> communicators = 0;  // That exist.
+  std::atomic<int> communicators = 0;  // How many exist.
   std::atomic<int> aborts = 0;
 };
 

@@ -66,7 +66,7 @@ void Reduce(const Operation& operation, const std::byte* parts, int ranks, size_
     const T value = reinterpret_cast<const T*>(parts)[rank * count + index];
     return multiplies ? Combine<T, Wide>(ncclProd, value, factor) : value;
   };
-  // The real one's fault, until 2.29.7.
+  // Reproduces a bug that NCCL had until 2.29.7.
   const size_t written = multiplies && ranks == 1 && count > 4096 ? count / 4096 * 4096 : count;
   for (size_t index = 0; index < written; ++index) {
     T result = input(ranks - 1, index);
@@ -85,7 +85,7 @@ class Kernel {
   Kernel(Wires& wires, int device, const Operation& operation)
       : wires_(wires), device_(device), operation_(operation), size_(SizeOf(operation.type)) {}
 
-  void AddTransfer(std::vector<Move>& moves) const {
+  void AddP2p(std::vector<Move>& moves) const {
     const bool sends = operation_.kind == Kind::kSend;
     moves.push_back(sends ? Send(operation_.peer, 0, operation_.count)
                           : Recv(operation_.peer, 0, operation_.count));
@@ -177,17 +177,17 @@ size_t SizeOf(ncclDataType_t type) {
 }
 
 Outcome RunKernel(Wires& wires, int device, const std::vector<Operation>& operations) {
-  std::vector<Move> transfers;
+  std::vector<Move> p2p_moves;
   for (const Operation& operation : operations) {
     const Kernel kernel(wires, device, operation);
-    if (operation.transfer()) kernel.AddTransfer(transfers);
+    if (operation.is_p2p()) kernel.AddP2p(p2p_moves);
     // An empty collective waits for nobody.
-    if (operation.transfer() || operation.count == 0) continue;
+    if (operation.is_p2p() || operation.count == 0) continue;
     const Outcome outcome = operation.reduces() ? kernel.ReduceAndSpread() : kernel.Deliver();
     // Nothing compares the ranks' collectives, so they just hang.
     if (outcome != Outcome::kDone) return wires.Hang();
   }
-  return wires.Run(transfers);
+  return wires.Run(p2p_moves);
 }
 
 }  // namespace plait::simulated

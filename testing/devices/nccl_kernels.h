@@ -24,7 +24,7 @@ struct Operation {
     kAllReduce,
   };
 
-  bool transfer() const { return kind <= Kind::kRecv; }
+  bool is_p2p() const { return kind == Kind::kSend || kind == Kind::kRecv; }
   bool reduces() const { return kind >= Kind::kReduce; }
 
   Kind kind;
@@ -41,7 +41,7 @@ struct Operation {
 // 0 for a type that is not simulated.
 size_t SizeOf(ncclDataType_t type);
 
-// All of one group.
+// Runs the operations of one NCCL group call.
 Wires::Outcome RunKernel(Wires& wires, int device, const std::vector<Operation>& operations);
 
 }  // namespace plait::simulated

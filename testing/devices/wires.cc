@@ -16,7 +16,7 @@ namespace plait::simulated {
 namespace {
 
 constexpr int kAtOnce = MSG_DONTWAIT | MSG_NOSIGNAL;
-// In place of a length.
+// Sent in place of a length when a rank aborts.
 constexpr uint64_t kGaveUp = UINT64_MAX;
 
 bool GaveUp(int socket) {

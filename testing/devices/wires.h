@@ -22,7 +22,7 @@ class Wires {
  public:
   enum class Outcome : uint8_t { kDone, kAborted, kLengthsDiffer };
 
-  // `name` begins those of the sockets, which are files if it is a path.
+  // `name` is the prefix of the sockets' names. If it is a path, they are files.
   Wires(std::string name, int rank, int size);
   Wires(const Wires&) = delete;
   Wires& operator=(const Wires&) = delete;
@@ -34,7 +34,7 @@ class Wires {
   bool Connect();
   // In order for each peer and direction. No send is buffered.
   Outcome Run(const std::vector<Move>& moves);
-  // Until it is aborted.
+  // Blocks until Abort is called.
   Outcome Hang() const;
   // From any thread.
   void Abort();

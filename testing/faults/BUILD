@@ -7,6 +7,7 @@ plait_cc_plugin(
         "*.cc",
         "*.h",
     ]),
+    deps = ["//testing/plugins:load_shm"],
 )
 
 plait_shell_test(

@@ -56,8 +56,8 @@ void NumberGroupsIn8Bits(plait_plugin& plugin) {
   };
 }
 
-// A registration is found by its address alone. Once the pages there are others, the data lands in
-// the old ones. Here a page is known to be new by not being resident.
+// Looks registrations up by address alone, so after a remapping the data lands in the old pages. A
+// page that is not resident is taken to be newly mapped.
 void TrustOldRegistrations(Job& job) {
   static std::set<void*> registered;
   static std::vector<std::byte> old_pages;

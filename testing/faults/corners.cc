@@ -45,7 +45,7 @@ void WriteTheLastOutputAgain(Job& job) {
   last = job.kind == PLAIT_ALLREDUCE ? job.out() : nullptr;
 }
 
-// Where two comparisons with one threshold disagree.
+// A size that no protocol handles, as when one path tests for < and the other for >.
 template <uint64_t kBytes>
 void FallBetweenTwoProtocols(Job& job, plait_outcome& /*outcome*/) {
   if (job.kind == PLAIT_ALLREDUCE && job.bytes() == kBytes) std::memset(job.output, 0x11, kBytes);

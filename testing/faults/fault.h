@@ -14,7 +14,7 @@ struct plait_transport {
   plait_transport* inner;
   int rank;
   int size;
-  int tasks = 0;  // That shm has.
+  int tasks = 0;  // How many are pending in shm.
 };
 
 namespace plait::faults {
@@ -49,12 +49,12 @@ struct Fault {
 std::span<const Fault> ArithmeticFaults();
 std::span<const Fault> CollectiveFaults();
 std::span<const Fault> CornerFaults();
-std::span<const Fault> TransferFaults();
+std::span<const Fault> P2pFaults();
 std::span<const Fault> LifeCycleFaults();
 std::span<const Fault> AgeFaults();
 std::span<const Fault> ProcessFaults();
 
-// The table's own, for faults that wrap them.
+// The plugin's default functions, for faults that wrap them.
 plait_status Open(const plait_setup* setup, plait_transport** transport);
 void Post(plait_transport* self, const plait_task* const* tasks, uint64_t count);
 

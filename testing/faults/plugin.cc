@@ -1,9 +1,7 @@
-#include <dlfcn.h>
-
 #include <cstdlib>
-#include <filesystem>
 
 #include "testing/faults/fault.h"
+#include "testing/plugins/load_shm.h"
 
 namespace plait::faults {
 namespace {
@@ -28,23 +26,16 @@ plait_reduce_kernel FindKernel(plait_type type, plait_reduction reduction) {
   return own != nullptr ? own : host->reduce_kernel(type, reduction);
 }
 
-// It lies beside the core, which is where the host's functions are.
 const plait_plugin* LoadShm() {
   static plait_host inner = *host;
   inner.complete = OnComplete;
   inner.reduce_kernel = FindKernel;
-  Dl_info core{};
-  dladdr(reinterpret_cast<void*>(host->fail), &core);
-  const auto path = std::filesystem::path(core.dli_fname).parent_path() / "plait/libplait_shm.so";
-  void* const library = dlopen(path.c_str(), RTLD_NOW);
-  if (library == nullptr) return nullptr;
-  return reinterpret_cast<plait_plugin_entry_function>(dlsym(library, "plait_plugin_entry"))(
-      &inner);
+  return testing::LoadShm(&inner);
 }
 
 // With no fault, or with one that is known.
 bool Choose(std::string_view name) {
-  for (const auto family : {ArithmeticFaults, CollectiveFaults, CornerFaults, TransferFaults,
+  for (const auto family : {ArithmeticFaults, CollectiveFaults, CornerFaults, P2pFaults,
                             LifeCycleFaults, AgeFaults, ProcessFaults}) {
     for (const Fault& fault : family()) {
       if (fault.name == name) chosen = fault;

@@ -70,7 +70,8 @@ Seeds RpcSeeds() {
   return {wire::Encode(wire::Envelope{1, false, {1 << 20}, wire::Encode(frame).head})};
 }
 
-// The frames come to a rank that has transfers of every kind pending, and posts more afterwards.
+// The frames come to a rank that has sends and receives of every kind pending, and posts more
+// afterwards.
 void ParseKitFrames(std::string_view input) {
   kit::RanksInMemory ranks(2);
   const kit::Task& idle = ranks.Receive(0, 1, UINT32_MAX, 0);

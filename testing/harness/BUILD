@@ -30,6 +30,7 @@ plait_cc_library(
     deps = [
         ":harness",
         "//testing/conformance:exercise",
+        "//testing/harness:errors",
     ],
 )
 

@@ -22,7 +22,7 @@ constexpr bool kSanitized = false;
 // Runs `body` in a forked child, which exits with 1 if it throws or an expectation fails. The
 // caller must have no other threads.
 pid_t Fork(const std::function<void()>& body);
-// As waitpid gives it.
+// Waits for the child, and returns its status as waitpid gives it.
 int Reap(pid_t child);
 
 // A name for a file that does not exist yet.

@@ -69,7 +69,7 @@ test_a_minority_stays_out_after_the_majority_has_finished() {
   says 'cannot shrink'
 }
 
-# No survivor shares their host, and the survivor is no majority.
+# No survivor shares the dead ranks' host, and the one survivor is not a majority.
 test_the_death_of_a_whole_host_is_proven() {
   rm -f ready && mkfifo ready
   (timeout 60 cat ready >/dev/null && kill -KILL $(cat pid[123])) &
@@ -94,7 +94,7 @@ test_a_slow_link_loses_no_send_that_was_complete() {
     run 0 job '1 2' "$member" --backend=$backend --count=1 --burst=3
     run 0 job '1 2' "$member" --backend=$backend --count=1 --burst=6
   done
-  # It takes much longer than a receive waits after its sender's goodbye.
+  # The message takes much longer than the grace period that a receive gets after its sender leaves.
   run 0 job '1 2' "$member" --backend=ucx --count=1 --burst=1 --burst_bytes=2000000
   on 1 tc qdisc delete dev eth0 root
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A job is only itself, under real launchers that run side by side or inside each other.
+# Jobs never mix, under real launchers that run side by side or inside each other.
 source testing/hosts/harness.sh
 mpich=$(<external/plait_mpich/prefix)
 openmpi=$(<external/plait_openmpi/prefix)

@@ -12,7 +12,7 @@ set_limit() {
   on 1 sh -c "echo $2 >/proc/sys/$1" && on 2 sh -c "echo $2 >/proc/sys/$1" || fail "cannot set $1"
 }
 
-# Each rank that failed did so for the limit, or since such a rank had left.
+# Each rank that failed either names the limit, or lost a peer that hit it.
 names_limit() {
   says 'ended with limit' "$1"
   ! grep 'ended with' <<<"$output" | grep -vE 'ended with limit|left the group' ||

@@ -39,13 +39,13 @@ void Work(const Group& group) {
 }
 
 void WorkUntilFailure(const Group& world, const std::string& name) {
-  constexpr std::chrono::seconds kPatience(2);
+  constexpr std::chrono::seconds kTimeout(2);
   const Exercise exercise(world, {.count = FLAGS_count});
   try {
     world.Barrier();
     if (world.rank() == 0) std::ofstream(FLAGS_ready) << "ready\n";
     for (;;) {
-      world.Run(Op(exercise.op()).Timeout(kPatience));
+      world.Run(Op(exercise.op()).Timeout(kTimeout));
       if (!exercise.Verify()) throw std::runtime_error("a result is wrong");
     }
   } catch (const Error& error) {
@@ -53,7 +53,7 @@ void WorkUntilFailure(const Group& world, const std::string& name) {
         error.what());
   }
   if (!FLAGS_shrink_after.empty()) std::ifstream(FLAGS_shrink_after).get();
-  const Group shrunk = world.Shrink({.timeout = kPatience});
+  const Group shrunk = world.Shrink({.timeout = kTimeout});
   Work(shrunk);
   Say(name + " went on among " + std::to_string(shrunk.size()) + " with " + shrunk.backend());
   if (!FLAGS_exit_after.empty()) std::ifstream(FLAGS_exit_after).get();

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks of a plugin for device memory cross hosts on the control mesh. NCCL is simulated.
+# For device memory, the mismatch check crosses hosts on the control mesh. NCCL is simulated.
 source testing/hosts/harness.sh
 SIMULATED_NCCL_DIRECTORY=$(mktemp -d -p /tmp)
 trap 'rm -r "$SIMULATED_NCCL_DIRECTORY"' EXIT

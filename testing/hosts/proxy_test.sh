@@ -40,14 +40,15 @@ test_idle_connections_are_made_again() {
   start_proxies 0.2
   start_rank 0 3 1
   start_rank 1 3 2
-  # While rank 1 waits at the store and then at rank 0's desk.
+  # The proxy closes connections while rank 1 waits at the store, and then at rank 0's rendezvous
+  # server.
   await logged 4 closed
   start_rank 2 3 1
   await test -e ready
   await logged $(($(cat proxy[12].log | grep -c closed) + 20)) closed
   output=$(<log)
   does_not_say 'ended'
-  # The proxy hides the proof, but the others are a majority.
+  # The proxy hides the closed connection that would prove the death, but the others are a majority.
   kill -KILL "$(<pid1)"
   wait
   output=$(<log)

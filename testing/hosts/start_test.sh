@@ -80,7 +80,7 @@ test_no_name_server_is_asked() {
   works "$member"
   run 0 on 2 nft list table inet dns
   says 'packets 0 '
-  # The counter does count.
+  # Shows that the counter would have noticed a lookup.
   run 2 on 2 getent hosts 10.77.0.77
   run 0 on 2 nft list table inet dns
   does_not_say 'packets 0 '
@@ -98,7 +98,7 @@ test_mistakes_are_named_on_every_host() {
   says 'rank 1 cannot join' 'use an address of this host'
 }
 
-# As Kubeflow's master is told.
+# Kubeflow gives rank 0 this address.
 test_rank_0_alone_may_call_itself_localhost() {
   works sh -c '[ $RANK = 0 ] && export MASTER_ADDR=localhost; exec "$@"' - "$member"
 }

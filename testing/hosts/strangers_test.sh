@@ -75,7 +75,7 @@ test_a_shared_home_needs_no_set_up() {
 }
 
 test_ranks_with_no_common_secret_fail_and_say_what_mends_it() {
-  # The two wait out rank 0's patience side by side.
+  # The two jobs run side by side, since each waits out rank 0's timeout.
   apart '1 1 2' "${rank[@]}" --rendezvous="file://$PWD/store" >file.log 2>&1 &
   run 1 apart '1 1 2' "${rank[@]}"
   wait

@@ -28,7 +28,10 @@ plait_cc_plugin(
         "observer.h",
         "plugin.cc",
     ],
-    deps = [":definitions"],
+    deps = [
+        ":definitions",
+        "//testing/plugins:load_shm",
+    ],
 )
 
 plait_installed_binary(

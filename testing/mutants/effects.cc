@@ -58,7 +58,7 @@ Bytes ElementAt(const Job& job, Place place) {
 
 // Flips an integer's second highest bit, and the highest of a float's exponent.
 template <Place Where>
-void SpoilElement(Job& job, plait_outcome& /*outcome*/) {
+void CorruptElement(Job& job, plait_outcome& /*outcome*/) {
   const Bytes element = ElementAt(job, Where);
   if (!element.empty()) element.back() ^= std::byte(job.type == PLAIT_BOOL ? 0x01 : 0x40);
 }
@@ -245,11 +245,11 @@ void Hang(Job& /*job*/) {
 // The weights add up to 100.
 constexpr auto kEffects = std::to_array<Effect>({
     {"first_element", Effect::kData, 4, "the first element of the output is wrong", Writes, nullptr,
-     SpoilElement<Place::kFirst>},
+     CorruptElement<Place::kFirst>},
     {"last_element", Effect::kData, 5, "the last element of the output is wrong", Writes, nullptr,
-     SpoilElement<Place::kLast>},
+     CorruptElement<Place::kLast>},
     {"random_element", Effect::kData, 5, "a random element of the output is wrong", Writes, nullptr,
-     SpoilElement<Place::kRandom>},
+     CorruptElement<Place::kRandom>},
     {"low_bit", Effect::kData, 4, "the lowest bit of an exact result is wrong", WritesExactly,
      nullptr, FlipLowBit},
     {"dropped_tail", Effect::kData, 6, "the output's last piece of up to 64 bytes is not written",

@@ -9,8 +9,9 @@ namespace plait::mutants {
 namespace {
 
 // An id's high bits choose the effect and the number of conditions, its middle bits the dimensions,
-// and its low bits the witness and the conditions. The search keeps the first fixed, and the second
-// for as long as there is hope, so that what is hard to satisfy is drawn as often as what is easy.
+// and its low bits the witness and the conditions. The search never redraws the high bits, and
+// redraws the middle ones only after many failures, so that triggers that are hard to satisfy are
+// drawn as often as easy ones.
 constexpr int kEffectShift = 28;
 constexpr int kDimensionShift = 12;
 

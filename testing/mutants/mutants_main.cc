@@ -22,7 +22,7 @@ int Main(const std::vector<std::string>& arguments) {
   if (arguments.size() != 3 || arguments[0] != "witness") throw std::runtime_error(kUsage);
   const std::optional<Mutant> mutant = FindMutant(arguments[2]);
   if (!mutant) throw std::runtime_error("there is no mutant " + arguments[2]);
-  // Or a wrapper that cannot load would pass for a fault.
+  // Checks the wrapper with no fault first, or one that cannot load would count as a fault.
   if (WitnessDiffers(*mutant, arguments[1], Fault::kOff, 1)) {
     throw std::runtime_error("the wrapper differs from shm even without a fault");
   }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kEnoughFirings = 256;
 
-// A line that is lost can only hide a catch.
+// Ignores errors: a lost line can only make the suite's power look lower.
 void Append(const std::string& path, const std::string& line) {
   const int saved_errno = errno;
   const int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);

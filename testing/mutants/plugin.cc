@@ -3,15 +3,13 @@
 //   MUTANT=NAME             injects that mutant's fault; without it there is none
 //   MUTANTS=NAME,NAME,...   only observes those mutants' triggers
 //   MUTANT_LOG=PATH         records where they fire; see observer.h
-#include <dlfcn.h>
-
 #include <cstdlib>
-#include <filesystem>
 #include <memory>
 #include <sstream>
 #include <utility>
 
 #include "testing/mutants/observer.h"
+#include "testing/plugins/load_shm.h"
 
 struct plait_transport : plait::mutants::GroupState {};
 
@@ -105,17 +103,10 @@ void Close(plait_transport* self) {
   delete self;
 }
 
-// It lies beside the core, which is where the host's functions are.
 const plait_plugin* LoadShm() {
   static plait_host inner = *host;
   inner.complete = OnComplete;
-  Dl_info core{};
-  dladdr(reinterpret_cast<void*>(host->fail), &core);
-  const auto path = std::filesystem::path(core.dli_fname).parent_path() / "plait/libplait_shm.so";
-  void* const library = dlopen(path.c_str(), RTLD_NOW);
-  if (library == nullptr) return nullptr;
-  return reinterpret_cast<plait_plugin_entry_function>(dlsym(library, "plait_plugin_entry"))(
-      &inner);
+  return testing::LoadShm(&inner);
 }
 
 std::string Variable(const char* name, const char* otherwise = "") {

@@ -302,7 +302,7 @@ bool WitnessDiffers(const Mutant& mutant, const std::string& wrapper, Fault faul
     if (!expected) throw std::runtime_error("the witness of " + mutant.Name() + " fails on shm");
     trial.backend = wrapper;
     if (fault == Fault::kOn) trial.mutant = mutant.Name();
-    // A hang has no end, so there is no use in waiting long for it.
+    // A mutant that hangs never finishes, so a short timeout is enough.
     if (fault == Fault::kOn && std::string_view(mutant.effect->name) == "hang") {
       const auto took = std::chrono::steady_clock::now() - start;
       trial.seconds = std::chrono::ceil<std::chrono::seconds>(4 * took).count();

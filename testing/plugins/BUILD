@@ -14,7 +14,16 @@ plait_cc_library(
         "//rpc:__pkg__",
         "//testing/devices:__pkg__",
     ],
-    deps = ["//plugins/kit"],
+    deps = [
+        "//core:plugin_header",
+        "//plugins/kit",
+    ],
+)
+
+plait_cc_library(
+    name = "load_shm",
+    hdrs = ["load_shm.h"],
+    deps = ["//core:plugin_header"],
 )
 
 [plait_cc_plugin(

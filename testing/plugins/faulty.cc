@@ -31,7 +31,7 @@ void Complete(const plait_task* task, const plait_outcome* outcome) {
     const auto* const input = static_cast<const volatile char*>(task->input);
     [[maybe_unused]] const char beyond = input[task->count * task->element_bytes];
   }
-  // The core's own transfers, for the benchmark's check.
+  // Corrupts the core's own messages, which the benchmark's verification must catch.
   if (fault == "corrupt_collectives" && task->kind == PLAIT_RECV && task->count == 4096) {
     output[7] ^= 1;
   }

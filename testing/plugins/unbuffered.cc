@@ -18,15 +18,15 @@ constexpr uint32_t kReadyChannels = 128;
 
 plait::testing::Wrapped wrapped;
 
-struct Transfer;
+struct P2pTask;
 
 // One of the example's tasks.
 struct Part : plait_task {
-  Transfer* transfer;
+  P2pTask* p2p;
   alignas(16) std::array<char, PLAIT_TASK_SCRATCH_BYTES> space;
 };
 
-struct Transfer {
+struct P2pTask {
   plait_transport* owner;
   const plait_task* task;
   Part ready{};
@@ -39,7 +39,7 @@ struct Transfer {
 
 struct plait_transport {
   plait_transport* inner;
-  std::list<Transfer> running{};
+  std::list<P2pTask> running{};
   std::deque<std::vector<const plait_task*>> batches{};
   std::vector<const plait_task*> cleared{};  // Sends whose receive is now posted.
 };
@@ -47,28 +47,28 @@ struct plait_transport {
 namespace {
 
 void OnPartComplete(const plait_task* task, const plait_outcome* outcome) {
-  Transfer& transfer = *static_cast<const Part*>(task)->transfer;
-  --transfer.parts_left;
-  if (task == &transfer.data) {
-    transfer.outcome = *outcome;
-  } else if (transfer.task->kind == PLAIT_SEND) {
+  P2pTask& p2p = *static_cast<const Part*>(task)->p2p;
+  --p2p.parts_left;
+  if (task == &p2p.data) {
+    p2p.outcome = *outcome;
+  } else if (p2p.task->kind == PLAIT_SEND) {
     // If the peer is lost, the send will find that out for itself.
-    transfer.owner->cleared.push_back(&transfer.data);
+    p2p.owner->cleared.push_back(&p2p.data);
   }
 }
 
 void Start(plait_transport* self, const plait_task* task) {
-  Transfer& transfer = self->running.emplace_back(Transfer{self, task});
-  for (Part* part : {&transfer.ready, &transfer.data}) {
+  P2pTask& p2p = self->running.emplace_back(P2pTask{self, task});
+  for (Part* part : {&p2p.ready, &p2p.data}) {
     static_cast<plait_task&>(*part) = *task;
-    part->transfer = &transfer;
+    part->p2p = &p2p;
     part->scratch = part->space.data();
     if (kOrdered) part->channel = part->tag = 0;
   }
-  transfer.ready.kind = task->kind == PLAIT_SEND ? PLAIT_RECV : PLAIT_SEND;
-  transfer.ready.count = 0;
-  transfer.ready.channel += kReadyChannels;
-  const std::array<const plait_task*, 2> parts{&transfer.ready, &transfer.data};
+  p2p.ready.kind = task->kind == PLAIT_SEND ? PLAIT_RECV : PLAIT_SEND;
+  p2p.ready.count = 0;
+  p2p.ready.channel += kReadyChannels;
+  const std::array<const plait_task*, 2> parts{&p2p.ready, &p2p.data};
   wrapped.inner->post(self->inner, parts.data(), task->kind == PLAIT_SEND ? 1 : 2);
 }
 
@@ -82,10 +82,10 @@ int32_t Progress(plait_transport* self) {
   const std::vector<const plait_task*> cleared = std::move(self->cleared);
   self->cleared.clear();
   wrapped.inner->post(self->inner, cleared.data(), cleared.size());
-  const std::size_t finished = self->running.remove_if([](Transfer& transfer) {
-    if (transfer.parts_left != 0) return false;
-    const plait_task* task = transfer.task;
-    plait_outcome& outcome = transfer.outcome;
+  const std::size_t finished = self->running.remove_if([](P2pTask& p2p) {
+    if (p2p.parts_left != 0) return false;
+    const plait_task* task = p2p.task;
+    plait_outcome& outcome = p2p.outcome;
     if (kOrdered && outcome.status == PLAIT_OK &&
         outcome.bytes != task->count * task->element_bytes) {
       outcome.status = PLAIT_ERROR_MISMATCH;

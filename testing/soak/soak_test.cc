@@ -112,7 +112,7 @@ TEST_P(Soak, MillionOperations) {
 
 TEST_P(Soak, SmallBlockingCallsAllocateNothing) {
   OnRanks(2, [](GroupConfig config) {
-    config.options = "spin_us=60000000";  // Going to sleep may.
+    config.options = "spin_us=60000000";  // Going to sleep is allowed to allocate.
     const Group world = Group::Create(config);
     std::array<float, 16> data{};
     const auto allocations_in_calls = [&] {

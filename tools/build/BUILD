@@ -1,4 +1,4 @@
-load(":flag.bzl", "bool_flag")
+load(":cc.bzl", "bool_flag")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -54,6 +54,15 @@ config_setting(
 )
 
 exports_files(["plugin.lds"])
+
+[filegroup(
+    name = name,
+    srcs = glob(["packaging/*." + extension]),
+    visibility = ["//tools:all_but_testing"],
+) for name, extension in {
+    "cmake": "cmake",
+    "pkgconfig": "pc",
+}.items()]
 
 exports_files(
     [

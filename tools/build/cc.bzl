@@ -28,6 +28,9 @@ TEST_COPTS = ["-Wno-dangling-else"] + select({
 _LTO_DIRECTORIES = ["core", "plugins"]
 _LTO_COPTS = ["-flto", "-ffat-lto-objects"]
 
+# A command-line switch, without a dependency on Skylib.
+bool_flag = rule(implementation = lambda ctx: [], build_setting = config.bool(flag = True))
+
 def _with_lto(flags):
     return select({Label("//tools/build:lto"): flags, "//conditions:default": []})
 

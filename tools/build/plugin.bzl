@@ -1,5 +1,7 @@
 """How a plugin is linked, and how a program is given its plugins."""
 
+load(":tree.bzl", "copy_file")
+
 def plugin_attributes(deps = [], linkopts = [], additional_linker_inputs = [], **kwargs):
     """For a cc_binary that exports the entry point alone, and sees only plugin.h of Plait."""
     script = Label(":plugin.lds")
@@ -12,14 +14,7 @@ def plugin_attributes(deps = [], linkopts = [], additional_linker_inputs = [], *
 
 def _core_with_plugins_impl(ctx):
     # The core looks for plugins beside its real path, so each choice of them has its own copy.
-    core = ctx.actions.declare_file(ctx.label.name + "/libplait.so")
-    ctx.actions.run_shell(
-        inputs = [ctx.file._core],
-        outputs = [core],
-        arguments = [ctx.file._core.path, core.path],
-        command = 'cp -L "$1" "$2"',
-        mnemonic = "CopyFile",
-    )
+    core = copy_file(ctx, ctx.file._core, ctx.label.name + "/libplait.so")
     links = []
     for plugin in ctx.files.plugins:
         if not plugin.basename.startswith("libplait_"):

@@ -1,28 +1,21 @@
 """The installed layout, built as it is, so that a checkout runs what an installation would."""
 
+def copy_file(ctx, source, path):
+    """A copy and not a link, since programs and the core find their libraries from their real path."""
+    copy = ctx.actions.declare_file(path)
+    ctx.actions.run_shell(inputs = [source], outputs = [copy], arguments = [source.path, copy.path], command = 'cp -L "$1" "$2"', mnemonic = "CopyFile")
+    return copy
+
 def _installed_tree_impl(ctx):
     outputs = {}
     for target, destination in ctx.attr.files.items():
         for source in target.files.to_list():
             path = destination + source.basename if destination.endswith("/") else destination
-            outputs[path] = ctx.actions.declare_file("%s.tree/%s" % (ctx.label.name, path))
-
-            # Copies, since a program finds its libraries from its real path.
-            ctx.actions.run_shell(
-                inputs = [source],
-                outputs = [outputs[path]],
-                arguments = [source.path, outputs[path].path],
-                command = 'cp -L "$1" "$2"',
-                mnemonic = "CopyFile",
-            )
+            outputs[path] = copy_file(ctx, source, "%s.tree/%s" % (ctx.label.name, path))
 
     # Not the bare name, which for //tools:plait is also a package's directory.
     launcher = ctx.actions.declare_file(ctx.label.name + ".main")
-    ctx.actions.symlink(
-        output = launcher,
-        target_file = outputs[ctx.attr.main],
-        is_executable = True,
-    )
+    ctx.actions.symlink(output = launcher, target_file = outputs[ctx.attr.main], is_executable = True)
     return [
         DefaultInfo(executable = launcher, runfiles = ctx.runfiles(outputs.values())),
         OutputGroupInfo(tree = outputs.values()),

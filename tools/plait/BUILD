@@ -28,6 +28,7 @@ plait_installed_binary(
     deps = [
         ":benchmark",
         ":dumps",
+        "//core:headers",
         "//tools/support:accelerator",
         "//tools/support:cli",
         "//tools/support:process",
@@ -43,7 +44,10 @@ plait_cc_library(
         "bench/benchmark.h",
         "bench/device_library.h",
     ],
-    deps = ["//tools/support:accelerator"],
+    deps = [
+        "//core:plugin_header",
+        "//tools/support:accelerator",
+    ],
 )
 
 plait_cc_library(
@@ -72,7 +76,10 @@ plait_cc_library(
 plait_api_test(
     name = "trace_test",
     srcs = ["trace/trace_test.cc"],
-    deps = [":dumps"],
+    deps = [
+        ":dumps",
+        "//testing/harness:errors",
+    ],
 )
 
 [plait_shell_test(

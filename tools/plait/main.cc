@@ -11,13 +11,13 @@
 namespace plait::tools {
 namespace {
 
-struct Command {
+struct Subcommand {
   const char* name;
   int (*run)(Arguments);
   const char* summary;
 };
 
-constexpr auto kCommands = std::to_array<Command>({
+constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"info", Info, "show the backends, their capabilities and their options"},
     {"run", Run, "start the ranks of a job on this host"},
     {"conform", Conform, "test a backend against the conformance suite"},
@@ -28,7 +28,7 @@ constexpr auto kCommands = std::to_array<Command>({
 
 void PrintOverview(std::FILE* file) {
   std::fprintf(file, "Usage: plait COMMAND [ARGUMENTS]\n\n");
-  for (const Command& command : kCommands) {
+  for (const Subcommand& command : kSubcommands) {
     std::fprintf(file, "  %-9s %s\n", command.name, command.summary);
   }
   std::fprintf(file, "\n`plait COMMAND --help` gives the details.\n");
@@ -41,7 +41,7 @@ int Main(Arguments arguments) {
     unsetenv("BUILD_WORKING_DIRECTORY");
   }
   const std::string name = arguments.empty() ? "" : Fold(arguments[0]);
-  for (const Command& command : kCommands) {
+  for (const Subcommand& command : kSubcommands) {
     if (name == command.name) return command.run(arguments.subspan(1));
   }
   if (name == "--version" || name == "version") {

@@ -42,14 +42,8 @@ plait_cc_library(
 
 plait_cc_library(
     name = "report",
-    srcs = [
-        "machine.cc",
-        "page.cc",
-    ],
-    hdrs = [
-        "machine.h",
-        "page.h",
-    ],
+    srcs = ["report.cc"],
+    hdrs = ["report.h"],
     deps = [
         ":cli",
         ":process",

@@ -17,7 +17,7 @@ int CountDevices(const plait_memory_provider& provider);
 // "8 cuda devices (NVIDIA H100)".
 std::string DescribeDevices(const plait_memory_provider& provider);
 
-// It must outlive what it makes.
+// An Accelerator must outlive the memory, streams and events that it makes.
 class Accelerator {
  public:
   // A stream or an event.
@@ -27,7 +27,7 @@ class Accelerator {
 
   const plait_memory_provider& provider() const { return *provider_; }
   int device() const { return device_; }
-  // The one for operations.
+  // The stream that operations run on.
   void* stream() const { return stream_.get(); }
   Op Place(Op op) const { return op.On(provider_, device_, stream()); }
 
@@ -38,7 +38,7 @@ class Accelerator {
   bool Passed(const Handle& event) const;
   void Finish(void* stream) const;
   void Copy(void* to, const void* from, uint64_t bytes, void* stream) const;
-  // Waits for the copy, and for no operation.
+  // Waits for the copy. It uses a stream of its own, so pending operations do not delay it.
   void CopyNow(void* to, const void* from, uint64_t bytes) const;
 
  private:

@@ -1,4 +1,5 @@
-// Reading a command line. Flags are defined with gflags; each command names the ones that it takes.
+// Reading a command line. Flags are defined with gflags; each subcommand names the ones that it
+// takes.
 #pragma once
 
 #include <cstdint>
@@ -25,13 +26,13 @@ struct Usage {
   std::vector<const char*> flags{};
   size_t fewest_operands = 0;
   size_t most_operands = 0;
-  bool operands_end_flags = false;  // What follows a program's name is that program's.
+  bool operands_end_flags = false;  // Flags after the first operand belong to that program.
 };
 
 // Sets the flags, and returns the operands. Prints the help and exits if that is asked for.
 std::vector<std::string> ParseArguments(std::span<char* const> arguments, const Usage& usage);
 
-// Runs a command's body, and reports what it throws.
+// Runs a program's body. If that throws, prints the error and returns kExitCannotRun.
 int RunCommand(const std::function<int()>& body);
 
 // Trimmed and in lower case.

@@ -30,8 +30,9 @@ inline std::vector<std::string> CapabilityNames(uint64_t capabilities) {
 // The kinds whose bits are set.
 inline std::vector<std::string> KindNames(uint64_t kinds) {
   std::vector<std::string> names;
-  for (plait_kind kind = PLAIT_BARRIER; kind <= PLAIT_RECV; ++kind) {
-    if ((kinds >> kind & 1) != 0) names.emplace_back(plait_name_format(PLAIT_KINDS, kind));
+  for (plait_kind kind = 0; kind < 64; ++kind) {
+    const char* const name = plait_name_format(PLAIT_KINDS, kind);
+    if ((kinds >> kind & 1) != 0 && name != nullptr) names.emplace_back(name);
   }
   return names;
 }

@@ -59,7 +59,7 @@ void Prepare(const Launch& launch, pid_t parent, int output, int error) {
   sched_setaffinity(0, sizeof(cpus), &cpus);
 }
 
-// From each process's own record, since not every kernel lists a process's children.
+// Scans /proc for this process's children, since not every kernel has a file that lists them.
 std::vector<pid_t> Children() {
   std::vector<pid_t> children;
   std::error_code ignored;
@@ -75,7 +75,8 @@ std::vector<pid_t> Children() {
   return children;
 }
 
-// Those that a shell started before it became this program, such as the reader of `> >(tee log)`.
+// Children that a shell started before it became this program, such as the reader of `> >(tee
+// log)`.
 std::vector<pid_t> inherited_children;
 
 }  // namespace

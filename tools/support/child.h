@@ -32,11 +32,11 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child();
 
-  // Adds what becomes readable when Update has something to do.
+  // Appends the descriptors that become readable when Update has something to do.
   void Watch(std::vector<pollfd>& watched) const;
-  // Passes on what it has written, and notices its end. Never blocks.
+  // Passes the child's output to `sink`, and notices its exit. Never blocks.
   void Update(const Sink& sink);
-  // Update, after waiting up to `ms` for a reason to.
+  // Waits up to `ms` for output or an exit, and then calls Update.
   void Await(int ms, const Sink& sink);
   void Signal(int signal) const;
 

@@ -24,7 +24,8 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// After a failure the others get this long to report what they saw, and then this long to obey.
+// After a rank fails, the others get this long to report what they saw, and this long after
+// SIGTERM.
 constexpr auto kReportGrace = 1s;
 constexpr auto kTerminateGrace = 5s;
 constexpr size_t kLongestLine = 65536;

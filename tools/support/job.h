@@ -20,7 +20,7 @@ int RunJob(const JobOptions& options);
 // A loopback port that stays bound, with no listener, for the life of this process. So a rank can
 // listen there, and nobody else is given the port in the meantime.
 int ReservePort();
-// Those that this process may run on.
+// The processors that this process may run on.
 std::vector<int> UsableCpus();
 // 32 random hexadecimal digits.
 std::string MakeSecret();

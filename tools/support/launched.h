@@ -1,4 +1,4 @@
-// This command as one process of a job that mpirun, torchrun, srun or `plait run` started.
+// This process as one rank of a job that mpirun, torchrun, srun or `plait run` started.
 #pragma once
 
 #include <optional>

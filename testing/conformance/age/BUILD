@@ -11,6 +11,7 @@ plait_cc_library(
     deps = [
         "//testing/conformance:suite",
         "//testing/conformance/drawn:caller",
+        "//testing/conformance/generator",
         "//testing/conformance/process",
     ],
     alwayslink = True,

@@ -1,4 +1,5 @@
-// The same address comes to mean other pages, which a cache of registrations or mappings must see.
+// Buffers whose address is reused for other pages. A backend that caches registrations or mappings
+// by address must notice.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -11,12 +12,6 @@ namespace {
 
 // A multiple of any page size.
 constexpr uint64_t kPages = 64 * kKiB;
-
-std::vector<plait_kind> CollectivesAndSend() {
-  std::vector<plait_kind> kinds{PLAIT_SEND};
-  kinds.insert(kinds.end(), kCollectives.begin(), kCollectives.end());
-  return kinds;
-}
 
 // Room for a call on two ranks with blocks of `bytes`.
 uint64_t RoomFor(uint64_t bytes) { return (2 * bytes + 128 + kPages - 1) / kPages * kPages; }
@@ -36,7 +31,7 @@ class Mapping {
 
   std::span<std::byte> span() const { return {start_, bytes_}; }
 
-  // Leaves only the first `bytes` accessible. The rest will have other pages when it is again.
+  // Leaves only the first `bytes` accessible. The rest gets new pages when it grows again.
   void Resize(uint64_t bytes) {
     if (bytes < bytes_) Map(start_ + bytes, bytes_ - bytes, MAP_FIXED, PROT_NONE);
     mprotect(start_, bytes, PROT_READ | PROT_WRITE);
@@ -70,8 +65,8 @@ class Mapping {
   std::byte* start_;
 };
 
-// Of a call that is made four times, the second follows a change on rank 0, the third on rank 1,
-// and the fourth on both.
+// Each call is made four times: first as it is, then after a change of pages on rank 0, on rank 1,
+// and on both.
 constexpr int kRepeats = 4;
 bool Changes(const Rank& rank, int repeat) { return (repeat >> rank.number() & 1) != 0; }
 
@@ -97,7 +92,7 @@ CONFORMANCE_TEST(AGE_8, AddressesAreMappedAgain, .fewest_ranks = 2, .most_ranks 
     const auto change = static_cast<Change>(turn % kChanges);
     Mapping inputs(RoomFor(most));
     Mapping outputs(RoomFor(most));
-    for (const plait_kind kind : CollectivesAndSend()) {
+    for (const plait_kind kind : SendAndCollectives()) {
       for (int repeat = 0; repeat < kRepeats && IsChosen(rank, kind, turn); ++repeat) {
         rank.NoteProgress();
         const uint64_t bytes = change == kResize && repeat % 2 == 0 ? most / 3 : most;
@@ -123,7 +118,7 @@ CONFORMANCE_TEST(AGE_8, BuffersAreAllocatedAgain, .fewest_ranks = 2, .most_ranks
   uint64_t number = 0;
   for (uint64_t turn = 0; turn < kReusedBytes.size(); ++turn) {
     const uint64_t bytes = kReusedBytes[turn];
-    for (const plait_kind kind : CollectivesAndSend()) {
+    for (const plait_kind kind : SendAndCollectives()) {
       std::shared_ptr<std::byte[]> memory;
       for (int repeat = 0; repeat < 2 * kRepeats && IsChosen(rank, kind, turn); ++repeat) {
         rank.NoteProgress();
@@ -142,7 +137,7 @@ CONFORMANCE_TEST(AGE_8, BuffersAreAllocatedAgain, .fewest_ranks = 2, .most_ranks
   }
 }
 
-// More than a cache holds, so each is evicted and comes back.
+// More buffers than a registration cache holds, so each is evicted and then used again.
 CONFORMANCE_TEST(AGE_8, ManyBuffersInTurn, .fewest_ranks = 2, .most_ranks = 2) {
   constexpr uint64_t kRoom = kRendezvousBytes + kKiB;
   Workload work(rank, rank.world());

@@ -8,7 +8,8 @@
 namespace plait::conformance {
 namespace {
 
-// A send that takes longer is taken to need its receive. A wrong guess only leaves less unread.
+// A send that takes longer than this is assumed to be waiting for its receive. A wrong guess only
+// weakens the test.
 constexpr auto kStall = 5ms;
 constexpr int kMostStalls = 6;
 
@@ -18,7 +19,7 @@ struct Traffic {
   uint64_t stray_bytes;  // Of the message that the leaver never receives, if it can be buffered.
 };
 
-// Each has a group of its own, since a backend buffers only so much.
+// Each traffic pattern gets its own group, since a backend buffers only so much.
 constexpr auto kTraffic = std::to_array<Traffic>({{1, 150'000, 8},
                                                   {30, 30'000, 20'000},
                                                   {3000, 40, 8},
@@ -54,22 +55,22 @@ class Departure {
  private:
   std::string NextStep() { return name_ + std::to_string(steps_++); }
 
-  // When a send stalls, the other rank receives up to that one.
+  // When a send stalls, the other rank is told to receive the messages up to that one.
   void Send() {
     for (uint64_t number = 0; number < traffic_.messages; ++number) {
       rank_.NoteProgress();
       work_.Add({PLAIT_SEND, number, traffic_.bytes, 1 - leaver_});
       work_.Post(Posting::kOneByOne);
       if (stalls_ < kMostStalls && !work_.EndsWithin(kStall)) {
-        // Without buffering, every later one would stall too.
+        // On a backend that buffers nothing, every later send would stall too.
         const bool hopeless = ++stalls_ == kMostStalls;
-        rank_.Say(NextStep(), std::to_string(hopeless ? traffic_.messages : number + 1));
+        rank_.SetKey(NextStep(), std::to_string(hopeless ? traffic_.messages : number + 1));
       }
       EXPECT_TRUE(work_.Finish()) << "before any rank left";
     }
-    rank_.Say(NextStep(), "");
+    rank_.SetKey(NextStep(), "");
     // A stray message that stalls must be received, or leaving would fail the group.
-    for (std::string bytes; !(bytes = rank_.Hear(NextStep())).empty();) {
+    for (std::string bytes; !(bytes = rank_.WaitForKey(NextStep())).empty();) {
       group_->Run(Message::From(leaver_, 1 - leaver_, std::stoull(bytes)).op());
     }
   }
@@ -79,7 +80,7 @@ class Departure {
       work_.Add({PLAIT_RECV, number, traffic_.bytes, leaver_});
     }
     unread_ = traffic_.messages;
-    for (std::string wanted; !(wanted = rank_.Hear(NextStep())).empty();) {
+    for (std::string wanted; !(wanted = rank_.WaitForKey(NextStep())).empty();) {
       const uint64_t more = std::stoull(wanted) - (traffic_.messages - unread_);
       work_.Post(Posting::kBlocking, more);
       unread_ -= more;
@@ -91,10 +92,10 @@ class Departure {
         stray_bytes_ = bytes;
         break;
       }
-      rank_.Say(NextStep(), std::to_string(bytes));
+      rank_.SetKey(NextStep(), std::to_string(bytes));
       sent.Wait();
     }
-    rank_.Say(NextStep(), "");
+    rank_.SetKey(NextStep(), "");
   }
 
   Rank& rank_;

@@ -16,14 +16,15 @@ bool IsNearAWrap(uint64_t calls) {
   });
 }
 
-// A rank that takes an old flag for a new one goes wrong only if it comes before its peer. So near
-// a wrap the calls run one at a time, and a rank is late for each.
+// A rank can mistake a stale flag for a new one only if it arrives before its peer. So near a
+// counter's wrap the calls run one at a time, and the ranks take turns arriving late.
 void BeLateInTurn(const Rank& rank, uint64_t number) {
   if (Scramble(rank.seed(), number) % rank.size() != static_cast<uint64_t>(rank.number())) return;
   std::this_thread::sleep_for(50us);
 }
 
-// Each way in turn, and mostly the quickest. A call on a device takes long, but many overlap.
+// Uses each way of posting in turn, and the quickest most often. On a device that means overlapping
+// many calls, since each takes long.
 Posting PostingOf(uint64_t round) {
   if (round % 8 == 3) return Posting::kOneByOne;
   const bool blocks = accelerator == nullptr ? round % 8 != 6 : round % 32 == 6;
@@ -85,7 +86,7 @@ CONFORMANCE_TEST(AGE_1, ManyCollectives, .fewest_ranks = 2, .most_ranks = 3) {
   return ::testing::AssertionSuccess();
 }
 
-// What the core builds is only messages to the plugin, and AGE-2 wraps their counters.
+// The plugin sees the core's own collectives only as messages, whose counters AGE-2 wraps.
 CONFORMANCE_TEST(AGE_1, ManyOfEachCollective, .fewest_ranks = 2, .most_ranks = 2) {
   const Group& world = rank.world();
   plait_backend_info backend{sizeof(plait_backend_info)};
@@ -145,7 +146,7 @@ CONFORMANCE_TEST(AGE_2, ManyTags, .needs = kTagged, .fewest_ranks = 2, .most_ran
   }
 }
 
-// The path that drops a message's end must give back its buffers and credit too.
+// Truncating a message must release its buffers and flow-control credit too.
 CONFORMANCE_TEST(AGE_2, ManyTruncatedMessages, .needs = kTagged, .fewest_ranks = 2,
                  .most_ranks = 2) {
   const int self = rank.number();
@@ -163,7 +164,7 @@ CONFORMANCE_TEST(AGE_2, ManyTruncatedMessages, .needs = kTagged, .fewest_ranks =
   }
 }
 
-// 65,536 of these are more than 4 GiB. Now and then one has many pieces.
+// 65,536 such calls move more than 4 GiB. An occasional one is large enough to be split.
 uint64_t LargeBytes(uint64_t number) {
   const uint64_t random = Scramble(number, 5);
   return number % 512 == 100 ? kMiB + random % kMiB : kRendezvousBytes + random % kKiB;
@@ -247,15 +248,15 @@ CONFORMANCE_TEST(AGE_4, CancelledReceivesLeakNothing, .needs = kTagged, .fewest_
     }
   };
   time_out(1);
-  rank.Meet("both have timed out");
+  rank.StoreBarrier("both have timed out");
   const Message out = Message::To(rank.number(), rank.At(1), 8);
   const Message echo = Message::From(rank.number(), rank.At(1), 8);
   bool survived = true;
   for (const Request& request : world.PostBatch(std::array{out.op(), echo.op()})) {
     survived &= plait_request_wait(request.get(), nullptr) == PLAIT_OK;
   }
-  rank.Say(Named(rank.number()), survived ? "yes" : "no");
-  if (!survived || rank.Hear(Named(rank.At(1))) == "no") {
+  rank.SetKey(Named(rank.number()), survived ? "yes" : "no");
+  if (!survived || rank.WaitForKey(Named(rank.At(1))) == "no") {
     return rank.Skip("the backend cannot cancel a receive");
   }
   time_out(kReceives);

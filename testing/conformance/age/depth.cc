@@ -65,7 +65,7 @@ void GoDeep(Rank& rank, plait_kind early) {
       if (is_late) AddMessages(work, depth, late, rank.At(1), true, first);
       if (is_early) work.Post(posting, depth.messages);
       // The barrier has each rank take in what has come early.
-      rank.Has(kTagged) ? world.Barrier() : rank.Meet("posted " + std::to_string(turn));
+      rank.Has(kTagged) ? world.Barrier() : rank.StoreBarrier("posted " + std::to_string(turn));
       const std::string account = "when " + std::to_string(depth.messages) +
                                   (early == PLAIT_SEND ? " sends" : " receives") + " with " +
                                   (depth.many_tags ? "a tag each" : "one tag") + " were posted " +
@@ -112,7 +112,7 @@ CONFORMANCE_TEST(AGE_6, ManyQueuedCollectives, .fewest_ranks = 2, .most_ranks = 
     }
     const Posting posting = turn % 2 == 0 ? Posting::kOneByOne : Posting::kBatch;
     if (rank.number() != late) work.Post(posting);
-    rank.Meet("queued " + std::to_string(turn));
+    rank.StoreBarrier("queued " + std::to_string(turn));
     ASSERT_TRUE(work.Finish(posting))
         << "when " << depth << " collectives were posted before " << Named(late)
         << " posted any, from call " << turn * most << " on";

@@ -10,7 +10,7 @@ void AddCallAndMessages(Workload& work, const Group& group, uint64_t number) {
   AddRingMessages(work, group, {.number = number, .bytes = bytes});
 }
 
-// The world is in use beside each, and would meet a group that took its identifier.
+// The world group stays in use, and so would collide with a subgroup that reused its identifier.
 CONFORMANCE_TEST(AGE_7, ManyGroupsInTurn, .fewest_ranks = 2, .most_ranks = 2) {
   const Group& world = rank.world();
   Workload in_world(rank, world, 4 * kRendezvousBytes);

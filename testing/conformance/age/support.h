@@ -1,4 +1,4 @@
-// What the tests of age share.
+// Helpers for the AGE tests, which check a backend after many calls, groups or pending operations.
 #pragma once
 
 #include "testing/conformance/age/workload.h"
@@ -23,8 +23,8 @@ void AddRingMessages(Workload& work, const Group& group, Call call);
 // A VariedCall or, for PLAIT_SEND, messages around the ring.
 void AddCall(Workload& work, const Group& group, plait_kind kind, uint64_t number, uint64_t bytes);
 
-// Calls from the whole space, with full checks, for a backend that has reached some age or depth.
-// Every rank makes these in the same order. Their messages have tag 0, or 2^31 and above.
+// Makes random calls with full checks, after a test has aged the backend or filled its queues.
+// Every rank makes them in the same order. Their messages have tag 0, or 2^31 and above.
 ::testing::AssertionResult RandomCallsWork(Rank& rank, const Group& group, uint64_t calls,
                                            std::optional<plait_kind> kind = std::nullopt);
 

@@ -115,12 +115,12 @@ void Workload::Add(const Call& call) {
     const uint64_t size = BytesOf(flavor.type);
     const uint64_t count = (call.bytes + size - 1) / size;
     const uint64_t first = call.number % kTapePeriod * 101;
-    call.kind >= PLAIT_SEND ? AddTransfer(entry, count, first) : AddCollective(entry, count, first);
+    IsP2p(call.kind) ? AddP2p(entry, count, first) : AddCollective(entry, count, first);
   }
   entry.expected_end = expected_.size();
 }
 
-void Workload::AddTransfer(Entry& entry, uint64_t count, uint64_t first) {
+void Workload::AddP2p(Entry& entry, uint64_t count, uint64_t first) {
   const Call& call = entry.call;
   entry.op.count = count;
   entry.op.Peer(call.any_source ? PLAIT_ANY_SOURCE : call.peer).Tag(call.tag);
@@ -194,7 +194,8 @@ void Workload::Post(Posting posting, size_t count) {
       if (HasInputBlocks(kind)) entry.op.input_counts = entry.input_counts.data();
       if (HasOutputBlocks(kind)) entry.op.output_counts = entry.output_counts.data();
     }
-    // However deep the queue, a call is late only if it ends long after the one before it.
+    // A deep queue may outlast any timeout, so Finish times each call from the end of the one
+    // before.
     if (posting != Posting::kBlocking) entry.op.timeout_ms = PLAIT_NO_TIMEOUT;
     rank_->NoteProgress();
     try {
@@ -215,19 +216,19 @@ void Workload::Post(Posting posting, size_t count) {
 ::testing::AssertionResult Workload::Finish(Posting posting) {
   if (started_ < entries_.size()) Post(posting);
   ::testing::AssertionResult result = ::testing::AssertionSuccess();
-  const uint64_t patience_ms = requests_.empty() ? 0 : rank_->config().timeout.count();
-  // Even after a failure, since the arenas must outlive the calls.
+  const uint64_t timeout_ms = requests_.empty() ? 0 : rank_->config().timeout.count();
+  // Waits for every request even after a failure, since the arenas must outlive the calls.
   for (auto& [index, request] : requests_) {
     Entry& entry = entries_[index];
     entry.result = {sizeof(plait_result)};
-    const plait_status status = plait_request_wait_for(request.get(), patience_ms, &entry.result);
+    const plait_status status = plait_request_wait_for(request.get(), timeout_ms, &entry.result);
     rank_->NoteProgress();
     if (status == PLAIT_OK || !result) continue;
-    result = ::testing::AssertionFailure()
-             << Name(entry) << ": "
-             << (status == PLAIT_PENDING
-                     ? "it did not complete in " + std::to_string(patience_ms) + " ms"
-                     : plait_error_message());
+    result =
+        ::testing::AssertionFailure()
+        << Name(entry) << ": "
+        << (status == PLAIT_PENDING ? "it did not complete in " + std::to_string(timeout_ms) + " ms"
+                                    : plait_error_message());
     group_->Abort("the test has failed");
     plait_request_wait(request.get(), nullptr);
   }
@@ -246,8 +247,8 @@ std::string Workload::Name(const Entry& entry) const {
   const Call& call = entry.call;
   const Op& op = entry.op;
   std::ostringstream text;
-  text << (call.kind >= PLAIT_SEND ? "message " : "call ") << call.number << " (";
-  if (call.kind >= PLAIT_SEND) {
+  text << (IsP2p(call.kind) ? "message " : "call ") << call.number << " (";
+  if (IsP2p(call.kind)) {
     text << op.count * BytesOf(op.type) << " bytes " << (call.kind == PLAIT_SEND ? "to " : "from ")
          << (call.any_source ? "any rank" : Named(call.peer)) << ", tag " << call.tag;
   } else if (call.kind == PLAIT_BARRIER) {

@@ -18,7 +18,7 @@ constexpr int kMostWorkloadRanks = 8;
 
 struct Call {
   plait_kind kind;
-  // It decides the data, the type and the reduction. A send and its receive have the same.
+  // Determines the data, the type and the reduction. A send and its receive have the same number.
   uint64_t number;
   uint64_t bytes;  // Of one block. It is rounded up to whole elements.
   int peer = 0;    // The root, destination or source.
@@ -29,7 +29,7 @@ struct Call {
 
 // A collective whose root, and whether it is in place, follow from its number.
 Call VariedCall(plait_kind kind, uint64_t number, uint64_t bytes, int ranks);
-// From 8 to 71.
+// A small size, from 8 to 71 bytes.
 inline uint64_t FewBytes(uint64_t number) { return 8 + Scramble(number, 1) % 64; }
 
 enum class Posting : uint8_t { kBlocking, kOneByOne, kBatch };
@@ -39,29 +39,29 @@ std::shared_ptr<std::byte[]> AllocateArena(uint64_t bytes, bool shared = false);
 
 class Workload {
  public:
-  // With arenas of its own, each of `bytes`.
+  // Allocates an input and an output arena, each of `bytes`.
   Workload(Rank& rank, const Group& group, uint64_t bytes, bool shared = false);
-  // Without any.
+  // Allocates no arenas: call UseArenas.
   Workload(Rank& rank, const Group& group) : rank_(&rank), group_(&group) {}
 
-  // These two are for between rounds.
+  // Call these two only between rounds.
   void UseArenas(std::span<std::byte> inputs, std::span<std::byte> outputs);
   void UseGroup(const Group& group) { group_ = &group; }
 
-  // To the round. None may be added once one is posted.
+  // Adds a call to the round. Not allowed once a call of the round has been posted.
   void Add(const Call& call);
   size_t size() const { return entries_.size(); }
   // Starts the next `count` calls of the round. Throws if one is refused, or blocks and fails.
   void Post(Posting posting, size_t count = SIZE_MAX);
-  // Whether the last call that was posted does.
-  bool EndsWithin(std::chrono::milliseconds patience) {
-    return requests_.back().second.WaitFor(patience).has_value();
+  // Whether the call that was posted last completes within the timeout.
+  bool EndsWithin(std::chrono::milliseconds timeout) {
+    return requests_.back().second.WaitFor(timeout).has_value();
   }
   // Starts the rest, waits for all, checks their results, and begins a new round.
   ::testing::AssertionResult Finish(Posting posting = Posting::kBlocking);
 
  private:
-  // A period of elements, twice over.
+  // One period of elements, stored twice so that a whole period can be read from any offset.
   using Tape = std::vector<std::byte>;
 
   struct Flavor {
@@ -104,7 +104,7 @@ class Workload {
   };
 
   const Flavor& FlavorOf(uint64_t number) const;
-  void AddTransfer(Entry& entry, uint64_t count, uint64_t first);
+  void AddP2p(Entry& entry, uint64_t count, uint64_t first);
   void AddCollective(Entry& entry, uint64_t count, uint64_t first);
   std::string Name(const Entry& entry) const;
   ::testing::AssertionResult Verify(const Entry& entry, size_t expected_begin) const;

@@ -1,5 +1,5 @@
-// Age, depth and many groups together, in groups of every size. A fault that begins at some count
-// stays from then on, so the random calls at the end meet all such faults at once.
+// Many calls, deep queues and many groups at once, in groups of every size. A fault that begins at
+// some count stays from then on, so the random calls at the end meet all such faults together.
 #include "testing/conformance/age/support.h"
 
 namespace plait::conformance {
@@ -9,8 +9,8 @@ constexpr uint64_t kPast12Bits = 4096 + 256;
 
 // Each operation in turn. Ranks that share cores are slow, so the quick level makes few.
 ::testing::AssertionResult ManySmallCallsWork(Rank& rank, const Group& group) {
-  std::vector<plait_kind> kinds{PLAIT_BARRIER, PLAIT_SEND};
-  kinds.insert(kinds.end(), kCollectives.begin(), kCollectives.end());
+  std::vector<plait_kind> kinds = SendAndCollectives();
+  kinds.insert(kinds.begin(), PLAIT_BARRIER);
   const uint64_t calls = ByLevel(rank, kPast8Bits, kPast12Bits,
                                  (accelerator == nullptr ? kinds.size() : 1) * kPast16Bits);
   Workload work(rank, group, kinds.size() * 4 * kKiB);
@@ -49,7 +49,7 @@ CONFORMANCE_TEST(AGE_10, WornGroups, .fewest_ranks = 2, .most_ranks = kMostWorkl
   std::vector<std::byte> backlog_memory;
   const Group group = subgroup();
   ASSERT_TRUE(ManySmallCallsWork(rank, group));
-  // Without tags, or on a device, unmatched transfers would hold up the others.
+  // Without tags, or on a device, unmatched messages would hold up the others.
   const bool deep = rank.Has(kTagged) && accelerator == nullptr;
   const auto backlog = deep ? PostBacklog(rank, group, backlog_memory) : std::vector<Request>();
   const std::string state = "That came after " + std::to_string(groups) +
@@ -57,7 +57,7 @@ CONFORMANCE_TEST(AGE_10, WornGroups, .fewest_ranks = 2, .most_ranks = kMostWorkl
                             " sends and receives pending.";
   ASSERT_TRUE(RandomCallsWork(rank, group, ByLevel(rank, 10, 100, 1500))) << state;
   ASSERT_TRUE(RandomCallsWork(rank, group, ByLevel(rank, 3, 40, 500), PLAIT_SEND)) << state;
-  rank.Meet("all are done");
+  rank.StoreBarrier("all are done");
 }
 
 }  // namespace

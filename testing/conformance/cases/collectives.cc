@@ -8,14 +8,14 @@ CONFORMANCE_TEST(COL_1, BarrierWaitsForEveryRank) {
   for (int late = 0; late < rank.size(); ++late) {
     const std::string meeting = "early " + std::to_string(late);
     if (rank.number() == late) {
-      rank.Meet(meeting);
+      rank.StoreBarrier(meeting);
       world.Barrier();
       continue;
     }
     Request barrier = world.Post(Op(PLAIT_BARRIER));
     EXPECT_FALSE(barrier.WaitFor(5ms))
         << "the barrier ended before " << Named(late) << " called it";
-    rank.Meet(meeting);
+    rank.StoreBarrier(meeting);
     barrier.Wait();
   }
 }

@@ -1,4 +1,4 @@
-// A lost peer here is never a timeout: the deadline is far away.
+// Ranks that die. The timeouts are long, so a test passes only if the death itself is noticed.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,7 +17,7 @@ namespace {
 // Every rank has a working group before `victim` goes.
 const Group& WorldThenDeath(Rank& rank, int victim) {
   EXPECT_TRUE(IsUsable(rank.world()));
-  rank.Meet("ready");
+  rank.StoreBarrier("ready");
   if (rank.number() == victim) rank.Die();
   return rank.world();
 }
@@ -38,9 +38,9 @@ CONFORMANCE_TEST(DTH_2, DeathDuringALargeCollective, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const int victim = rank.size() / 2;
   const Exercise exercise(world, {.count = 4 * kMiB});
-  rank.Meet("ready");
+  rank.StoreBarrier("ready");
   if (rank.number() == victim) {
-    // Once the first is over, all ranks are under way with the next.
+    // When the first of the three calls completes, every rank is in the middle of the second.
     std::vector<Request> requests = world.PostBatch(std::vector(3, exercise.op()));
     requests[0].Wait();
     requests[1].WaitFor(1ms);
@@ -65,14 +65,14 @@ CONFORMANCE_TEST(DTH_2, DeathDuringLargeTransfers, .fewest_ranks = 2, .most_rank
   const Op own = self == 1 ? in.op() : out.op();
   std::optional<Request> first;
   if (self != 0) first = world.Post(own);
-  rank.Meet("ready");
+  rank.StoreBarrier("ready");
   if (self == 0) {
     std::vector<Op> ops{out.op()};
     if (rank.size() == 3) ops.push_back(in.op());
     world.PostBatch(ops).front().WaitFor(1ms);
     rank.Die();
   }
-  // The first may just get through. A receive is then sure to wait, as a send might not.
+  // The first call may still succeed. The second is a receive, which must wait; a send might not.
   EXPECT_TRUE(NamesTheDead(
       [&] {
         if (first) first->Wait();
@@ -83,10 +83,10 @@ CONFORMANCE_TEST(DTH_2, DeathDuringLargeTransfers, .fewest_ranks = 2, .most_rank
 
 CONFORMANCE_TEST(DTH_3, DeathDuringCreation, .fewest_ranks = 2) {
   const Group& world = rank.world();
-  rank.Say("creating " + std::to_string(rank.number()));
+  rank.SetKey("creating " + std::to_string(rank.number()));
   if (rank.number() == 0) {
     for (int other = 1; other < rank.size(); ++other) {
-      rank.Hear("creating " + std::to_string(other));
+      rank.WaitForKey("creating " + std::to_string(other));
     }
     rank.Die();
   }
@@ -96,7 +96,7 @@ CONFORMANCE_TEST(DTH_3, DeathDuringCreation, .fewest_ranks = 2) {
 CONFORMANCE_TEST(DTH_4, CleanExitIsNamed, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const int leaver = rank.size() - 1;
-  // What it finished before it left still succeeds everywhere.
+  // Calls that the rank completed before it left must still succeed on every rank.
   EXPECT_TRUE(Works(world, {.kind = PLAIT_BROADCAST, .count = kMiB, .root = leaver}));
   if (rank.number() == leaver) rank.Exit();
   EXPECT_TRUE(
@@ -113,7 +113,7 @@ CONFORMANCE_TEST(DTH_4, SenderMayLeaveAtOnce, .fewest_ranks = 2, .most_ranks = 2
       << "in a receive from a rank that has left";
 }
 
-// The pause is the thing tested: it outlasts the core's grace for a rank that has left.
+// The sleep is deliberate: it outlasts the core's grace period for a rank that has left.
 CONFORMANCE_TEST(DTH_4, BufferedSendOutlivesItsSender, .fewest_ranks = 2, .most_ranks = 2) {
   std::optional<Group> group = Group::Create(rank.config());
   ASSERT_TRUE(PassesAround(*group, 8));
@@ -121,11 +121,11 @@ CONFORMANCE_TEST(DTH_4, BufferedSendOutlivesItsSender, .fewest_ranks = 2, .most_
   if (rank.number() == 0) {
     Request sent = group->Post(message.op());
     if (sent.WaitFor(50ms)) group.reset();
-    rank.Say("sender", group ? "stays" : "has left");
+    rank.SetKey("sender", group ? "stays" : "has left");
     sent.Wait();
     return;
   }
-  if (rank.Hear("sender") == "has left") std::this_thread::sleep_for(700ms);
+  if (rank.WaitForKey("sender") == "has left") std::this_thread::sleep_for(700ms);
   group->Run(message.op());
   EXPECT_TRUE(message.Verify());
 }
@@ -140,26 +140,26 @@ void SendAndLeave(Rank& rank, bool destroys) {
     return rank.number() == 0 ? Message::To(0, 1, 4000, number) : Message::From(1, 0, 4000, number);
   };
   if (rank.number() == 0) {
-    // It leaves as soon as all are complete, which without buffering takes the receiver.
+    // The sender leaves once its sends complete. Without buffering, that needs the receiver's help.
     for (uint64_t number = 0; number < kCount; ++number) {
       const Message out = message(number);
       Request sent = group->Post(out.op());
-      if (!sent.WaitFor(50ms)) rank.Say("sender", "waits");
+      if (!sent.WaitFor(50ms)) rank.SetKey("sender", "waits");
       sent.Wait();
     }
-    rank.Say("sender", "is done");
-    rank.Hear("stray");
+    rank.SetKey("sender", "is done");
+    rank.WaitForKey("stray");
     if (!destroys) rank.Exit();
     return;
   }
   const Message stray = Message::To(1, 0, 8);
-  const bool done = rank.Hear("sender") == "is done";
+  const bool done = rank.WaitForKey("sender") == "is done";
   std::optional<Request> unread;
   if (done) unread.emplace(group->Post(stray.op(9))).WaitFor(50ms);
   // A plugin without peer isolation fails everything for a send that is left pending.
   const bool leaves = done && unread->Test();
   if (leaves) {
-    rank.Say("stray");
+    rank.SetKey("stray");
     while (group->LostRanks().empty()) std::this_thread::sleep_for(1ms);
   }
   for (uint64_t number = 0; number < kCount; ++number) {
@@ -167,7 +167,7 @@ void SendAndLeave(Rank& rank, bool destroys) {
     group->Run(in.op());
     ASSERT_TRUE(in.Verify());
   }
-  if (!leaves) rank.Say("stray");
+  if (!leaves) rank.SetKey("stray");
   group.reset();
 }
 
@@ -201,7 +201,7 @@ CONFORMANCE_TEST(DTH_5, ForkedChildNeitherHarmsNorHides, .fewest_ranks = 2) {
   EXPECT_EQ(memory[0], 42)
       << "a forked child freed its copy of plait_alloc memory, and the parent's changed";
 
-  // This one outlives its parent, until the survivors have seen the death.
+  // This child outlives its parent, until the survivors have seen the death.
   if (rank.number() == 0 && fork() == 0) pause();
   DeathBetweenCalls(rank, 0);
 }
@@ -223,8 +223,8 @@ CONFORMANCE_TEST(DTH_6, SurvivorsTransfersGoOn, .needs = PLAIT_CAPABILITY_PEER_I
   EXPECT_TRUE(in.Verify());
 }
 
-// The victim dies while it writes to every survivor, and while they are in a large collective with
-// each other. Ending either must not cut or block what they send among themselves.
+// The victim dies while it writes to every survivor, and while they are in a large collective.
+// Failing those operations must not truncate or block the messages among the survivors.
 CONFORMANCE_TEST(DTH_6, SurvivorsOutliveADeathInMidStream, .needs = PLAIT_CAPABILITY_PEER_ISOLATION,
                  .fewest_ranks = 3, .most_ranks = 4) {
   const Group& world = rank.world();
@@ -241,9 +241,9 @@ CONFORMANCE_TEST(DTH_6, SurvivorsOutliveADeathInMidStream, .needs = PLAIT_CAPABI
     if (self == peer) ops.insert(ops.end(), {from_victim.op(), in.op(9)});
   }
   ASSERT_TRUE(IsUsable(world));
-  rank.Meet("ready");
+  rank.StoreBarrier("ready");
   std::vector<Request> requests = world.PostBatch(ops);
-  rank.Meet("posted");
+  rank.StoreBarrier("posted");
   if (self == victim) {
     requests.back().WaitFor(2ms);
     rank.Die();
@@ -264,13 +264,13 @@ CONFORMANCE_TEST(DTH_7, AnySourceHearsOfADeathOnce,
   if (rank.number() == 0) abandoned = rank.world().Post(orphan.op(5));
   const Group& world = WorldThenDeath(rank, 0);
   if (rank.number() == 2) {
-    rank.Hear("told");
+    rank.WaitForKey("told");
     world.Run(Message::To(2, 1, kMiB).op(5));
     return;
   }
   const Message in = Message::From(1, 2, kMiB);
   EXPECT_TRUE(NamesTheDead([&] { world.Run(in.op(7).Peer(PLAIT_ANY_SOURCE)); }, 0));
-  rank.Say("told");
+  rank.SetKey("told");
   EXPECT_EQ(world.Run(in.op(5).Peer(PLAIT_ANY_SOURCE)).source, 2)
       << "a receive from any source reports the wrong source";
   EXPECT_TRUE(in.Verify());

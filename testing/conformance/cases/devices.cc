@@ -1,4 +1,4 @@
-// A provider cannot hold a stream up, so these keep it busy with large copies.
+// A provider has no way to block a stream, so these tests keep it busy with large copies.
 #include <future>
 #include <thread>
 
@@ -14,7 +14,7 @@ constexpr Where kDevice = Where::kDevice;
 
 class Delay {
  public:
-  // Grows until it takes far longer than posting does.
+  // Doubles the work until it takes far longer than posting a call does.
   Delay() {
     for (bytes_ = 256 * kKiB;; bytes_ *= 2) {
       memory_ = accelerator->Allocate(2 * bytes_);
@@ -138,9 +138,9 @@ CONFORMANCE_TEST(PLG_18, ProviderKeepsItsPromises, .most_ranks = 1, .where = kDe
   EXPECT_EQ(selected(), accelerator->device()) << "another thread's selection changed this one's";
 }
 
-// Whether `step` ever returns with the stream still busy. One that waits never does. One that does
-// not may be held up by the scheduler, so it gets many chances, and longer ones.
-bool Overtakes(const Delay& delay, void* stream, const std::function<void()>& step) {
+// Whether `step` ever returns while the stream is still busy, which shows that it does not wait for
+// the stream. The scheduler may delay it, so it gets many tries, with ever longer delays.
+bool ReturnsBeforeTheStream(const Delay& delay, void* stream, const std::function<void()>& step) {
   for (int length = 1; length <= 20; ++length) {
     for (int part = 0; part < length; ++part) delay.Put(stream);
     const Accelerator::Handle end = accelerator->Mark(stream);
@@ -158,26 +158,29 @@ CONFORMANCE_TEST(PLG_19, ProviderWaitsForNoStream, .most_ranks = 1, .where = kDe
   void* const stream = accelerator->stream();
   const Accelerator::Handle other = accelerator->MakeStream();
   const Accelerator::Handle event = accelerator->Mark(stream);
-  ASSERT_TRUE(Overtakes(delay, stream, [] {}))
+  ASSERT_TRUE(ReturnsBeforeTheStream(delay, stream, [] {}))
       << "an event was never pending behind many copies, so copy, event_record or event_test waits";
 
   std::vector<Accelerator::Handle> made;  // Releasing may wait.
-  EXPECT_TRUE(Overtakes(delay, stream, [&] { made.push_back(accelerator->MakeStream()); }))
-      << "stream_create waits for a busy stream";
-  EXPECT_TRUE(Overtakes(delay, stream, [&] { made.push_back(accelerator->Allocate(kKiB)); }))
-      << "allocate waits for a busy stream";
-  EXPECT_TRUE(Overtakes(delay, stream, [&] {
+  EXPECT_TRUE(ReturnsBeforeTheStream(delay, stream, [&] {
+    made.push_back(accelerator->MakeStream());
+  })) << "stream_create waits for a busy stream";
+  EXPECT_TRUE(ReturnsBeforeTheStream(delay, stream, [&] {
+    made.push_back(accelerator->Allocate(kKiB));
+  })) << "allocate waits for a busy stream";
+  EXPECT_TRUE(ReturnsBeforeTheStream(delay, stream, [&] {
     Check(provider.event_record(event.get(), stream));
     Check(provider.stream_wait(other.get(), event.get()));
   })) << "stream_wait waits for its event";
   for (void* const busy : {stream, static_cast<void*>(nullptr)}) {
     // The event is recorded behind the copies, and then again on an idle stream.
-    EXPECT_TRUE(Overtakes(delay, busy,
-                          [&] {
-                            Check(provider.event_record(event.get(), busy));
-                            Check(provider.event_record(event.get(), other.get()));
-                            while (!accelerator->Passed(event)) std::this_thread::yield();
-                          }))
+    EXPECT_TRUE(ReturnsBeforeTheStream(delay, busy,
+                                       [&] {
+                                         Check(provider.event_record(event.get(), busy));
+                                         Check(provider.event_record(event.get(), other.get()));
+                                         while (!accelerator->Passed(event))
+                                           std::this_thread::yield();
+                                       }))
         << "an idle stream waits for " << (busy == nullptr ? "the default stream" : "another")
         << ", or an event's second record does not replace its first";
   }
@@ -185,7 +188,7 @@ CONFORMANCE_TEST(PLG_19, ProviderWaitsForNoStream, .most_ranks = 1, .where = kDe
   void* pinned = nullptr;
   Check(provider.allocate_host(kKiB, &pinned));
   const std::shared_ptr<std::byte[]> memory = accelerator->Allocate(kKiB);
-  EXPECT_TRUE(Overtakes(delay, stream, [&] {
+  EXPECT_TRUE(ReturnsBeforeTheStream(delay, stream, [&] {
     accelerator->Copy(pinned, memory.get(), kKiB, stream);
     accelerator->Copy(memory.get(), pinned, kKiB, stream);
   })) << "a copy to or from memory of allocate_host waits for its stream";
@@ -222,7 +225,7 @@ CONFORMANCE_TEST(DEV_3, LaterWorkSeesTheResult, .most_ranks = 4, .where = kDevic
     const Spares seen(buffers);
     const Spares junk(buffers);
     rank.world().Barrier();
-    // So that the others would run ahead of this rank's data, if they could.
+    // Delays rank 0's data, so a backend that ignores the stream lets the others read too early.
     if (rank.number() == 0) delay.Put(stream);
     std::vector<Request> requests = rank.world().PostBatch(ops);
     for (Request& request : requests) request.WaitEnqueued();
@@ -243,7 +246,7 @@ CONFORMANCE_TEST(DEV_4, BarrierOnAStream, .where = kDevice) {
     early = world.Post(barrier);
     EXPECT_FALSE(early->WaitFor(5ms)) << "the barrier ended before rank 0 called it";
   }
-  rank.Meet("early");
+  rank.StoreBarrier("early");
   if (early) {
     early->Wait();
     return;
@@ -289,13 +292,13 @@ CONFORMANCE_TEST(DEV_6, OtherMemoryIsAnError, .fewest_ranks = 2, .where = kDevic
   std::vector<float> data(exercise.op().count);
   const Op on_host = Allreduce(data.data(), data.data(), data.size());
   const plait_status status = plait_group_run(world.get(), &on_host, nullptr);
-  // A backend that moves only device memory refuses it.
+  // A backend that moves only device memory refuses the call.
   if (status == PLAIT_ERROR_UNSUPPORTED) {
     EXPECT_TRUE(IsUsable(world));
     return;
   }
   Check(status);
-  rank.Meet("used");
+  rank.StoreBarrier("used");
   EXPECT_TRUE(FailsWith([&] { world.Run(rank.number() == 0 ? on_host : exercise.op()); },
                         PLAIT_ERROR_MISMATCH, {"device memory"}));
 }
@@ -303,8 +306,8 @@ CONFORMANCE_TEST(DEV_6, OtherMemoryIsAnError, .fewest_ranks = 2, .where = kDevic
 CONFORMANCE_TEST(DEV_7, StrictCheckComesFirst, .fewest_ranks = 2, .where = kDevice) {
   const Group group = Remade(rank, "check=strict");
   ASSERT_TRUE(IsUsable(group));
-  // The mismatch would fail a slower rank's transfers too.
-  rank.Meet("used");
+  // The mismatch would fail a slower rank's sends and receives too.
+  rank.StoreBarrier("used");
   const Exercise exercise(group, {.type = rank.number() == 0 ? PLAIT_INT32 : PLAIT_FLOAT32});
   const std::string before = exercise.OutputBytes();
   Request request = group.Post(exercise.op());
@@ -315,7 +318,7 @@ CONFORMANCE_TEST(DEV_7, StrictCheckComesFirst, .fewest_ranks = 2, .where = kDevi
 CONFORMANCE_TEST(DEV_8, ManyPieces, .most_ranks = 4, .where = kDevice) {
   const Group group = Remade(rank, "stage_bytes=4K,check=off");
   for (const plait_kind kind : kCollectives) {
-    for (const bool in_place : {false, kind < PLAIT_ALLTOALL}) {
+    for (const bool in_place : {false, HasInPlaceForm(kind)}) {
       ASSERT_TRUE(Works(group, {.kind = kind,
                                 .count = 5003,
                                 .type = PLAIT_INT16,

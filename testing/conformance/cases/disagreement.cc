@@ -14,7 +14,7 @@ using Words = std::vector<std::string>;
   const bool root = op.peer == group.rank();
   const bool only_sends = root ? op.kind == PLAIT_BROADCAST || op.kind == PLAIT_SCATTER
                                : op.kind == PLAIT_REDUCE || op.kind == PLAIT_GATHER;
-  // The group's, since auto has the capabilities of whatever it chose.
+  // Asks the group, since auto has the capabilities of whichever backend it chose.
   const bool self_checking = (group.capabilities() & PLAIT_CAPABILITY_SELF_CHECKING) != 0;
   words.insert(words.end(), {"group \"", Named(rank.size() - 1)});
   return FailsWith(

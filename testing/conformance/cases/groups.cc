@@ -87,7 +87,7 @@ void UseTwoGroups(Rank& rank, int own) {
   for (const uint64_t count : kSmallAndLarge) {
     const Exercise first(groups[0], {.count = count, .salt = 1});
     const Exercise second(groups[1], {.count = count, .salt = 2});
-    // It waits on one group alone.
+    // Each rank waits on only one of the two groups.
     Request other = groups[1 - own].Post((own == 0 ? second : first).op());
     groups[own].Run((own == 0 ? first : second).op());
     other.Wait();
@@ -107,14 +107,14 @@ CONFORMANCE_TEST(GRP_7, DestroyInAnyOrder) {
   parent.reset();
   EXPECT_TRUE(IsUsable(*child)) << "after its parent was destroyed";
   // One rank at a time, so a destroy that waited for the others would never return.
-  if (rank.number() > 0) rank.Hear("destroyed " + std::to_string(rank.number() - 1));
+  if (rank.number() > 0) rank.WaitForKey("destroyed " + std::to_string(rank.number() - 1));
   child.reset();
-  rank.Say("destroyed " + std::to_string(rank.number()));
+  rank.SetKey("destroyed " + std::to_string(rank.number()));
 }
 
 CONFORMANCE_TEST(GRP_7, DestroyEndsWhatIsPending, .fewest_ranks = 2) {
   std::optional<Group> group = Group::Create(rank.config());
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == 0) {
     const Exercise exercise(*group, {.count = kMiB});
     const Message in = Message::From(0, 1, 10);
@@ -125,14 +125,14 @@ CONFORMANCE_TEST(GRP_7, DestroyEndsWhatIsPending, .fewest_ranks = 2) {
           << "when its group was destroyed";
     }
   }
-  rank.Meet("destroyed");
+  rank.StoreBarrier("destroyed");
 }
 
 CONFORMANCE_TEST(GRP_8, RankZeroMayFinishFirst, .fewest_ranks = 3) {
   std::optional<Group> world = Group::Create(rank.config());
   EXPECT_TRUE(IsUsable(*world));
   if (rank.number() == 0) world.reset();
-  rank.Meet("rank 0 has left");
+  rank.StoreBarrier("rank 0 has left");
   if (!world) return;
   if (rank.number() <= 2) {
     const Message message =

@@ -149,8 +149,8 @@ CONFORMANCE_TEST(NUM_7, SameBitsOnEveryRankWithinTheBound) {
             rank.world(),
             {.count = count, .type = type, .reduction = reduction, .values = kRounding});
         const std::string word = "bits " + std::to_string(++turn);
-        if (rank.number() == 0) rank.Say(word, own);
-        ASSERT_TRUE(SameBits(own, rank.Hear(word), type))
+        if (rank.number() == 0) rank.SetKey(word, own);
+        ASSERT_TRUE(SameBits(own, rank.WaitForKey(word), type))
             << "after " << Describe({PLAIT_ALLREDUCE, count, type, reduction})
             << ", the result differs from that of rank 0";
       }

@@ -19,7 +19,7 @@ namespace {
 
 CONFORMANCE_TEST(REC_1, AbortEndsEveryRequestFromAnyThread, .fewest_ranks = 2) {
   const Group& world = rank.world();
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == 0) {
     const Exercise exercise(world, {.count = kMiB});
     const Message in = Message::From(0, 1, kMiB);
@@ -33,8 +33,8 @@ CONFORMANCE_TEST(REC_1, AbortEndsEveryRequestFromAnyThread, .fewest_ranks = 2) {
     aborter.get();
     EXPECT_TRUE(FailsWith([&] { world.Run(in.op()); }, PLAIT_ERROR_ABORTED)) << "in a later call";
   }
-  // It needed nothing from the others, who hear of it when they next call.
-  rank.Meet("aborted");
+  // The abort needed no help from the other ranks. They learn of it at their next call.
+  rank.StoreBarrier("aborted");
   EXPECT_TRUE(FailsWith(
       [&] {
         for (int call = 0; call < 3; ++call) world.Run(Exercise(world, {.count = kMiB}).op());
@@ -45,13 +45,13 @@ CONFORMANCE_TEST(REC_1, AbortEndsEveryRequestFromAnyThread, .fewest_ranks = 2) {
 CONFORMANCE_TEST(REC_2, ShrinkAfterTheStoreHostDies, .fewest_ranks = 2) {
   std::optional<Store> store;
   if (rank.number() == 0) {
-    rank.Say("url", store.emplace(Store::Serve("tcp://" + rank.first_host() + ":0")).url());
+    rank.SetKey("url", store.emplace(Store::Serve("tcp://" + rank.first_host() + ":0")).url());
   }
-  if (rank.number() != 0) store = Store::Open(rank.Hear("url"));
+  if (rank.number() != 0) store = Store::Open(rank.WaitForKey("url"));
   GroupConfig config = rank.config();
   config.store = &*store;
   const Group world = Group::Create(config);
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == 0) rank.Die();
   EXPECT_TRUE(FailsWith([&] { world.Barrier(); }, PLAIT_ERROR_PEER_LOST, {"rank 0 died"}));
   EXPECT_TRUE(HasMembers(world.Shrink(), world, Range(1, rank.size())));
@@ -60,12 +60,13 @@ CONFORMANCE_TEST(REC_2, ShrinkAfterTheStoreHostDies, .fewest_ranks = 2) {
 CONFORMANCE_TEST(REC_3, SecondDeathDuringAShrink, .fewest_ranks = 3) {
   const Group& world = rank.world();
   const int last = rank.size() - 1;
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == last) rank.Die();
   EXPECT_TRUE(FailsWith([&] { world.Barrier(); }, PLAIT_ERROR_PEER_LOST));
-  rank.Say("shrinking " + std::to_string(rank.number()));
+  rank.SetKey("shrinking " + std::to_string(rank.number()));
   if (rank.number() == 0) {
-    for (int other = 1; other < last; ++other) rank.Hear("shrinking " + std::to_string(other));
+    for (int other = 1; other < last; ++other)
+      rank.WaitForKey("shrinking " + std::to_string(other));
     rank.Die();
   }
   EXPECT_TRUE(HasMembers(world.Shrink(), world, Range(1, last)));
@@ -75,7 +76,7 @@ CONFORMANCE_TEST(REC_3, ShrinkReachesARankThatIsCreatingASubgroup, .fewest_ranks
                  .most_ranks = 4) {
   const Group& world = rank.world();
   const int last = rank.size() - 1;
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == last) rank.Die();
   EXPECT_TRUE(
       FailsWith([&] { rank.number() == 0 ? void(world.Subgroup({0, 1})) : world.Barrier(); },
@@ -90,20 +91,20 @@ CONFORMANCE_TEST(REC_4, ShrinkWithNobodyLostRenewsTheGroup, .fewest_ranks = 2) {
       << "an allreduce whose count differs by rank did not fail as a mismatch";
   const Group renewed = world.Shrink();
   EXPECT_TRUE(HasMembers(renewed, world, Range(0, rank.size())));
-  rank.Meet("renewed");
+  rank.StoreBarrier("renewed");
   EXPECT_TRUE(HasMembers(renewed.Shrink(), world, Range(0, rank.size())));
   EXPECT_TRUE(HasMembers(world.Shrink(), world, Range(0, rank.size()))) << "in a second shrink";
 }
 
 CONFORMANCE_TEST(REC_5, MajorityLeavesAStoppedRankOut, .fewest_ranks = 3, .most_ranks = 4) {
   const Group& world = rank.world();
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == 0) {
     rank.Stop();
     EXPECT_TRUE(FailsWith([&] { world.Shrink(); }, PLAIT_ERROR_NOT_MEMBER, {"without this one"}));
     return;
   }
-  rank.Hear("stopped 0");
+  rank.WaitForKey("stopped 0");
   EXPECT_TRUE(
       HasMembers(world.Shrink({.timeout = rank.ShortTimeout()}), world, Range(1, rank.size())));
   rank.Resume(0);
@@ -111,12 +112,12 @@ CONFORMANCE_TEST(REC_5, MajorityLeavesAStoppedRankOut, .fewest_ranks = 3, .most_
 
 CONFORMANCE_TEST(REC_5, MinorityCannotShrink, .fewest_ranks = 2) {
   const Group& world = rank.world();
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == 0) {
     EXPECT_TRUE(
         FailsWith([&] { world.Shrink({.timeout = 50ms}); }, PLAIT_ERROR_TIMEOUT, {"majority"}));
   }
-  rank.Meet("refused");
+  rank.StoreBarrier("refused");
   EXPECT_TRUE(HasMembers(world.Shrink(), world, Range(0, rank.size())));
 }
 

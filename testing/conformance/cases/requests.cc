@@ -37,7 +37,7 @@ CONFORMANCE_TEST(REQ_1, PostNeverBlocks, .fewest_ranks = 2) {
   const Message out = Message::To(rank.number(), rank.At(1), 4 * kMiB);
   const Message in = Message::From(rank.number(), rank.At(-1), 4 * kMiB);
   // One rank at a time, so a post that waited for a later rank would never return.
-  if (rank.number() > 0) rank.Hear("posted " + std::to_string(rank.number() - 1));
+  if (rank.number() > 0) rank.WaitForKey("posted " + std::to_string(rank.number() - 1));
   std::vector<Request> requests = world.PostBatch(std::array{exercise.op(), out.op(), in.op()});
   if (rank.number() + 1 < rank.size()) {
     plait_result result{sizeof(plait_result)};
@@ -46,7 +46,7 @@ CONFORMANCE_TEST(REQ_1, PostNeverBlocks, .fewest_ranks = 2) {
     EXPECT_TRUE(result.state <= (accelerator != nullptr ? PLAIT_ENQUEUED : PLAIT_ACCEPTED))
         << "an allreduce that other ranks have yet to post is said to be enqueued or complete";
   }
-  rank.Say("posted " + std::to_string(rank.number()));
+  rank.SetKey("posted " + std::to_string(rank.number()));
   WaitAll(std::move(requests));
   EXPECT_TRUE(exercise.Verify());
   EXPECT_TRUE(in.Verify());
@@ -129,7 +129,7 @@ CONFORMANCE_TEST(REQ_5, OperationsAdvanceWithoutAWaiter, .fewest_ranks = 2) {
   Request request = rank.world().Post(exercise.op());
   // The others make no call into the group until rank 0 has its result.
   if (rank.number() == 0) request.Wait();
-  rank.Meet("rank 0 is done");
+  rank.StoreBarrier("rank 0 is done");
   request.Wait();
   EXPECT_TRUE(exercise.Verify());
 }
@@ -177,7 +177,7 @@ CONFORMANCE_TEST(REQ_8, ThreadsShareOneGroup, .needs = PLAIT_CAPABILITY_TAGGED, 
   });
 }
 
-// The pause is the thing tested. A rank that spun through it would use all of it.
+// The sleep is deliberate: a rank that spun meanwhile would use that much processor time.
 CONFORMANCE_TEST(REQ_9, IdleAndWaitingRanksSleep, .fewest_ranks = 2, .most_ranks = 2) {
   constexpr auto kPause = 400ms;
   ASSERT_TRUE(IsUsable(rank.world()));

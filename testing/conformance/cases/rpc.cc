@@ -27,7 +27,7 @@ bool AreEqual(const rpc::Tensor& left, const rpc::Tensor& right) {
 }
 
 void Finish(Rank& rank, TestWorker& worker) {
-  rank.Meet("finished");
+  rank.StoreBarrier("finished");
   EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
   worker->Shutdown();
 }
@@ -62,7 +62,7 @@ RPC_TEST(RPC_2, FailuresNameTheirWorker, kTagged, 2, 2) {
                         {name, "\"typo\""}));
   EXPECT_TRUE(FailsWith([&] { worker->Call(peer, "hold", {}, 20ms).Wait(); }, PLAIT_ERROR_TIMEOUT,
                         {name, "20 ms"}));
-  rank.Meet("timed out");
+  rank.StoreBarrier("timed out");
   EXPECT_TRUE(Eventually([&] { return worker.TakeHeld().size() == 1; }))
       << "the call that timed out should still have reached its worker";
   Finish(rank, worker);
@@ -96,14 +96,14 @@ RPC_TEST(RPC_4, ValueLastsAsLongAsItsLastHolder, kTagged, 3, 3) {
   }
   if (rank.number() == 0)
     EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
-  rank.Meet("passed on");
+  rank.StoreBarrier("passed on");
   if (rank.number() == 1)
     EXPECT_EQ(worker->counts().values, 1)
         << "while another worker holds a reference, its owner has the wrong number of values";
   if (rank.number() == 2)
     EXPECT_EQ(held[0].first.refs.at(0).Fetch().Wait().bytes, "made")
         << "a reference fetched the wrong value";
-  rank.Meet("fetched");
+  rank.StoreBarrier("fetched");
   held.clear();
   Finish(rank, worker);
 }
@@ -113,7 +113,7 @@ RPC_TEST(RPC_5, DeathFailsOnlyTheCallsToTheDead, kIsolating, 3, 3) {
   if (rank.number() == 0) {
     const rpc::Ref ref = worker->Remote(1, "echo", {});
     ref.Fetch().Wait();
-    rank.Hear("owned");
+    rank.WaitForKey("owned");
     EXPECT_TRUE(Eventually([&] { return worker.held() == 2; }))
         << "the other workers' calls should have arrived";
     rank.Die();
@@ -122,7 +122,7 @@ RPC_TEST(RPC_5, DeathFailsOnlyTheCallsToTheDead, kIsolating, 3, 3) {
   if (rank.number() == 1) {
     EXPECT_TRUE(Eventually([&] { return worker->counts().values == 1; }))
         << "a remote call should have left its value with its owner";
-    rank.Say("owned");
+    rank.SetKey("owned");
   }
   EXPECT_TRUE(FailsWith([&] { doomed.Wait(); }, PLAIT_ERROR_PEER_LOST, {"\"w0\"", "died"}));
   EXPECT_EQ(worker->Call(3 - rank.number(), "echo", {"alive"}).Wait().bytes, "alive")
@@ -133,7 +133,7 @@ RPC_TEST(RPC_5, DeathFailsOnlyTheCallsToTheDead, kIsolating, 3, 3) {
 
 RPC_TEST(RPC_5, ShutdownEndsIfAWorkerDies, kTagged, 2, 3) {
   TestWorker worker(Group::Create(rank.config()));
-  rank.Meet("started");
+  rank.StoreBarrier("started");
   if (rank.number() == 0) rank.Die();
   worker->Shutdown();
   EXPECT_TRUE(FailsWith([&] { worker->Call(0, "echo", {}).Wait(); }, PLAIT_ERROR_PEER_LOST));
@@ -147,7 +147,7 @@ RPC_TEST(CTX_1, GradientsFollowNestedCalls, kTagged, 2, 3) {
     const std::string back{static_cast<char>(rank.At(2)), static_cast<char>(rank.number())};
     const rpc::Future eighth = worker->Call(rank.At(1), "relay", {back, {Pack(x)}});
     const rpc::Future square = worker->Remote(rank.At(1), "relay", {"", {Pack(x)}}).Fetch();
-    // Its result reaches no loss.
+    // This call's result is not used in the loss.
     worker->Call(rank.At(1), "relay", {"", {Pack(x)}}).Wait();
     const Scalar tenth = Times(Unpack(eighth.Wait().tensors[0]), Unpack(square.Wait().tensors[0]));
     Context::Backward(*worker, context.id(), {tenth});
@@ -167,13 +167,13 @@ RPC_TEST(CTX_2, ContextEndsOnWorkersThatNeverSpokeToItsCreator, kTagged, 3, 3) {
       worker->Call(1, "relay", {route}).Wait();
     }
     const std::string round = std::to_string(route.size());
-    rank.Meet("called " + round);
+    rank.StoreBarrier("called " + round);
     EXPECT_EQ(worker->counts().contexts, 1)
         << "a worker that one context has reached has the wrong number of them";
-    rank.Meet("counted " + round);
+    rank.StoreBarrier("counted " + round);
     context.reset();
     EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";
-    rank.Meet("released " + round);
+    rank.StoreBarrier("released " + round);
   }
   worker->Shutdown();
 }
@@ -183,7 +183,7 @@ RPC_TEST(CTX_2, LateCallDoesNotReviveItsContext, kTagged, 3, 3) {
   if (rank.number() == 0) {
     std::optional<Context> context(std::in_place, *worker);
     EXPECT_TRUE(FailsWith([&] { worker->Call(1, "fail", {}).Wait(); }, PLAIT_ERROR_SYSTEM));
-    // The end of the context overtakes it.
+    // The context is released before this call runs.
     const rpc::Future late =
         worker->Call(1, "relay", {{2}, {Pack(Number(3)), Filled(8 * kMiB, 0)}});
     context.reset();
@@ -200,10 +200,10 @@ void LoseAWorkerOfAContext(Rank& rank, int victim) {
     context.emplace(*worker);
     worker->Call(1, "relay", {{2}}).Wait();
   }
-  rank.Meet("called");
+  rank.StoreBarrier("called");
   EXPECT_EQ(worker->counts().contexts, 1)
       << "a worker that one context has reached has the wrong number of them";
-  rank.Meet("counted");
+  rank.StoreBarrier("counted");
   if (rank.number() == victim) rank.Die();
   context.reset();
   EXPECT_TRUE(ComesToHoldNothing(worker)) << "a worker should have come to hold nothing";

@@ -12,21 +12,22 @@ constexpr auto kShort = 100ms;
                                     const std::vector<std::string>& words) {
   if (rank.number() == 0) {
     for (int other = 1; other < rank.size() - 1; ++other) {
-      rank.Hear("called " + std::to_string(other));
+      rank.WaitForKey("called " + std::to_string(other));
     }
     op.Timeout(kShort);
   }
   Request request = group.Post(op);
-  rank.Say("called " + std::to_string(rank.number()));
+  rank.SetKey("called " + std::to_string(rank.number()));
   return FailsWith([&] { request.Wait(); }, PLAIT_ERROR_TIMEOUT, words);
 }
 
-void AwaitStop(Rank& rank, int victim) { rank.Hear("stopped " + std::to_string(victim)); }
+void AwaitStop(Rank& rank, int victim) { rank.WaitForKey("stopped " + std::to_string(victim)); }
 
 // Resumes the last rank once all the others have come here.
 void ResumeLast(Rank& rank) {
-  rank.Say("done " + std::to_string(rank.number()));
-  for (int other = 0; other < rank.size() - 1; ++other) rank.Hear("done " + std::to_string(other));
+  rank.SetKey("done " + std::to_string(rank.number()));
+  for (int other = 0; other < rank.size() - 1; ++other)
+    rank.WaitForKey("done " + std::to_string(other));
   rank.Resume(rank.size() - 1);
 }
 
@@ -34,18 +35,18 @@ CONFORMANCE_TEST(SIL_1, RankThatNeverCallsIsNamed, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const int absent = rank.size() - 1;
   const Exercise exercise(world, {});
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() != absent) {
     EXPECT_TRUE(TimesOut(rank, world, exercise.op(),
                          {"100 ms", "allreduce #1", "; " + Named(absent) + " had not called"}));
   }
-  rank.Meet("timed out");
+  rank.StoreBarrier("timed out");
 }
 
 CONFORMANCE_TEST(SIL_2, StoppedRankIsNamed, .fewest_ranks = 2) {
   const Group& world = rank.world();
   const int victim = rank.size() - 1;
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == victim) return rank.Stop();
   AwaitStop(rank, victim);
   EXPECT_TRUE(
@@ -58,14 +59,14 @@ void ResumeAfterGivingUp(Rank& rank, Memory memory) {
   const Group& world = rank.world();
   const int victim = rank.size() - 1;
   const Exercise exercise(world, {.count = kMiB, .in_place = true, .memory = memory});
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == victim) {
     Request request = world.Post(exercise.op());
     rank.Stop();
     if (plait_request_wait(request.get(), nullptr) == PLAIT_OK)
       EXPECT_TRUE(exercise.Verify())
           << "a resumed rank succeeded after the others had reused their buffers";
-    return rank.Meet("resumed");
+    return rank.StoreBarrier("resumed");
   }
   AwaitStop(rank, victim);
   // A backend that needs no help from the stopped process may finish instead.
@@ -74,7 +75,7 @@ void ResumeAfterGivingUp(Rank& rank, Memory memory) {
       << "with one rank stopped, the result is wrong, or else " << timed_out.message();
   exercise.input().Fill(std::byte{0xce});
   ResumeLast(rank);
-  rank.Meet("resumed");
+  rank.StoreBarrier("resumed");
   if (memory == Memory::kPlain)
     EXPECT_TRUE(exercise.input().IsAll(std::byte{0xce}))
         << "the buffer of a collective that had ended was written when a stopped rank resumed";
@@ -91,7 +92,7 @@ CONFORMANCE_TEST(SIL_3, ResumedRankTakesNoReusedSharedData, .fewest_ranks = 2,
 enum class Moment : uint8_t { kAtFirstContact, kBeforeTheyBegin, kUnderWay };
 
 // Rank 1 stops with a send and a receive posted. Rank 0 gives up on its own, and reuses buffers.
-void ResumeAbandonedTransfers(Rank& rank, Moment moment) {
+void ResumeAbandonedP2p(Rank& rank, Moment moment) {
   const Group& world = rank.world();
   constexpr uint64_t kBytes = 32 * kMiB;
   const Message out = Message::To(rank.number(), rank.At(1), kBytes, 0, true);
@@ -101,47 +102,47 @@ void ResumeAbandonedTransfers(Rank& rank, Moment moment) {
   };
   if (moment != Moment::kAtFirstContact) ASSERT_TRUE(PassesAround(world, kMiB));
   std::vector<Request> requests;
-  rank.Meet("created");
+  rank.StoreBarrier("created");
   if (rank.number() == 1) {
     // With a deadline, since the other side may withdraw before it is matched.
     requests = post(rank.ShortTimeout());
     if (moment == Moment::kUnderWay) {
-      rank.Say("rank 1 posted");
-      rank.Hear("rank 0 posted");
+      rank.SetKey("rank 1 posted");
+      rank.WaitForKey("rank 0 posted");
       plait_request_wait_for(requests[0].get(), 1, nullptr);
     }
     rank.Stop();
     if (plait_request_wait(requests[0].get(), nullptr) == PLAIT_OK)
       EXPECT_TRUE(in.Verify()) << "a resumed rank succeeded after the sender had reused its buffer";
     plait_request_wait(requests[1].get(), nullptr);
-    return rank.Meet("resumed");
+    return rank.StoreBarrier("resumed");
   }
-  moment == Moment::kUnderWay ? void(rank.Hear("rank 1 posted")) : AwaitStop(rank, 1);
+  moment == Moment::kUnderWay ? void(rank.WaitForKey("rank 1 posted")) : AwaitStop(rank, 1);
   requests = post(kShort);
-  rank.Say("rank 0 posted");
+  rank.SetKey("rank 0 posted");
   for (Request& request : requests) {
     // Either may succeed: a backend can buffer a send, or work without the stopped process.
     const plait_status status = plait_request_wait(request.get(), nullptr);
     EXPECT_TRUE(status == PLAIT_OK || status == PLAIT_ERROR_TIMEOUT)
-        << "a transfer with a stopped rank should succeed or time out, but: "
+        << "a send or receive with a stopped rank should succeed or time out, but: "
         << plait_error_message();
   }
   AwaitStop(rank, 1);
   for (const Message* each : {&out, &in}) each->buffer().Fill(std::byte{7});
   rank.Resume(1);
-  rank.Meet("resumed");
+  rank.StoreBarrier("resumed");
   EXPECT_TRUE(in.buffer().IsAll(std::byte{7}))
       << "the buffer of a receive that had ended was written when a stopped rank resumed";
 }
 
 CONFORMANCE_TEST(SIL_3, ResumedRankAndItsFirstTransfers, .fewest_ranks = 2, .most_ranks = 2) {
-  ResumeAbandonedTransfers(rank, Moment::kAtFirstContact);
+  ResumeAbandonedP2p(rank, Moment::kAtFirstContact);
 }
 CONFORMANCE_TEST(SIL_3, ResumedRankAndAbandonedTransfers, .fewest_ranks = 2, .most_ranks = 2) {
-  ResumeAbandonedTransfers(rank, Moment::kBeforeTheyBegin);
+  ResumeAbandonedP2p(rank, Moment::kBeforeTheyBegin);
 }
 CONFORMANCE_TEST(SIL_3, ResumedRankAndTransfersUnderWay, .fewest_ranks = 2, .most_ranks = 2) {
-  ResumeAbandonedTransfers(rank, Moment::kUnderWay);
+  ResumeAbandonedP2p(rank, Moment::kUnderWay);
 }
 
 CONFORMANCE_TEST(SIL_4, GroupDeadlineAppliesToEachCall, .fewest_ranks = 2, .most_ranks = 2) {
@@ -153,7 +154,7 @@ CONFORMANCE_TEST(SIL_4, GroupDeadlineAppliesToEachCall, .fewest_ranks = 2, .most
     EXPECT_TRUE(FailsWith([&] { group.Run(Message::From(0, 1, 4).op()); }, PLAIT_ERROR_TIMEOUT,
                           {std::to_string(timeout.count()) + " ms", "from rank 1"}));
   }
-  rank.Meet("timed out");
+  rank.StoreBarrier("timed out");
 }
 
 CONFORMANCE_TEST(SIL_5, MemberThatNeverCreatesIsNamed, .fewest_ranks = 2, .most_ranks = 2) {
@@ -165,7 +166,7 @@ CONFORMANCE_TEST(SIL_5, MemberThatNeverCreatesIsNamed, .fewest_ranks = 2, .most_
   EXPECT_TRUE(IsUsable(world));
 }
 
-// Libraries often come with a timeout of 30 or 60 s. The pause is the thing tested.
+// Libraries often have a built-in timeout of 30 or 60 s, which this test's sleep outlasts.
 CONFORMANCE_TEST(SIL_6, BackendHasNoTimeoutOfItsOwn, .fewest_ranks = 2, .most_ranks = 2,
                  .only = Only::kInAFullRun) {
   const Group& world = rank.world();

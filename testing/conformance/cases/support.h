@@ -25,7 +25,7 @@ inline std::vector<int32_t> Range(int first, int end) {
   return ranks;
 }
 
-// That collectives and transfers work, and that they number the ranks within the group.
+// That collectives, sends and receives work, and that they number the ranks within the group.
 inline ::testing::AssertionResult IsUsable(const Group& group) {
   for (const plait_kind kind : {PLAIT_ALLREDUCE, PLAIT_ALLGATHER, PLAIT_BROADCAST}) {
     if (auto result = Works(group, {.kind = kind, .root = group.size() - 1}); !result) {

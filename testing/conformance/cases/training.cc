@@ -143,8 +143,8 @@ CONFORMANCE_TEST(DDP_1, TracksOneProcess) {
     }
     bits.append(reinterpret_cast<const char*>(weights.data()), weights.size() * sizeof(float));
   }
-  if (rank.number() == 0) rank.Say("weights", bits);
-  EXPECT_TRUE(rank.Hear("weights") == bits) << "the weights differ from rank 0's";
+  if (rank.number() == 0) rank.SetKey("weights", bits);
+  EXPECT_TRUE(rank.WaitForKey("weights") == bits) << "the weights differ from rank 0's";
 }
 
 CONFORMANCE_TEST(DDP_2, UnusedAmendedAndSparseGradients) {
@@ -236,7 +236,7 @@ CONFORMANCE_TEST(DDP_4, SurvivorsTrainOn, .fewest_ranks = 2) {
   };
   step();
   step();
-  rank.Meet("trained");
+  rank.StoreBarrier("trained");
   EXPECT_TRUE(FailsWith(step, PLAIT_ERROR_PEER_LOST, {"rank 0 died"}));
   const Group survivors = rank.world().Shrink();
   EXPECT_FALSE(reducer.Recover(survivors, Stream()))

@@ -10,10 +10,10 @@ namespace plait::conformance {
 namespace {
 
 // Returns what arrives next; empty once the connection is closed.
-std::string Read(int fd, int patience_ms) {
+std::string Read(int fd, int timeout_ms) {
   pollfd watched{fd, POLLIN, 0};
   std::array<char, 256> data{};
-  if (poll(&watched, 1, patience_ms) <= 0) return "nothing";
+  if (poll(&watched, 1, timeout_ms) <= 0) return "nothing";
   return {data.data(),
           static_cast<size_t>(std::max<ssize_t>(0, recv(fd, data.data(), data.size(), 0)))};
 }
@@ -47,7 +47,8 @@ std::vector<Listener> OwnListeners() {
   return listeners;
 }
 
-// Each listener gets a caller that stays silent. The core's greets it, and then gets junk too.
+// Each listener gets a connection that stays silent. The core's listener sends a greeting, and is
+// then sent junk too.
 CONFORMANCE_TEST(TRU_1, StrangersAreDropped, .fewest_ranks = 2, .most_ranks = 3) {
   const Group& world = rank.world();
   const std::vector<Listener> listeners = OwnListeners();
@@ -79,7 +80,7 @@ CONFORMANCE_TEST(TRU_2, RankWithAnotherSecretCannotJoin, .fewest_ranks = 2, .mos
   if (rank.number() == 1) {
     const char* const given = std::getenv("PLAIT_JOB_SECRET");
     const std::string secret = given != nullptr ? given : "";
-    rank.Hear("plait/world/ticket");
+    rank.WaitForKey("plait/world/ticket");
     setenv("PLAIT_JOB_SECRET", "another job's", 1);
     const GroupConfig config = rank.config();
     EXPECT_TRUE(

@@ -9,7 +9,11 @@ plait_cc_library(
     ]),
     copts = TEST_COPTS,
     visibility = ["//testing/conformance:__pkg__"],
-    deps = ["//testing/conformance:suite"],
+    deps = [
+        "//core:plugin_header",
+        "//testing/conformance:suite",
+        "//tools/support:cli",
+    ],
     alwayslink = True,
 )
 

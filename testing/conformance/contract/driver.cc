@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <thread>
 #include <utility>
+
+#include "plait/mutex.hpp"
 
 namespace plait::conformance {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// In scratch space and around it, and in whatever the plugin has handed back.
+// Fills scratch space, its guard bytes, and every buffer that the plugin has handed back.
 constexpr std::byte kJunk{0xa5};
 
 // The call of the plugin that this thread is in.
@@ -26,9 +27,9 @@ thread_local Caller caller{};
 
 // A faulty plugin may complete a task on any thread, and after the test has ended.
 struct PostedTasks {
-  std::mutex mutex;
-  std::map<const plait_task*, Task*> by_view;
-  std::vector<std::shared_ptr<void>> abandoned;
+  Mutex mutex;
+  std::map<const plait_task*, Task*> by_view PLAIT_GUARDED_BY(mutex);
+  std::vector<std::shared_ptr<void>> abandoned PLAIT_GUARDED_BY(mutex);
 };
 
 PostedTasks& Posted() {
@@ -127,7 +128,7 @@ Driver::Driver(Rank& rank)
 }
 
 Driver::~Driver() {
-  const std::lock_guard lock(Posted().mutex);
+  const MutexLock lock(Posted().mutex);
   std::erase_if(Posted().by_view, [&](const auto& each) { return &each.second->driver == this; });
   if (open_) Posted().abandoned.push_back(std::move(state_));
 }
@@ -175,7 +176,7 @@ void Driver::Post(const std::vector<Task*>& tasks) {
     task->pending = true;
     ++pending_;
     views.push_back(&task->given.view);
-    const std::lock_guard lock(Posted().mutex);
+    const MutexLock lock(Posted().mutex);
     Posted().by_view[views.back()] = task;
   }
   Call("post", true,
@@ -195,7 +196,7 @@ int Driver::Arm() {
   return Call("arm", false, [&] { return plugin_.table.arm(transport()); });
 }
 
-// It may run beside another call, and so shares nothing with it.
+// The plugin's abort may run beside another call, so this touches none of the driver's state.
 void Driver::Abort() const {
   caller = {this, "abort", false};
   CallPlugin("abort", [&] { plugin_.table.abort(transport()); });
@@ -247,7 +248,7 @@ void Driver::Await(const std::vector<Task*>& tasks, const std::string& when) {
   const auto first = [&] {
     return std::ranges::find_if(tasks, [](Task* task) { return task->pending.load(); });
   };
-  if (ProgressUntil([&] { return first() == tasks.end(); }, patience())) return;
+  if (ProgressUntil([&] { return first() == tasks.end(); }, timeout())) return;
   const auto stuck = first();
   if (stuck == tasks.end()) return;
   throw std::runtime_error((*stuck)->Describe() + " was never completed" +
@@ -271,36 +272,37 @@ std::vector<Task*> Driver::PostExchange(uint64_t bytes, uint64_t salt) {
   return ::testing::AssertionSuccess();
 }
 
-// Returns the words that the ranks say on arriving.
+// Announces this rank's arrival at a barrier, and returns the keys that all the ranks set.
 std::vector<std::string> Driver::Arrive() {
   static int meetings = 0;
   const std::string name = " at meeting " + std::to_string(++meetings);
   std::vector<std::string> words;
   for (int other = 0; other < rank_.size(); ++other) words.push_back(Named(other) + name);
-  rank_.Say(words[rank_.number()]);
+  rank_.SetKey(words[rank_.number()]);
   return words;
 }
 
-void Driver::Meet() {
+void Driver::StoreBarrier() {
   for (const std::string& word : Arrive()) {
-    if (ProgressUntil([&] { return rank_.HasHeard(word); }, rank_.config().timeout)) continue;
+    if (ProgressUntil([&] { return rank_.HasKey(word); }, rank_.config().timeout)) continue;
     throw Error(PLAIT_ERROR_TIMEOUT, "another rank never reached the next step of the test");
   }
 }
 
-void Driver::MeetSilently() {
-  for (const std::string& word : Arrive()) rank_.Hear(word);
+void Driver::StoreBarrierWithoutProgress() {
+  for (const std::string& word : Arrive()) rank_.WaitForKey(word);
 }
 
-void Driver::HearSilently(const std::string& word, const std::string& complaint) {
-  const Clock::time_point end = Clock::now() + patience();
-  for (; !rank_.HasHeard(word); std::this_thread::sleep_for(1ms)) {
+void Driver::WaitForKeyWithoutProgress(const std::string& word, const std::string& complaint) {
+  const Clock::time_point end = Clock::now() + timeout();
+  for (; !rank_.HasKey(word); std::this_thread::sleep_for(1ms)) {
     if (Clock::now() > end) throw std::runtime_error(complaint);
   }
 }
 
-// Null, after a failure, if the plugin does not hold the task. The caller has the lock.
+// Null, after a failure, if the plugin does not hold the task.
 Task* Driver::FindPending(const plait_task* view, const char* function) {
+  Posted().mutex.AssertHeld();
   const auto found = Posted().by_view.find(view);
   if (found == Posted().by_view.end()) {
     ADD_FAILURE() << function << " was given a pointer that post did not give";
@@ -325,7 +327,7 @@ Task* Driver::FindPending(const plait_task* view, const char* function) {
 }
 
 void Driver::OnEnqueued(const plait_task* view) {
-  const std::lock_guard lock(Posted().mutex);
+  const MutexLock lock(Posted().mutex);
   Task* const task = FindPending(view, "host->enqueued");
   if (task == nullptr) return;
   EXPECT_TRUE(task->view.provider != nullptr && !std::exchange(task->enqueued, true))
@@ -334,7 +336,7 @@ void Driver::OnEnqueued(const plait_task* view) {
 }
 
 void Driver::OnComplete(const plait_task* view, const plait_outcome* outcome) {
-  const std::lock_guard lock(Posted().mutex);
+  const MutexLock lock(Posted().mutex);
   if (Task* task = FindPending(view, "host->complete")) task->driver.TakeBack(*task, outcome);
 }
 
@@ -346,7 +348,7 @@ void Driver::TakeBack(Task& task, const plait_outcome* outcome) {
       << " bytes of scratch space of " << task.Describe();
   EXPECT_TRUE(SameBytes(task.given.view, task.view))
       << "the plugin changed the plait_task of " << task.Describe();
-  if (spoils_) std::memset(&task.given, static_cast<int>(kJunk), sizeof(task.given));
+  if (poisons_) std::memset(&task.given, static_cast<int>(kJunk), sizeof(task.given));
   std::memcpy(&task.handed_back, &task.given, sizeof(task.given));
   // Reading device memory calls the plugin, which the host may not do from here.
   if (task.view.provider == nullptr) {

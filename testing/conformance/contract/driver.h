@@ -31,12 +31,13 @@ struct Task {
 
   // "a receive of 8 bytes from rank 1".
   std::string Describe() const;
-  // With the right source, length and data. By default the message fills the buffer.
+  // That the task succeeded with the right source, length and data. By default the message fills
+  // the buffer.
   ::testing::AssertionResult Succeeded(std::optional<uint64_t> sent_bytes = {}) const;
   ::testing::AssertionResult EndedWith(plait_status expected) const;
 
   Driver& driver;
-  int peer;  // Even of a receive from any source.
+  int peer;  // The actual peer, even for a receive from any source.
   Message message;
   plait_task view{};
   plait_fingerprint fingerprint{};
@@ -67,7 +68,7 @@ class Driver {
   // These make tasks, which last as long as the driver. Both sides give a message the same salt.
   Task& Send(int peer, uint64_t bytes, uint64_t salt = 0, uint32_t tag = 0);
   Task& Receive(int peer, uint64_t bytes, uint64_t salt = 0, uint32_t tag = 0);
-  // In place, on floats of no meaning.
+  // An in-place collective on floats whose values are not checked.
   Task& Collective(plait_kind kind, uint64_t count);
 
   // The plugin's functions.
@@ -89,16 +90,16 @@ class Driver {
   std::vector<Task*> PostExchange(uint64_t bytes, uint64_t salt = 0);
   // Awaits the tasks, which must succeed.
   ::testing::AssertionResult Finish(const std::vector<Task*>& tasks, const std::string& when = "");
-  // Each waits until every rank has called one of the two. The second never calls the plugin.
-  void Meet();
-  void MeetSilently();
-  // Waits for another rank's word, and never calls the plugin. Throws `complaint` if none comes.
-  void HearSilently(const std::string& word, const std::string& complaint);
+  // Two forms of one barrier over all ranks. The first calls the plugin's progress while it waits.
+  void StoreBarrier();
+  void StoreBarrierWithoutProgress();
+  // Waits for a key in the store, without calling the plugin. Throws `complaint` on a timeout.
+  void WaitForKeyWithoutProgress(const std::string& word, const std::string& complaint);
 
   // From now on, overwrites a task and its scratch space on completion, as the core may.
-  void SpoilCompletedTasks() { spoils_ = true; }
+  void PoisonCompletedTasks() { poisons_ = true; }
   // How long to wait for what must happen.
-  std::chrono::milliseconds patience() const { return rank_.config().timeout / 2; }
+  std::chrono::milliseconds timeout() const { return rank_.config().timeout / 2; }
 
   // The host's functions.
   static void OnComplete(const plait_task* view, const plait_outcome* outcome);
@@ -123,9 +124,10 @@ class Driver {
   const LoadedPlugin& plugin_;
   std::unique_ptr<State> state_;
   bool open_ = true;
-  bool spoils_ = false;
+  bool poisons_ = false;
   std::atomic<int> pending_ = 0;
-  std::vector<Task*> unread_;  // Completed, on a device, in the call that is under way.
+  // Device tasks completed in the current call, whose data is unchecked.
+  std::vector<Task*> unread_;
 };
 
 }  // namespace plait::conformance

@@ -7,10 +7,10 @@
 namespace plait::conformance {
 namespace {
 
-// So that the plugin has connected the ranks.
+// Exchanges a message, so that a plugin that connects lazily has connected the ranks.
 ::testing::AssertionResult Connects(Driver& driver) {
   auto result = driver.Finish(driver.PostExchange(100));
-  if (result) driver.Meet();
+  if (result) driver.StoreBarrier();
   return result;
 }
 
@@ -29,7 +29,7 @@ void ExpectAborted(Driver& driver, const std::vector<Task*>& tasks, bool were_pe
 void AbortAlone(Rank& rank, bool connected, const std::function<void(Driver&)>& abort) {
   Driver driver(rank);
   if (connected) ASSERT_TRUE(Connects(driver));
-  driver.MeetSilently();
+  driver.StoreBarrierWithoutProgress();
   if (rank.number() == 0) {
     abort(driver);
     for (const uint64_t bytes : {uint64_t{8}, kMiB}) {
@@ -37,7 +37,7 @@ void AbortAlone(Rank& rank, bool connected, const std::function<void(Driver&)>& 
       driver.Abort();
     }
   }
-  driver.MeetSilently();
+  driver.StoreBarrierWithoutProgress();
   driver.Close();
 }
 
@@ -47,7 +47,7 @@ CONTRACT_TEST(PLG_13, AbortEndsPendingAndNewTransfers, 2, 0) {
     AbortAlone(rank, connected, [](Driver& driver) {
       const std::vector<Task*> tasks = driver.PostExchange(4 * kMiB);
       driver.ProgressUntil([] { return false; }, 2ms);
-      // Again and again, so that some of the calls fall within progress.
+      // Aborts repeatedly, so that some of the aborts overlap a call of progress.
       std::atomic<bool> ended = false;
       auto aborter = std::async(std::launch::async, [&] {
         for (int call = 0; call < 2 || (call < 100000 && !ended); ++call) driver.Abort();
@@ -93,7 +93,7 @@ bool TakesBack(Driver& driver, Task& task) {
   return true;
 }
 
-// Rank 0 posts three transfers, and cancels the second before the peer has posted anything.
+// Rank 0 posts three sends or receives, and cancels the second before the peer has posted anything.
 void CancelUnmatched(Rank& rank, Driver& driver, bool sends, uint64_t bytes) {
   const std::string word = (sends ? "send of " : "receive of ") + std::to_string(bytes);
   const auto make = [&](uint64_t salt) {
@@ -108,12 +108,12 @@ void CancelUnmatched(Rank& rank, Driver& driver, bool sends, uint64_t bytes) {
     EXPECT_TRUE(taken_back || sends || !driver.plugin().Has(PLAIT_CAPABILITY_ANY_SOURCE))
         << "with any_source, cancel must take back " << tasks[1]->Describe()
         << " that nothing has matched";
-    rank.Say(word, taken_back ? "taken back" : "");
+    rank.SetKey(word, taken_back ? "taken back" : "");
   }
-  if (!rank.Hear(word).empty()) tasks.erase(tasks.begin() + 1);
+  if (!rank.WaitForKey(word).empty()) tasks.erase(tasks.begin() + 1);
   if (rank.number() == 1) driver.Post(tasks);
   ASSERT_TRUE(driver.Finish(tasks, "after a cancel of an unmatched " + word + " bytes"));
-  driver.Meet();
+  driver.StoreBarrier();
 }
 
 // One rank cancels later and later, and posts again whenever it gets its task back.
@@ -125,18 +125,18 @@ void CancelUnderWay(Rank& rank, Driver& driver, int canceller, uint64_t bytes) {
     return task;
   };
   Task* task = rank.number() != canceller ? post(4) : nullptr;
-  driver.Meet();
+  driver.StoreBarrier();
   for (const int calls : {1, 3, 10, 100}) {
     if (task != nullptr) break;
     task = post(4);
     for (int call = 0; call < calls && task->pending; ++call) driver.Progress();
     if (TakesBack(driver, *task)) task = nullptr;
   }
-  const std::string when = "after a cancel of a transfer that may have begun";
+  const std::string when = "after a cancel of a send or receive that may have begun";
   ASSERT_TRUE(driver.Finish({task != nullptr ? task : post(4)}, when));
   // A message that was cancelled and still sent would arrive here.
   ASSERT_TRUE(driver.Finish({post(5)}, when));
-  driver.Meet();
+  driver.StoreBarrier();
 }
 
 CONTRACT_TEST(PLG_14, CancelSparesTheOtherTransfers, 2, 0) {
@@ -156,7 +156,7 @@ CONTRACT_TEST(PLG_14, CancelSparesTheOtherTransfers, 2, 0) {
     EXPECT_TRUE(TakesBack(driver, receive))
         << "cancel must take back " << receive.Describe() << " that nothing has matched";
   }
-  driver.Meet();
+  driver.StoreBarrier();
   driver.Close();
 }
 
@@ -175,7 +175,7 @@ CONTRACT_TEST(PLG_15, FailPeerEndsOnePeersTransfers, 3, PLAIT_CAPABILITY_PEER_IS
     if (any_source) spared[2]->view.peer = PLAIT_ANY_SOURCE;
     driver.Post({&marker, doomed[0], doomed[1], spared[0], spared[1]});
     ASSERT_TRUE(driver.Finish({&marker}));
-    driver.Meet();
+    driver.StoreBarrier();
     driver.FailPeer(1);
     ExpectAborted(driver, doomed, true, "fail_peer");
     const std::vector later{&driver.Receive(1, 8, 0, kEarly), &driver.Send(1, 8, 0, kEarly)};
@@ -190,16 +190,16 @@ CONTRACT_TEST(PLG_15, FailPeerEndsOnePeersTransfers, 3, PLAIT_CAPABILITY_PEER_IS
       driver.Post({&driver.Send(0, 8, 0, kEarly), &driver.Send(0, 8, 0, kEarlyForAny),
                    &driver.Send(0, 8, 0, kMarker)});
     }
-    driver.Meet();
+    driver.StoreBarrier();
   }
-  driver.MeetSilently();
+  driver.StoreBarrierWithoutProgress();
   if (rank.number() == 2) {
     spared = {&driver.Send(0, kMiB, 0, kSpared), &driver.Receive(0, kMiB, 0, kSpared),
               &driver.Send(0, 8, 0, kEarlyForAny)};
     driver.Post(spared);
   }
   ASSERT_TRUE(driver.Finish(spared, "after fail_peer of another rank"));
-  rank.number() == 1 ? driver.MeetSilently() : driver.Meet();
+  rank.number() == 1 ? driver.StoreBarrierWithoutProgress() : driver.StoreBarrier();
   driver.Close();
 }
 
@@ -209,15 +209,15 @@ void LosePeer(Rank& rank, bool dies) {
   ASSERT_TRUE(Connects(driver));
   Task& receive = driver.Receive(rank.At(1), 1000);
   if (rank.number() == 0) driver.Post({&receive});
-  driver.Meet();
+  driver.StoreBarrier();
   if (rank.number() == 1) {
     if (!dies) driver.Abort();
     if (!dies) driver.Close();
-    rank.Say("gone");
+    rank.SetKey("gone");
     if (dies) rank.Die();
     return;
   }
-  rank.Hear("gone");
+  rank.WaitForKey("gone");
   const char* const when = dies ? "after the peer died" : "after the peer aborted and closed";
   if (driver.ProgressUntil([&] { return !receive.pending; }, 50ms)) {
     const plait_status status = receive.outcome.status;

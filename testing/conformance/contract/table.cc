@@ -69,8 +69,9 @@ plait_task TaskFor(const Spec& spec) {
           .element_bytes = static_cast<uint64_t>(BytesOf(spec.type))};
 }
 
-// As ranks of one call may differ. Rank 0 is the root, and works in place on aligned buffers. The
-// others' are not aligned, and their blocks in a "V" form are short.
+// Asks `supports` with arguments that differ by rank, as those of one call may. Rank 0 is the root,
+// and works in place on aligned buffers. The other ranks' buffers are not aligned, and their blocks
+// in a "V" form are short.
 bool SupportsOnThisRank(Rank& rank, Driver& driver, const Spec& spec, const Buffer& buffer) {
   const int self = rank.number();
   const plait_kind kind = spec.kind;
@@ -126,18 +127,18 @@ CONFORMANCE_TEST(PLG_3, SupportsAnswersAlikeOnEveryRank, .fewest_ranks = 2, .mos
         << "supports takes " << plait_name_format(PLAIT_KINDS, specs[i].kind)
         << " in a group, but never when it is asked with a null transport";
   }
-  if (rank.number() == 0) rank.Say("answers", answers);
-  const std::string roots = rank.Hear("answers");
+  if (rank.number() == 0) rank.SetKey("answers", answers);
+  const std::string roots = rank.WaitForKey("answers");
   const size_t at = std::ranges::mismatch(answers, roots).in1 - answers.begin();
   ASSERT_TRUE(at == answers.size())
       << "supports " << (answers[at] == 'y' ? "takes " : "refuses ") << Describe(specs[at])
       << " here, but not on rank 0, whose buffers and own block differ";
-  driver.Meet();
+  driver.StoreBarrier();
   driver.Close();
 }
 
-// Rank 1 gives up before it opens the plugin, then at its first allgather, and so on. Each time the
-// other is left wherever it waits next.
+// Rank 1 gives up before it opens the plugin, then at its first allgather, and so on. Each time,
+// rank 0's `open` must return from wherever it is waiting.
 CONTRACT_TEST(PLG_4, OpenEndsWhenARankFails, 2, 0) {
   constexpr int kMostAllgathers = 8;
   const LoadedPlugin& plugin = LoadPlugin(rank);
@@ -152,11 +153,12 @@ CONTRACT_TEST(PLG_4, OpenEndsWhenARankFails, 2, 0) {
     ASSERT_TRUE(opening.allgather_status == PLAIT_OK || status != PLAIT_OK)
         << "setup->allgather failed, but open succeeded";
     const std::string word = "gave up at " + std::to_string(step);
-    if (rank.number() == 1) rank.Say(word, opening.gave_up ? "yes" : "no");
-    const bool gave_up = rank.Hear(word) == "yes";
-    rank.Meet(word);
+    if (rank.number() == 1) rank.SetKey(word, opening.gave_up ? "yes" : "no");
+    const bool gave_up = rank.WaitForKey(word) == "yes";
+    rank.StoreBarrier(word);
     if (status == PLAIT_OK) CallPlugin("close", [&] { plugin.table.close(opening.transport); });
-    // Even if this one failed: a library that starts once, as MPI does, may refuse from now on.
+    // Stops even if this open failed: a library that starts only once, as MPI does, may refuse from
+    // now on.
     if (!gave_up) return;
   }
 }
@@ -176,7 +178,7 @@ CONTRACT_TEST(PLG_16, EveryWordOfAFingerprintIsCompared, 2, PLAIT_CAPABILITY_SEL
     EXPECT_TRUE(barrier.peer_fingerprint &&
                 std::ranges::equal(barrier.peer_fingerprint->words, others.words))
         << "the outcome of a mismatch lacks the peer's fingerprint";
-    driver.Meet();
+    driver.StoreBarrier();
     driver.Close();
   }
 }

@@ -1,4 +1,4 @@
-// A task's life when nothing fails. The driver checks each completion; these give it the occasions.
+// Tasks that succeed. The driver checks every completion; these tests set up the situations.
 #include <poll.h>
 
 #include <future>
@@ -22,18 +22,18 @@ CONTRACT_TEST(PLG_5, TasksEndOnceWithinTheirGroupsCalls, 2, 0) {
     // ranks.
     for (const Task* task : first) {
       if (accelerator == nullptr) break;
-      driven.ProgressUntil([&] { return task->enqueued || !task->pending; }, driven.patience());
+      driven.ProgressUntil([&] { return task->enqueued || !task->pending; }, driven.timeout());
     }
     const std::vector<Task*> second = left.PostExchange(bytes, 2);
     ASSERT_TRUE(driven.Finish(first));
-    driven.Meet();
+    driven.StoreBarrier();
     for (int call = 0; call < 4; ++call, std::this_thread::sleep_for(500us)) {
       driven.Progress();
       if (driven.plugin().table.arm != nullptr && accelerator == nullptr) left.Arm();
     }
     ASSERT_TRUE(std::async(std::launch::async, [&] { return left.Finish(second); }).get())
         << "with progress on another thread than post";
-    left.Meet();
+    left.StoreBarrier();
   }
   left.Close();
   driven.Close();
@@ -41,7 +41,7 @@ CONTRACT_TEST(PLG_5, TasksEndOnceWithinTheirGroupsCalls, 2, 0) {
 
 CONTRACT_TEST(PLG_6, CompletedTasksAreLeftAlone, 2, 0) {
   Driver driver(rank);
-  driver.SpoilCompletedTasks();
+  driver.PoisonCompletedTasks();
   std::vector<Task*> batch;
   for (const uint64_t bytes : kTaskBytes) {
     ASSERT_TRUE(driver.Finish(driver.PostExchange(bytes), "with earlier tasks overwritten"));
@@ -50,7 +50,7 @@ CONTRACT_TEST(PLG_6, CompletedTasksAreLeftAlone, 2, 0) {
   }
   driver.Post(batch);
   ASSERT_TRUE(driver.Finish(batch, "with earlier tasks overwritten"));
-  driver.Meet();
+  driver.StoreBarrier();
   // Closing aborts these, which may be under way.
   driver.PostExchange(kMiB);
   driver.Progress();
@@ -70,7 +70,7 @@ CONTRACT_TEST(PLG_7, OutcomesGiveTheSourceAndTheSentLength, 2, kTagged) {
       ASSERT_TRUE(send.Succeeded()) << "to a receive with room for " << room << " bytes";
     }
   }
-  driver.Meet();
+  driver.StoreBarrier();
   driver.Close();
 }
 
@@ -89,7 +89,7 @@ CONTRACT_TEST(PLG_8, EveryBitOfAChannelIsMatched, 2, kTagged) {
   }
   driver.Post(tasks);
   ASSERT_TRUE(driver.Finish(tasks, "among messages that differ only in channel or tag"));
-  driver.Meet();
+  driver.StoreBarrier();
   driver.Close();
 }
 
@@ -105,14 +105,15 @@ CONTRACT_TEST(PLG_9, NoCallWaitsForAPeer, 2, 0) {
         if (driver.plugin().table.arm != nullptr && accelerator == nullptr) driver.Arm();
       }
       EXPECT_TRUE(tasks[1]->pending.load()) << tasks[1]->Describe() << " ended before it was sent";
-      rank.Say(word);
+      rank.SetKey(word);
     } else {
-      driver.HearSilently(word, "post, progress or arm did not return on " + Named(1 - silent) +
-                                    " while its peer made no call");
+      driver.WaitForKeyWithoutProgress(word, "post, progress or arm did not return on " +
+                                                 Named(1 - silent) +
+                                                 " while its peer made no call");
       tasks = driver.PostExchange(8 * kMiB, silent);
     }
     ASSERT_TRUE(driver.Finish(tasks));
-    driver.Meet();
+    driver.StoreBarrier();
   }
   driver.Close();
 }
@@ -121,7 +122,7 @@ CONTRACT_TEST(PLG_9, NoCallWaitsForAPeer, 2, 0) {
 // lost wake-up into a mere delay.
 void SleepUntilComplete(Driver& driver, const Task& task, const std::function<void()>& on_sleep) {
   constexpr int kLongSleepMs = 3000;
-  const auto end = std::chrono::steady_clock::now() + driver.patience();
+  const auto end = std::chrono::steady_clock::now() + driver.timeout();
   bool slept = false;
   while (task.pending) {
     ASSERT_TRUE(std::chrono::steady_clock::now() < end)
@@ -151,18 +152,18 @@ CONTRACT_TEST(PLG_10, ArmedDescriptorWakesTheSleeper, 2, 0) {
     for (const int early : {1, 0}) {
       const std::string word = Named(early) + " sleeps on " + std::to_string(bytes);
       Task& task = rank.number() == 0 ? driver.Send(1, bytes) : driver.Receive(0, bytes);
-      if (rank.number() != early) rank.Hear(word);
+      if (rank.number() != early) rank.WaitForKey(word);
       driver.Post({&task});
-      ASSERT_NO_FATAL_FAILURE(SleepUntilComplete(driver, task, [&] { rank.Say(word); }));
+      ASSERT_NO_FATAL_FAILURE(SleepUntilComplete(driver, task, [&] { rank.SetKey(word); }));
       ASSERT_TRUE(task.Succeeded());
-      driver.Meet();
+      driver.StoreBarrier();
     }
   }
   driver.Close();
 }
 
-// The sender goes as far as it can alone, which is more than a socket holds. Once its sends are
-// complete, the driver calls the plugin only if that has asked for idle progress.
+// The sender posts more than a socket holds, while the receiver does nothing. Once the sends are
+// complete, the driver calls the plugin only if the plugin has asked for idle progress.
 CONTRACT_TEST(PLG_11, CompletedSendsArriveWithoutMoreCalls, 2, 0) {
   Driver driver(rank);
   for (const uint64_t bytes : {uint64_t{8}, 4 * kKiB, 60 * kKiB}) {
@@ -175,10 +176,10 @@ CONTRACT_TEST(PLG_11, CompletedSendsArriveWithoutMoreCalls, 2, 0) {
       driver.Post(tasks);
       driver.ProgressUntil([&] { return !tasks.back()->pending; }, 10ms);
     }
-    driver.MeetSilently();
+    driver.StoreBarrierWithoutProgress();
     if (rank.number() == 1) driver.Post(tasks);
     ASSERT_TRUE(driver.Finish(tasks, "while the core had no reason to call its sender"));
-    driver.Meet();
+    driver.StoreBarrier();
   }
   driver.Close();
 }
@@ -188,14 +189,14 @@ CONTRACT_TEST(PLG_12, CloseWaitsForNoPeer, 2, 0) {
     Driver driver(rank);
     const std::string word = Named(first) + " has closed";
     ASSERT_TRUE(driver.Finish(driver.PostExchange(70001)));
-    driver.Meet();
-    driver.MeetSilently();
+    driver.StoreBarrier();
+    driver.StoreBarrierWithoutProgress();
     if (rank.number() != first) {
-      driver.HearSilently(
+      driver.WaitForKeyWithoutProgress(
           word, "close did not return on " + Named(first) + " while its peer kept the group open");
     }
     driver.Close();
-    if (rank.number() == first) rank.Say(word);
+    if (rank.number() == first) rank.SetKey(word);
   }
 }
 
@@ -205,22 +206,22 @@ void SendAndClose(Rank& rank, int trial, uint64_t bytes, bool& buffered) {
   Driver driver(rank);
   const std::string word = "the send of trial " + std::to_string(trial) + " went";
   ASSERT_TRUE(driver.Finish(driver.PostExchange(8)));
-  driver.Meet();
-  driver.MeetSilently();  // Or rank 1 might still be reading when the message comes.
+  driver.StoreBarrier();
+  driver.StoreBarrierWithoutProgress();  // Or rank 1 might still be reading when the message comes.
   if (rank.number() == 0) {
     Task& send = driver.Send(1, bytes);
     driver.Post({&send});
     buffered = driver.ProgressUntil([&] { return !send.pending; }, 10ms);
-    if (!buffered) rank.Say(word, "only to a receive");
+    if (!buffered) rank.SetKey(word, "only to a receive");
     ASSERT_TRUE(driver.Finish({&send}));
     driver.Close();
-    if (buffered) rank.Say(word, "alone");
+    if (buffered) rank.SetKey(word, "alone");
     return;
   }
   if (driver.plugin().Needs(PLAIT_NEEDS_IDLE_PROGRESS)) {
-    driver.ProgressUntil([&] { return rank.HasHeard(word); }, driver.patience());
+    driver.ProgressUntil([&] { return rank.HasKey(word); }, driver.timeout());
   }
-  buffered = rank.Hear(word) == "alone";
+  buffered = rank.WaitForKey(word) == "alone";
   if (buffered) driver.Post({&driver.Send(0, 8, 1)});
   Task& receive = driver.Receive(0, bytes);
   driver.Post({&receive});
@@ -229,10 +230,10 @@ void SendAndClose(Rank& rank, int trial, uint64_t bytes, bool& buffered) {
   driver.Close();
 }
 
-// A closed TCP socket answers input with a reset, and drops what it had yet to send. The core hides
-// this, since it soon refuses such a send. Few sizes may be taken whole and yet not be sent at
-// once, but the largest that is buffered is one of them. So the test bisects for that. It searches
-// several times, since a connection's window is a matter of chance.
+// A closed TCP socket answers input with a reset, and drops the data that it had yet to send. The
+// core hides this, since it soon refuses sends to a rank that has left. Only a narrow range of
+// sizes is accepted whole and yet not sent at once, and the largest buffered size is in that range,
+// so the test bisects for it. It searches several times, since a connection's window varies.
 CONTRACT_TEST(PLG_12, CompletedSendsOutliveInputAfterClose, 2, PLAIT_CAPABILITY_TAGGED) {
   int trial = 0;
   bool buffered = false;

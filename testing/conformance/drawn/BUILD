@@ -9,6 +9,7 @@ plait_cc_library(
     copts = TEST_COPTS,
     deps = [
         "//testing/conformance:suite",
+        "//testing/conformance/process:facts",
     ],
 )
 
@@ -18,6 +19,7 @@ plait_cc_library(
     copts = TEST_COPTS,
     deps = [
         ":caller",
+        "//testing/conformance/generator",
         "//testing/conformance/process",
     ],
     alwayslink = True,

@@ -9,7 +9,7 @@
 namespace plait::conformance {
 namespace {
 
-// Equal for equal results. Which NaN a rank gets is its own affair.
+// Equal results hash alike. All NaNs count as one value, since ranks may get different ones.
 template <typename Word>
 uint64_t HashOfFloats(std::string bytes, plait_type type) {
   const auto infinity = static_cast<Word>(EncodeFloat(type, INFINITY));
@@ -36,8 +36,8 @@ uint64_t HashOfFloats(std::string bytes, plait_type type) {
   const std::string own = std::to_string(hash(exercise.OutputBytes(), spec.type));
   const std::string word = "bits of call " + std::to_string(call) + " for ";
   const int self = group.rank();
-  if (self + 1 < group.size()) rank.Say(word + std::to_string(self + 1), own);
-  if (self == 0 || rank.Take(word + std::to_string(self)) == own) {
+  if (self + 1 < group.size()) rank.SetKey(word + std::to_string(self + 1), own);
+  if (self == 0 || rank.TakeKey(word + std::to_string(self)) == own) {
     return ::testing::AssertionSuccess();
   }
   return ::testing::AssertionFailure() << "after " << Describe(spec) << ", the result has other "

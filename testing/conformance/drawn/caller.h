@@ -13,7 +13,8 @@ namespace plait::conformance {
 ::testing::AssertionResult CallsWork(Rank& rank, const Group& group, std::span<const Spec> specs,
                                      uint64_t number);
 
-// Those of `draws` that are for this test's group. A posted send has a second one behind it.
+// Makes the calls of `draws` that belong to this test's group. Each posted send is followed by a
+// second.
 ::testing::AssertionResult DrawsWork(Rank& rank, const Group& group,
                                      const std::vector<Draw>& draws);
 

@@ -11,19 +11,20 @@ namespace {
 void OnTheWorld(Rank& rank, const std::vector<Draw>& draws) {
   const Group& world = rank.world();
   ASSERT_TRUE(DrawsWork(rank, world, draws));
-  // A backend that still uses the last call's buffers does so now.
+  // Gives a backend that wrongly kept the last call's buffers the chance to touch them.
   world.Barrier();
 }
 
-// On a subgroup, so that what the calls leak outlasts it.
+// Runs on a subgroup, so that whatever the calls leak shows once the subgroup is destroyed.
 void CallCombinations(Rank& rank, std::optional<plait_kind> only) {
-  // A library may open a few when it first meets a size or a kind of memory, and keep them.
+  // A library may open a few descriptors when it first meets a size or a kind of memory, and keep
+  // them.
   constexpr size_t kKeptDescriptors = 8;
   const auto subgroup = [&] { return rank.world().Subgroup(Range(0, rank.size())); };
   ASSERT_TRUE(IsUsable(subgroup()));
   const size_t descriptors = ListDescriptors().size();
   ASSERT_TRUE(DrawsWork(rank, subgroup(), DrawCombinations(rank.campaign(), only)));
-  rank.Meet("all have destroyed the group");
+  rank.StoreBarrier("all have destroyed the group");
   const size_t left = ListDescriptors().size();
   if (left <= descriptors + kKeptDescriptors) return;
   rank.NoteBrokenRequirement("GRP-9");
@@ -66,7 +67,7 @@ CONFORMANCE_TEST(COL_13, OneCase, .drawn = true, .only = Only::kForACase) {
   OnTheWorld(rank, {{rank.group(), rank.only_case()}});
 }
 
-// Up to eight, to be pending at once.
+// Draws up to eight calls, which will be pending at once.
 std::vector<Spec> DrawCalls(Campaign campaign, int ranks, Random& random) {
   campaign.groups = {ranks};
   const Space space(campaign);

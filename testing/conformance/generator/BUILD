@@ -20,5 +20,9 @@ plait_cc_library(
 
 plait_api_test(
     name = "generator_test",
-    deps = [":generator"],
+    deps = [
+        ":generator",
+        "//testing/conformance:exercise",
+        "//tools/support:cli",
+    ],
 )

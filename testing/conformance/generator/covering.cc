@@ -60,7 +60,8 @@ class CoveringArray {
   }
 
  private:
-  // Those of the dimensions with the most values first, since the rest then come free.
+  // The pairs to cover. Dimensions with many values come first, since the others then get covered
+  // on the way.
   std::vector<std::tuple<int, int, Point>> Pairs(Random& random) const {
     std::vector<std::tuple<int, int, Point>> pairs;
     for (int a = 0; a < kDimensions; ++a) {
@@ -106,7 +107,7 @@ class CoveringArray {
 
   const Space& space_;
   int most_ranks_;
-  bool frugal_;  // Of equally useful groups, it takes the smallest.
+  bool frugal_;  // Whether to take the smallest of equally useful groups.
   std::array<size_t, kDimensions> firsts_{};
   size_t values_ = 0;
   std::vector<bool> covered_;

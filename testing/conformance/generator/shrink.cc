@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <vector>
 
 #include "testing/conformance/reference.h"
@@ -114,11 +115,13 @@ class Shrinker {
 };
 
 const char* RequirementOf(plait_kind kind) {
-  // By kind, from the barrier.
-  constexpr std::array kRequirements{"COL-1", "COL-2", "COL-3", "COL-4", "COL-5",
-                                     "COL-5", "COL-6", "COL-6", "COL-7", "COL-7",
-                                     "COL-8", "COL-8", "COL-9", "COL-9", "P2P-1"};
-  return kRequirements.at(kind - PLAIT_BARRIER);
+  static const std::map<plait_kind, const char*> kRequirements{
+      {PLAIT_BARRIER, "COL-1"},  {PLAIT_BROADCAST, "COL-2"},      {PLAIT_ALLREDUCE, "COL-3"},
+      {PLAIT_REDUCE, "COL-4"},   {PLAIT_ALLGATHER, "COL-5"},      {PLAIT_ALLGATHERV, "COL-5"},
+      {PLAIT_GATHER, "COL-6"},   {PLAIT_GATHERV, "COL-6"},        {PLAIT_SCATTER, "COL-7"},
+      {PLAIT_SCATTERV, "COL-7"}, {PLAIT_REDUCE_SCATTER, "COL-8"}, {PLAIT_REDUCE_SCATTERV, "COL-8"},
+      {PLAIT_ALLTOALL, "COL-9"}, {PLAIT_ALLTOALLV, "COL-9"},      {PLAIT_SEND, "P2P-1"}};
+  return kRequirements.at(kind);
 }
 
 }  // namespace

@@ -38,8 +38,7 @@ void Align(Spec& spec, int alignment, Random& random) {
 }  // namespace
 
 Space::Space(const Campaign& campaign, std::optional<plait_kind> only)
-    : campaign_(campaign), kinds_{only.value_or(PLAIT_SEND)} {
-  if (!only) kinds_.insert(kinds_.end(), kCollectives.begin(), kCollectives.end());
+    : campaign_(campaign), kinds_(only ? std::vector{*only} : SendAndCollectives()) {
   values_.fill(2);
   values_[kKind] = static_cast<int>(kinds_.size());
   values_[kType] = static_cast<int>(AllTypes().size());

@@ -47,7 +47,7 @@ class Space {
   // Higher is better. `point` has the value under consideration in `dimension`.
   using Score = std::function<int(const Point& point, int dimension)>;
 
-  // With `only`, it has no other operation.
+  // If `only` is given, the space has just that operation.
   explicit Space(const Campaign& campaign, std::optional<plait_kind> only = {});
 
   int ValuesOf(int dimension) const { return values_[dimension]; }

@@ -9,7 +9,7 @@ namespace plait::conformance {
 namespace {
 
 struct Grid {
-  uint64_t steps;              // In an octave, at random places, beside the power of two.
+  uint64_t steps;              // Random sizes in each octave, beside the power of two.
   uint64_t every_group_bytes;  // A larger size goes to one group.
   uint64_t fine_bytes;         // Above this there are only the powers of two and their neighbors.
   uint64_t largest_bytes;
@@ -50,8 +50,8 @@ class Sweep {
   }
 
  private:
-  // All of them, or one that has peers and whose blocks together are small enough. If there is no
-  // such group, the nearest.
+  // The groups that get this size: all, or for a large size one that has peers and whose blocks
+  // together are small enough. If there is no such group, the nearest.
   std::vector<int> GroupsFor(uint64_t bytes) {
     std::vector<int> groups(campaign_.groups.size());
     std::iota(groups.begin(), groups.end(), 0);

@@ -33,6 +33,7 @@ plait_cc_library(
     deps = [
         ":facts",
         "//testing/conformance:suite",
+        "//testing/conformance/generator",
     ],
     alwayslink = True,
 )

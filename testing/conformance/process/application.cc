@@ -23,7 +23,7 @@
 namespace plait::conformance {
 namespace {
 
-// As a crash reporter's does, it lets the signal end the process.
+// A handler that lets the signal end the process, as a crash reporter's does.
 void PassSignalOn(int signal, siginfo_t* /*info*/, void* /*context*/) {
   if (signal == SIGCHLD || signal == SIGWINCH || signal == SIGURG) return;
   std::signal(signal, SIG_DFL);
@@ -39,7 +39,7 @@ void AdoptUnusualSignals() {
   for (int signal = 1; signal <= SIGRTMAX; ++signal) {
     if (std::ranges::count(kJobControl, signal) == 0) sigaction(signal, &action, nullptr);
   }
-  // A library that blocks SIGPIPE around its writes must not take or unblock this one.
+  // A library that blocks SIGPIPE around its writes must not consume or unblock this pending one.
   sigset_t blocked;
   sigemptyset(&blocked);
   for (const int signal : {SIGPIPE, SIGUSR1, SIGRTMIN + 3}) sigaddset(&blocked, signal);

@@ -4,8 +4,8 @@
 
 namespace plait::conformance {
 
-// Of the process and the calling thread, for the given bits of Aspect. None of the settings keeps a
-// backend from working, and one that the system refuses is left out.
+// Changes the settings of the process and the calling thread, for the given bits of Aspect. None of
+// the changes keeps a backend from working, and one that the system refuses is left out.
 void AdoptUnusualSettings(int aspects);
 
 }  // namespace plait::conformance

@@ -167,7 +167,7 @@ void ObserveAttributes(Facts& facts) {
   if (child.si_pid != 0) facts["the ended child that wait() would return"] = Text(child.si_pid);
 }
 
-// The C library shows a generator's state only in exchange for another.
+// The C library reveals a random generator's state only by swapping another state in.
 void ObserveGenerators(Facts& facts) {
   constexpr size_t kDefaultStateBytes = 128;
   std::array<int32_t, 2> stand_in{};

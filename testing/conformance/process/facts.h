@@ -21,9 +21,9 @@ enum Aspect : uint8_t {
 // "the umask" is "0022". What does not exist has no entry.
 using Facts = std::map<std::string, std::string>;
 
-// Of the process and the calling thread. `descriptors` are the application's own.
+// Reads the facts of the process and the calling thread. `descriptors` are the application's own.
 Facts Observe(int aspects, std::span<const int> descriptors);
-// Only those that a new thread takes from the one that starts it.
+// Reads only the facts that a new thread inherits from the thread that starts it.
 Facts ObserveInherited(int aspects);
 
 // A line for each of the first few changes. Empty if there are none.
@@ -34,7 +34,7 @@ Facts ReadStatus();
 // What the descriptor is open on, as /proc names it. Empty if it is closed.
 std::string TargetOf(int descriptor);
 
-// A page of the program's own, whose locking is a fact.
+// A page of the program's own. Observe reports whether it is locked in memory.
 void* OwnPage();
 
 }  // namespace plait::conformance

@@ -36,7 +36,7 @@ std::set<std::string> HeldPaths() {
   return paths;
 }
 
-// Those that this process made, and that are not marked to go with their last user.
+// The System V segments that this process made, except those marked for removal.
 std::vector<std::string> OwnSegments(bool unused_only) {
   std::vector<std::string> segments;
   shm_info totals{};

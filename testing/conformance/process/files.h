@@ -11,7 +11,8 @@ namespace plait::conformance {
 
 class FileWatch {
  public:
-  // Of /tmp, /var/tmp, /dev/shm, TMPDIR, the working directory and System V shared memory.
+  // Starts watching /tmp, /var/tmp, /dev/shm, TMPDIR, the working directory and System V shared
+  // memory.
   FileWatch();
   FileWatch(const FileWatch&) = delete;
   FileWatch& operator=(const FileWatch&) = delete;

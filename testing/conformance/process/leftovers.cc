@@ -7,7 +7,7 @@
 #include "testing/conformance/cases/support.h"
 #include "testing/conformance/process/facts.h"
 #include "testing/conformance/process/files.h"
-#include "testing/conformance/process/tour.h"
+#include "testing/conformance/process/life_cycle.h"
 #include "testing/conformance/process/usage.h"
 
 namespace plait::conformance {
@@ -25,7 +25,7 @@ void CycleGroup(Rank& rank, bool aborts, const std::function<void()>& in_use = [
   if (!aborts) return;
   static int meetings = 0;
   const Message in = Message::From(rank.number(), rank.At(-1), kKiB);
-  rank.Meet("all may abort " + std::to_string(++meetings));
+  rank.StoreBarrier("all may abort " + std::to_string(++meetings));
   const Request unmatched = group.Post(in.op());
   group.Abort();
   plait_request_wait(unmatched.get(), nullptr);
@@ -57,7 +57,7 @@ CONFORMANCE_TEST(GRP_9, StoreIsReusedAndNothingLeaks) {
                 .pinned_bytes = kGroupsInAPeriod * 4096});
 }
 
-// Memory may leak here: a library that cannot take back a transfer has to abandon its buffers.
+// Memory may leak here: a library that cannot cancel a send or receive has to abandon its buffers.
 CONFORMANCE_TEST(GRP_9, AbortedGroupsLeakNothing, .fewest_ranks = 2, .most_ranks = 3) {
   ExpectNoLeak(
       rank, true,
@@ -80,14 +80,15 @@ void NoteInheritable(int /*rank*/, int /*size*/) {
 
 CONFORMANCE_TEST(PRC_6, DescriptorsCloseOnExec, .needs = PLAIT_CAPABILITY_CLOSE_ON_EXEC,
                  .most_ranks = 3, .before_loading = NoteInheritable) {
-  Tour(rank, DrawTourCalls(rank, 1), [](TourThread /*thread*/, const std::string& step) {
-    for (const int descriptor : InheritableDescriptors()) {
-      if (!inheritable_at_first.insert(descriptor).second) continue;
-      ADD_FAILURE() << "during " << step << ", descriptor " << descriptor << " was opened on "
-                    << TargetOf(descriptor) << " without close-on-exec, so every program that "
-                    << "the application starts would inherit it";
-    }
-  });
+  RunLifeCycle(
+      rank, DrawLifeCycleCalls(rank, 1), [](StepThread /*thread*/, const std::string& step) {
+        for (const int descriptor : InheritableDescriptors()) {
+          if (!inheritable_at_first.insert(descriptor).second) continue;
+          ADD_FAILURE() << "during " << step << ", descriptor " << descriptor << " was opened on "
+                        << TargetOf(descriptor) << " without close-on-exec, so every program that "
+                        << "the application starts would inherit it";
+        }
+      });
 }
 
 void ExpectNoneLeft(const std::vector<std::string>& names) {
@@ -100,18 +101,18 @@ void ExpectNoneLeft(const std::vector<std::string>& names) {
 CONFORMANCE_TEST(PRC_7, NoFilesAreLeft, .most_ranks = 2) {
   unsetenv("PLAIT_TRACE_DIR");  // Or the core writes a file for each failure.
   FileWatch from_the_start;
-  Tour(rank, DrawTourCalls(rank, 1),
-       [&](TourThread /*thread*/, const std::string& /*step*/) { from_the_start.Look(); });
-  rank.Meet("the first groups are gone");
+  RunLifeCycle(rank, DrawLifeCycleCalls(rank, 1),
+               [&](StepThread /*thread*/, const std::string& /*step*/) { from_the_start.Look(); });
+  rank.StoreBarrier("the first groups are gone");
   ExpectNoneLeft(from_the_start.Remaining(true));
 
   // By now a library has made what it keeps for the life of the process.
   FileWatch from_now;
-  rank.Meet("watching");
+  rank.StoreBarrier("watching");
   for (const bool aborts : {false, rank.size() > 1}) {
     CycleGroup(rank, aborts, [&] { from_now.Look(); });
   }
-  rank.Meet("all groups are gone");
+  rank.StoreBarrier("all groups are gone");
   ExpectNoneLeft(from_now.Remaining(false));
 }
 

@@ -9,13 +9,13 @@
 #include "testing/conformance/cases/support.h"
 #include "testing/conformance/process/application.h"
 #include "testing/conformance/process/facts.h"
-#include "testing/conformance/process/tour.h"
+#include "testing/conformance/process/life_cycle.h"
 #include "testing/conformance/process/usage.h"
 
 namespace plait::conformance {
 namespace {
 
-// Fails the test at the first change, and lets the tour go on, since the other ranks need this one.
+// Fails the test at the first change. The life cycle goes on, since the other ranks need this one.
 class Watch {
  public:
   explicit Watch(int aspects) : aspects_(aspects) {
@@ -31,11 +31,11 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch() { Stop(); }
 
-  void After(TourThread thread, const std::string& step) {
+  void After(StepThread thread, const std::string& step) {
     if (stopped_) return;
-    if (thread == TourThread::kCallback) {
+    if (thread == StepThread::kCallback) {
       Compare(inherited_, ObserveInherited(aspects_), step + ", as a callback saw it");
-    } else if (thread == TourThread::kSecond) {
+    } else if (thread == StepThread::kSecond) {
       const Facts now = Observe(aspects_, descriptors_);
       if (!second_) second_ = now;
       NoteHighestDescriptor();
@@ -51,7 +51,7 @@ class Watch {
  private:
   static int MakeFile() { return memfd_create("application", MFD_CLOEXEC); }
 
-  // With files, whose offsets show what is read or written.
+  // Redirects the standard streams to files, whose offsets show any read or write.
   void ReplaceStandardStreams() {
     std::fflush(stdout);
     true_output_ = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
@@ -115,10 +115,10 @@ class Watch {
 
 std::unique_ptr<Watch> watch;
 
-// Over groups of two sizes, each rank is once ordinary and once unusual.
+// Across the two group sizes, each rank runs once with default settings and once with unusual ones.
 template <int kAspects>
 void StartWatching(int rank, int size) {
-  // Creating a group may raise this limit, and then has nothing to raise.
+  // Creating a group is allowed to raise this limit, so the test raises it first.
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
@@ -127,41 +127,41 @@ void StartWatching(int rank, int size) {
   watch = std::make_unique<Watch>(kAspects);
 }
 
-void WatchTour(Rank& rank, size_t types = 1) {
+void WatchLifeCycle(Rank& rank, size_t types = 1) {
   const std::unique_ptr<Watch> own = std::move(watch);
-  Tour(rank, DrawTourCalls(rank, types),
-       [&](TourThread thread, const std::string& step) { own->After(thread, step); });
+  RunLifeCycle(rank, DrawLifeCycleCalls(rank, types),
+               [&](StepThread thread, const std::string& step) { own->After(thread, step); });
 }
 
 CONFORMANCE_TEST(GRP_10, SignalsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kSignals>) {
-  WatchTour(rank);
+  WatchLifeCycle(rank);
 }
 
 CONFORMANCE_TEST(PRC_1, FloatControlIsLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kFloatControl>) {
-  WatchTour(rank);
+  WatchLifeCycle(rank);
 }
 
 CONFORMANCE_TEST(PRC_2, KernelSettingsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kKernelSettings>) {
-  WatchTour(rank);
+  WatchLifeCycle(rank);
 }
 
 CONFORMANCE_TEST(PRC_3, LibrarySettingsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kLibrarySettings>) {
-  WatchTour(rank);
+  WatchLifeCycle(rank);
 }
 
 CONFORMANCE_TEST(PRC_4, DescriptorsAreLeftAlone, .most_ranks = 2,
                  .before_loading = StartWatching<kDescriptors>) {
-  WatchTour(rank);
+  WatchLifeCycle(rank);
 }
 
 CONFORMANCE_TEST(PRC_5, NoCallChangesTheProcess, .fewest_ranks = 2, .most_ranks = 2,
                  .before_loading = StartWatching<kEveryAspect>) {
   const bool every_type = rank.level() == Level::kFull || rank.level() == Level::kQuick;
-  WatchTour(rank, every_type ? AllTypes().size() : 1);
+  WatchLifeCycle(rank, every_type ? AllTypes().size() : 1);
 }
 
 }  // namespace

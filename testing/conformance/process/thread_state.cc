@@ -42,7 +42,7 @@ uint64_t ReadFloatControl() {
   return (__builtin_ia32_stmxcsr() & 0xffc0) | (ReadFpuControl() & 0xf3f) << 32;
 }
 
-// The trap is the x87's alone, so that no ordinary division by zero meets it.
+// Only the x87's trap is enabled, so that an ordinary division by zero does not raise it.
 void SetUnusualBits() {
   __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
   std::feclearexcept(FE_DIVBYZERO);

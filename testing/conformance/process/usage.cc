@@ -107,7 +107,7 @@ Usage Usage::Now() {
     }
     const std::string suspects = "growing ranks " + std::to_string(done);
     store.Add(suspects, growing.any() ? 1 : 0);
-    rank.Meet(suspects);
+    rank.StoreBarrier(suspects);
     if (store.Add(suspects, 0) == 0) return ::testing::AssertionSuccess();
   }
   if (growing.none()) return ::testing::AssertionSuccess();

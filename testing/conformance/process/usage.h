@@ -28,9 +28,9 @@ struct Usage {
 // it. Zero means that the kind may grow.
 using Period = std::function<Usage()>;
 
-// A pool or a cache stops growing, and a thread that is just ending counts once. So only what grows
-// in each of `periods` is a leak, and they end early once nothing has on any rank. Every rank calls
-// this, once, after work that warms up. `work` is what the periods do: "destroys groups".
+// A leak is what grows in every one of `periods`: a pool or a cache stops growing, and a thread
+// that is just ending counts only once. The periods end early once nothing has grown on any rank.
+// Every rank calls this once, after warming up. `work` says what a period does: "destroys groups".
 ::testing::AssertionResult NothingLeaks(Rank& rank, const std::string& work, int periods,
                                         const Period& period);
 

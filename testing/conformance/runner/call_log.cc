@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "plait/plait.h"
+#include "testing/conformance/spec.h"
 
 namespace plait::conformance {
 namespace {
@@ -80,14 +81,14 @@ class Inside {
   Function outer_;
 };
 
-// The rank may have written anything there.
+// `op` is untrusted, since a faulty plugin may have overwritten the log.
 std::string LastOperation(const plait_op& op) {
   const char* const kind = plait_name_format(PLAIT_KINDS, op.kind);
   const char* const type = plait_name_format(PLAIT_TYPES, op.type);
   if (kind == nullptr || type == nullptr) return "";
   const std::string data = " of " + std::to_string(op.count) + " " + type;
   return std::string(" (its last operation: ") + kind + (op.kind == PLAIT_BARRIER ? "" : data) +
-         (op.kind >= PLAIT_SEND ? ", peer " + std::to_string(op.peer) : "") + ")";
+         (IsP2p(op.kind) ? ", peer " + std::to_string(op.peer) : "") + ")";
 }
 
 }  // namespace
@@ -103,18 +104,19 @@ CallLog::~CallLog() { close(file_); }
 
 std::string CallLog::Describe() const {
   const auto calls = ReadLog(file_).calls;
-  std::string account;
+  std::string explanation;
   for (const ThreadsCall& call : calls) {
     if (const auto& name = call.plugin_function; name[0] != '\0') {
-      account.append(account.empty() ? " in " : ", and in ").append("the plugin's ");
-      account.append(name.begin(), std::ranges::find(name, '\0'));
+      explanation.append(explanation.empty() ? " in " : ", and in ").append("the plugin's ");
+      explanation.append(name.begin(), std::ranges::find(name, '\0'));
       continue;
     }
     if (call.inside == kNone || call.inside >= kFunctionNames.size()) continue;
-    account.append(account.empty() ? " in " : ", and in ").append(kFunctionNames[call.inside]);
-    account += LastOperation(call.last);
+    explanation.append(explanation.empty() ? " in " : ", and in ")
+        .append(kFunctionNames[call.inside]);
+    explanation += LastOperation(call.last);
   }
-  return account.empty() ? LastOperation(calls[0].last) : account;
+  return explanation.empty() ? LastOperation(calls[0].last) : explanation;
 }
 
 uint64_t CallLog::Progress() const { return ReadLog(file_).progress; }

@@ -5,10 +5,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "testing/conformance/runner/account.h"
+#include "testing/conformance/runner/explanation.h"
 #include "tools/support/arguments.h"
 #include "tools/support/backends.h"
-#include "tools/support/page.h"
+#include "tools/support/report.h"
 
 namespace plait::conformance {
 namespace {
@@ -39,7 +39,7 @@ Json HostsAsJson(const Report& report) {
     }
     hosts.push_back({{"name", host.name},
                      {"hardware", host.hardware},
-                     {"ranks", host.seats},
+                     {"ranks", host.slots},
                      {"libraries", libraries},
                      {"variables", report.inventories[i].variables}});
   }
@@ -97,7 +97,7 @@ std::string AsJson(const Report& report) {
     json["tests"].push_back(
         {{"requirement", entry.requirement},
          {"test", entry.test},
-         {"ranks", entry.placement.seats.size()},
+         {"ranks", entry.placement.slots.size()},
          {"placement", entry.placement.name},
          {"outcome", Name(entry.outcome)},
          {"rule", entry.outcome == Outcome::kFailed ? RequirementText(entry.requirement) : ""},

@@ -115,26 +115,27 @@ Inventory TakeInventory() {
   return inventory;
 }
 
-Inventory NewsOf(const Inventory& ranks, const std::string& backend, const Secrets& secrets) {
+Inventory UnreportedInventory(const Inventory& ranks, const std::string& backend,
+                              const Secrets& secrets) {
   static std::set<std::string> given_libraries;
   static std::set<std::string> given_variables{"PLAIT_JOB_SECRET"};
-  Inventory news;
+  Inventory new_inventory;
   for (auto [path, library] : ranks.libraries) {
     if (!given_libraries.insert(path).second) continue;
     if (library.build_id.empty()) library.sha256 = HashOfFile(path);
     // The real file's name often has the library's version.
     std::error_code gone;
     const std::string real = std::filesystem::canonical(path, gone);
-    news.libraries.emplace(secrets.Hide(gone ? path : real), library);
+    new_inventory.libraries.emplace(secrets.Hide(gone ? path : real), library);
   }
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const auto [name, value] = NameAndValue(*entry);
     const bool steers = ranks.variables.contains(name) || SteersByItsName(name, backend);
     if (steers && given_variables.insert(name).second) {
-      news.variables[name] = secrets.HideValue(name, value);
+      new_inventory.variables[name] = secrets.HideValue(name, value);
     }
   }
-  return news;
+  return new_inventory;
 }
 
 std::string HashOfFile(const std::string& path) {

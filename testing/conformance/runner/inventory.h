@@ -13,9 +13,11 @@ void BeginWatchingVariables();
 // The libraries that the rank has now, and the variables that they have read.
 Inventory TakeInventory();
 
-// In the supervisor. Gives what it has not given before: of the rank's inventory, and of the
-// variables that are known by their prefix. Hides secrets, and hashes libraries with no build id.
-Inventory NewsOf(const Inventory& ranks, const std::string& backend, const Secrets& secrets);
+// Called in the supervisor. Returns what it has not reported before, from the rank's inventory and
+// from the variables that are known by their prefix. Hides secrets, and hashes libraries with no
+// build id.
+Inventory UnreportedInventory(const Inventory& ranks, const std::string& backend,
+                              const Secrets& secrets);
 
 // SHA-256; empty if the file cannot be read.
 std::string HashOfFile(const std::string& path);

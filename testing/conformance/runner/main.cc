@@ -1,4 +1,4 @@
-// `plait conform`: chooses the tests, has the crew run them, and reports.
+// `plait conform`: chooses the tests, has the supervisors run them, and reports.
 #include <fnmatch.h>
 #include <unistd.h>
 
@@ -21,7 +21,7 @@
 #include "tools/support/arguments.h"
 #include "tools/support/backends.h"
 #include "tools/support/job.h"
-#include "tools/support/machine.h"
+#include "tools/support/report.h"
 
 DEFINE_string(ranks, "", "The group sizes, as in 2,3. By default 1 to 8, or a launcher's job.");
 DEFINE_string(level, "quick",
@@ -56,21 +56,29 @@ constexpr double kMostMinutes = 366 * 24 * 60;
 
 bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
-// A glob after a minus leaves tests out. With no other kind of glob, all the rest are chosen.
+// A glob after a minus leaves tests out.
+bool Includes(const std::string& glob) { return !glob.starts_with('-'); }
+
+std::vector<std::string> FilterGlobs() {
+  if (tools::Fold(FLAGS_filter).empty()) return {};
+  return tools::ParseList("filter", FLAGS_filter);
+}
+
+// A filter that names no tests to run chooses all that it does not leave out.
+bool FilterNamesTests() { return std::ranges::any_of(FilterGlobs(), Includes); }
+
 std::set<std::string> SelectedTests() {
-  const std::string filter = tools::Fold(FLAGS_filter).empty() ? "*" : FLAGS_filter;
-  std::vector<std::string> globs = tools::ParseList("filter", filter);
-  const auto includes = [](const std::string& glob) { return !glob.starts_with('-'); };
-  if (std::ranges::none_of(globs, includes)) globs.emplace_back("*");
-  std::ranges::stable_partition(globs, includes);
+  std::vector<std::string> globs = FilterGlobs();
+  if (!FilterNamesTests()) globs.emplace_back("*");
+  std::ranges::stable_partition(globs, Includes);
   std::set<std::string> selected;
   for (const std::string& glob : globs) {
     bool matched = false;
     for (const Case& test : Cases()) {
       for (const std::string& name :
            {test.requirement, test.name, test.requirement + "." + test.name}) {
-        if (fnmatch(&glob[includes(glob) ? 0 : 1], name.c_str(), FNM_CASEFOLD) != 0) continue;
-        if (includes(glob)) {
+        if (fnmatch(&glob[Includes(glob) ? 0 : 1], name.c_str(), FNM_CASEFOLD) != 0) continue;
+        if (Includes(glob)) {
           selected.insert(test.name);
         } else {
           selected.erase(test.name);
@@ -159,7 +167,7 @@ bool IsPartOfRun(const Case& test) {
   const Level level = ChosenLevel();
   if (!FLAGS_case.empty()) return test.traits.only == Only::kForACase;
   if (level == Level::kSoak) return test.traits.only == Only::kInASoak;
-  return test.traits.only == Only::kNot ||
+  return test.traits.only == Only::kAlways ||
          (test.traits.only == Only::kInAFullRun && level == Level::kFull);
 }
 
@@ -205,7 +213,7 @@ void CheckFlags(bool launched) {
   GivenThresholds();
 }
 
-// A comma parts two names only after an extension, since a path may have one.
+// A comma separates two names only after an extension, since a path may contain commas.
 std::vector<std::string> ReportFiles() {
   std::vector<std::string> files;
   std::istringstream list(FLAGS_report);
@@ -231,13 +239,19 @@ Report PlanRun(const std::vector<Host>& hosts, bool launched) {
   if (!launched) report.ranks = ChosenSizes();
   const std::set<std::string> selected = SelectedTests();
   for (const Case& test : Cases()) {
-    if (!selected.contains(test.name) || !IsPartOfRun(test)) continue;
+    if (!selected.contains(test.name)) continue;
+    if (!IsPartOfRun(test)) {
+      if (test.traits.only == Only::kInAFullRun && FilterNamesTests() && FLAGS_case.empty()) {
+        report.full_level_only.push_back(test.requirement + " " + test.name);
+      }
+      continue;
+    }
     for (const Placement& placement :
          launched ? JobPlacements(hosts, test.traits)
                   : LocalPlacements(ChosenSizes(test.traits.drawn), test.traits)) {
-      if (!FLAGS_case.empty() && ParseSpec(FLAGS_case).root >= std::ssize(placement.seats)) {
+      if (!FLAGS_case.empty() && ParseSpec(FLAGS_case).root >= std::ssize(placement.slots)) {
         throw CannotRun("the root in --case is no rank of a group of " +
-                        std::to_string(placement.seats.size()) + "; give larger --ranks");
+                        std::to_string(placement.slots.size()) + "; give larger --ranks");
       }
       report.entries.push_back({test.requirement, test.name, placement});
     }
@@ -261,8 +275,8 @@ void ClearGoogleTestVariables() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
-int Conclude(Report& report, const Crew& crew) {
-  report.inventories = crew.inventories();
+int Conclude(Report& report, const SupervisorPool& pool) {
+  report.inventories = pool.inventories();
   const bool failed = report.Count(Outcome::kFailed) != 0;
   if (!failed && report.Count(Outcome::kPassed) == 0) {
     throw CannotRun("every chosen test was skipped or not run, so nothing was shown");
@@ -301,31 +315,32 @@ int Conform(std::span<char* const> arguments) {
   ClearGoogleTestVariables();
   if (job && job->rank != 0) return SupervisorMain(job->store_url, job->rank, job->size);
   if (!job) setenv("PLAIT_JOB_SECRET", tools::MakeSecret().c_str(), 1);
-  Crew crew = job ? Crew(*job) : Crew(ChosenSizes().back());
-  const std::vector<Host> hosts = crew.Muster(std::chrono::seconds(FLAGS_timeout));
+  SupervisorPool pool = job ? SupervisorPool(*job) : SupervisorPool(ChosenSizes().back());
+  const std::vector<Host> hosts = pool.AwaitSupervisors(std::chrono::seconds(FLAGS_timeout));
   Report report = PlanRun(hosts, job.has_value());
-  Order order{.backend = operands[0],
-              .options = FLAGS_options,
-              .provider = FLAGS_provider,
-              .campaign = {.level = ChosenLevel(), .seed = FLAGS_seed},
-              .only_case = report.only_case,
-              .soak_minutes = FLAGS_minutes,
-              .timeout_seconds = FLAGS_timeout};
+  Assignment assignment{.backend = operands[0],
+                        .options = FLAGS_options,
+                        .provider = FLAGS_provider,
+                        .campaign = {.level = ChosenLevel(), .seed = FLAGS_seed},
+                        .only_case = report.only_case,
+                        .soak_minutes = FLAGS_minutes,
+                        .timeout_seconds = FLAGS_timeout};
   try {
-    report.backend = crew.Describe(order, hosts);
-  } catch (const Broken& error) {
-    report.backend = {.name = Secrets(order.options).Hide(order.backend)};
+    report.backend = pool.Describe(assignment, hosts);
+  } catch (const BackendCrashed& error) {
+    report.backend = {.name = Secrets(assignment.options).Hide(assignment.backend)};
     for (Entry& entry : report.entries) entry.message = error.what();
     std::printf("%s\n", tools::Printable(error.what()).c_str());
-    return Conclude(report, crew);
+    return Conclude(report, pool);
   }
-  order.campaign.capabilities = EffectiveCapabilities(report.backend);
-  order.campaign.on_device = !report.backend.devices.empty();
-  order.campaign.thresholds = report.thresholds = AllThresholds(report.backend);
-  const Run run{crew, order, report.backend, hosts, ChosenDevices(report.backend), FLAGS_shrink};
+  assignment.campaign.capabilities = EffectiveCapabilities(report.backend);
+  assignment.campaign.on_device = !report.backend.devices.empty();
+  assignment.campaign.thresholds = report.thresholds = AllThresholds(report.backend);
+  const Run run{pool,        assignment, report.backend, hosts, ChosenDevices(report.backend),
+                FLAGS_shrink};
   PrintBeginning(report);
   RunTests(run, report);
-  return Conclude(report, crew);
+  return Conclude(report, pool);
 }
 
 int Main(std::span<char* const> arguments) {

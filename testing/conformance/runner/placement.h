@@ -11,12 +11,12 @@ namespace plait::conformance {
 struct Host {
   std::string name;
   std::string hardware;
-  std::vector<int> seats;  // Its supervisors. The first host has supervisor 0.
+  std::vector<int> slots;  // The numbers of its supervisors. The first host has slot 0.
 };
 
 struct Placement {
   std::string name;        // Empty when the coordinator has started the supervisors itself.
-  std::vector<int> seats;  // By rank.
+  std::vector<int> slots;  // By rank.
   bool spans_hosts = false;
 };
 

@@ -8,7 +8,7 @@ namespace plait::conformance {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Arrival, identity, host_name, hardware, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Campaign, level, seed, capabilities, on_device, groups,
                                    thresholds)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, test, seats, first_host, backend, options, provider,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, test, slots, first_host, backend, options, provider,
                                    devices, campaign, group, only_case, soak_minutes,
                                    timeout_seconds, backend_name, plugin_paths)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DrawnCall, number, text, ranks)
@@ -16,7 +16,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FirstFailure, number, lost_peer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Library, build_id, sha256)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inventory, libraries, variables)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Result, problem, bystander, output, hung, call,
-                                   broken_requirement, signal, failure, skipped, news)
+                                   broken_requirement, signal, failure, skipped, new_inventory)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Description, name, version, path, capabilities, native_kinds,
                                    devices, device_count, sha256, abi, wire_version, size_options)
 // NOLINTEND(misc-use-internal-linkage)
@@ -33,7 +33,7 @@ std::string Pack(const nlohmann::json& json) {
 }  // namespace
 
 std::string Encode(const Arrival& arrival) { return Pack(arrival); }
-std::string Encode(const Order& order) { return Pack(order); }
+std::string Encode(const Assignment& assignment) { return Pack(assignment); }
 std::string Encode(const Result& result) { return Pack(result); }
 std::string Encode(const FirstFailure& failure) { return Pack(failure); }
 std::string Encode(const Inventory& inventory) { return Pack(inventory); }
@@ -45,7 +45,7 @@ T Decode(const std::string& text) {
 }
 
 template Arrival Decode(const std::string& text);
-template Order Decode(const std::string& text);
+template Assignment Decode(const std::string& text);
 template Result Decode(const std::string& text);
 template FirstFailure Decode(const std::string& text);
 template Inventory Decode(const std::string& text);

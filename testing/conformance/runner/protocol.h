@@ -1,7 +1,7 @@
 // How the processes of a run talk. The coordinator serves a store. It starts the supervisors,
-// unless a launcher has. For each test it posts an order. Each supervisor that is needed then
-// starts a fresh rank, and posts a result. Only ranks load the plugin, so nothing of it exists
-// before a fork.
+// unless a launcher has. For each test it posts an assignment. Each supervisor that the assignment
+// names then starts a fresh rank, and posts a result. Only ranks load the plugin, so nothing of it
+// exists before a fork.
 #pragma once
 
 #include <chrono>
@@ -14,8 +14,8 @@
 
 namespace plait::conformance {
 
-// The first argument of a supervisor and of a rank. Then come the store's address and its own
-// number, and last the number of supervisors or of the rank's order.
+// The first argument of a supervisor and of a rank. Then come the store's address, the process's
+// own number, and last the number of supervisors or of the rank's assignment.
 constexpr const char* kSupervisorMode = "--be-supervisor";
 constexpr const char* kRankMode = "--be-rank";
 
@@ -23,8 +23,8 @@ constexpr const char* kRankMode = "--be-rank";
 constexpr const char* kArrivalKey = "arrival";
 constexpr const char* kLeftKey = "left";
 
-// Keys, under an order's prefix.
-constexpr const char* kOrderKey = "order";
+// Keys under an assignment's prefix.
+constexpr const char* kAssignmentKey = "order";
 constexpr const char* kDescriptionKey = "description";
 constexpr const char* kFailedKey = "failed";
 constexpr const char* kFailureCountKey = "failures";
@@ -46,10 +46,12 @@ constexpr const char* kDying = "dying";
 // The problem of a rank that failed a check, and ended in good order.
 constexpr const char* kFailed = "failed";
 
-// An order for this asks a rank what the backend is.
+// A pseudo-test, in which a rank only describes the backend.
 constexpr const char* kDescribeTest = "describe";
 
-inline std::string OrderPrefix(int order) { return "order " + std::to_string(order); }
+inline std::string AssignmentPrefix(int assignment) {
+  return "order " + std::to_string(assignment);
+}
 inline std::string RankKey(const char* key, int rank) { return key + (" " + std::to_string(rank)); }
 
 struct Arrival {
@@ -59,20 +61,20 @@ struct Arrival {
   int size;
 };
 
-struct Order {
+struct Assignment {
   std::string test;        // Empty tells the supervisors to end.
-  std::vector<int> seats;  // Each rank's supervisor.
+  std::vector<int> slots;  // Each rank's supervisor.
   std::string first_host;  // Where the ranks can reach rank 0, as a URL has it.
   std::string backend;
   std::string options;
   std::string provider;      // The backend whose devices to use, if not the one under test.
   std::vector<int> devices;  // Each rank's; empty for host memory.
   Campaign campaign;
-  int group;              // Which of the campaign's this is.
+  int group;              // An index into Campaign::groups.
   std::string only_case;  // As --case takes it.
   double soak_minutes;
   int64_t timeout_seconds;  // Without progress.
-  // The crew adds these, once it has described the backend.
+  // The pool adds these, once it has described the backend.
   std::string backend_name;
   std::vector<std::string> plugin_paths;  // Each rank's.
 };
@@ -106,11 +108,11 @@ struct Result {
   std::string output;
   bool hung;
   DrawnCall call;
-  std::string broken_requirement;  // If the rank knows better than the coordinator.
-  int signal;                      // That killed it.
+  std::string broken_requirement;  // Set if it is not the test's own requirement.
+  int signal;                      // The signal that killed the rank, or 0.
   FirstFailure failure;
-  std::string skipped;  // The reason, if the test skipped itself.
-  Inventory news;       // What this supervisor has not reported before.
+  std::string skipped;      // The reason, if the test skipped itself.
+  Inventory new_inventory;  // What this supervisor has not reported before.
 };
 
 struct Description {
@@ -128,7 +130,7 @@ struct Description {
 };
 
 std::string Encode(const Arrival& arrival);
-std::string Encode(const Order& order);
+std::string Encode(const Assignment& assignment);
 std::string Encode(const Result& result);
 std::string Encode(const FirstFailure& failure);
 std::string Encode(const Inventory& inventory);
@@ -136,7 +138,7 @@ std::string Encode(const Description& description);
 template <typename T>
 T Decode(const std::string& text);
 
-int SupervisorMain(const std::string& url, int seat, int seats);
-int RankMain(const std::string& url, int rank, int order);
+int SupervisorMain(const std::string& url, int slot, int slots);
+int RankMain(const std::string& url, int rank, int assignment);
 
 }  // namespace plait::conformance

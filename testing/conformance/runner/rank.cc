@@ -18,19 +18,20 @@ namespace {
 // Set while an error is reported that another rank's failure would explain.
 thread_local bool reporting_lost_peer = false;
 
-// At once, in case the rank is about to crash or hang.
+// Prints each failure at once, in case the rank is about to crash or hang.
 class FailurePrinter : public ::testing::EmptyTestEventListener {
  public:
   FailurePrinter(Store store, int rank) : store_(std::move(store)), rank_(rank) {}
 
  private:
-  // GoogleTest holds a lock meanwhile.
+  // GoogleTest calls this under its own lock.
   void OnTestPartResult(const ::testing::TestPartResult& part) override {
     if (part.passed()) return;
     std::printf("%s\n", part.message());
     std::fflush(stdout);
     if (std::exchange(has_failed_, true)) return;
-    // The store is out of reach in a forked child, and only the order of the messages suffers.
+    // A forked child cannot reach the store. That only affects the order in which failures are
+    // shown.
     int64_t number = 0;
     plait_store_add(store_.get(), kFailureCountKey, 1, &number);
     const std::string failure = Encode(FirstFailure{number, reporting_lost_peer});
@@ -67,7 +68,8 @@ class Body : public ::testing::Test {
   Rank& rank_;
 };
 
-// As the core settles them: the default, then PLAIT_OPTIONS, then the group's options.
+// The values of the size options, resolved as the core does: the default, then PLAIT_OPTIONS, then
+// the group's options.
 std::vector<uint64_t> SizeOptions(const plait_backend_info& info, const std::string& options) {
   const char* const variable = std::getenv("PLAIT_OPTIONS");
   const std::string given =
@@ -89,20 +91,21 @@ std::vector<uint64_t> SizeOptions(const plait_backend_info& info, const std::str
 }
 
 // Also makes a group of one, so that bad options are found before any test.
-Description Describe(const Order& order, Rank& rank) {
-  const plait_backend_info info = tools::DescribeBackend(order.backend);
+Description Describe(const Assignment& assignment, Rank& rank) {
+  const plait_backend_info info = tools::DescribeBackend(assignment.backend);
   rank.world();
   Description description{info.name, info.version, info.path, info.capabilities, info.native_kinds};
   description.sha256 = HashOfFile(info.path);
   description.abi = std::to_string(info.abi_major) + "." + std::to_string(info.abi_minor);
   description.wire_version = info.wire_version;
-  description.size_options = SizeOptions(info, order.options);
-  const plait_memory_provider* const provider = tools::FindProvider(order.backend, order.provider);
+  description.size_options = SizeOptions(info, assignment.options);
+  const plait_memory_provider* const provider =
+      tools::FindProvider(assignment.backend, assignment.provider);
   if (provider == nullptr) return description;
   description.devices = tools::DescribeDevices(*provider);
   description.device_count = tools::CountDevices(*provider);
   if (description.name == "auto") {
-    const plait_backend_info owner = tools::DescribeBackend(order.provider);
+    const plait_backend_info owner = tools::DescribeBackend(assignment.provider);
     if ((owner.capabilities & PLAIT_CAPABILITY_ON_DEVICE) != 0) {
       description.capabilities = owner.capabilities;
       description.native_kinds = owner.native_kinds;
@@ -114,9 +117,9 @@ Description Describe(const Order& order, Rank& rank) {
   return description;
 }
 
-int DescribeBackend(const Order& order, Store store, Rank& rank) {
+int DescribeBackend(const Assignment& assignment, Store store, Rank& rank) {
   try {
-    const Description description = Describe(order, rank);
+    const Description description = Describe(assignment, rank);
     store.Set(kDescriptionKey, Encode(description));
     rank.ReportFinished();
     return 0;
@@ -132,41 +135,41 @@ int RankMain(const std::string& url, int number, int order_number) {
   BeginLoggingCalls();
   BeginWatchingVariables();
   const Store root = Store::Open(url);
-  Store store = root.Prefix(OrderPrefix(order_number));
-  const auto order = Decode<Order>(store.Get(kOrderKey).value_or(""));
-  data_seed = order.campaign.seed;
+  Store store = root.Prefix(AssignmentPrefix(order_number));
+  const auto assignment = Decode<Assignment>(store.Get(kAssignmentKey).value_or(""));
+  data_seed = assignment.campaign.seed;
   // Keeps freed test buffers, or faulting fresh pages in would take most of the suite's time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
-  // Shorter than the supervisor's, so that Plait's own account of a hang comes first.
-  const std::chrono::milliseconds timeout(order.timeout_seconds * 750);
-  std::string options = order.options;
-  const auto test = std::ranges::find(Cases(), order.test, &Case::name);
+  // Shorter than the supervisor's timeout, so that Plait's own error about a hang comes first.
+  const std::chrono::milliseconds timeout(assignment.timeout_seconds * 750);
+  std::string options = assignment.options;
+  const auto test = std::ranges::find(Cases(), assignment.test, &Case::name);
   const Traits traits = test != Cases().end() ? test->traits : Traits();
   if (traits.before_loading != nullptr) {
-    traits.before_loading(number, static_cast<int>(order.seats.size()));
+    traits.before_loading(number, static_cast<int>(assignment.slots.size()));
   }
-  if (!order.devices.empty() && !traits.drives_plugin) {
-    // For the life of the process, since a test may exit with operations on its streams.
-    accelerator = new tools::Accelerator(tools::FindProvider(order.backend, order.provider),
-                                         order.devices[number]);
+  if (!assignment.devices.empty() && !traits.drives_plugin) {
+    // Never freed, since a test may exit with operations still on its streams.
+    accelerator = new tools::Accelerator(
+        tools::FindProvider(assignment.backend, assignment.provider), assignment.devices[number]);
     options += ",device=" + std::to_string(accelerator->device());
   }
   Rank rank(std::move(store),
-            {.backend = order.backend,
+            {.backend = assignment.backend,
              .options = options,
              .timeout = timeout,
              .rank = number,
-             .size = static_cast<int>(order.seats.size())},
-            order);
-  if (order.test == kDescribeTest) {
-    return DescribeBackend(order, root.Prefix(OrderPrefix(order_number)), rank);
+             .size = static_cast<int>(assignment.slots.size())},
+            assignment);
+  if (assignment.test == kDescribeTest) {
+    return DescribeBackend(assignment, root.Prefix(AssignmentPrefix(order_number)), rank);
   }
 
   ::testing::InitGoogleTest();
   auto& listeners = ::testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
-  listeners.Append(new FailurePrinter(root.Prefix(OrderPrefix(order_number)), number));
+  listeners.Append(new FailurePrinter(root.Prefix(AssignmentPrefix(order_number)), number));
   ::testing::RegisterTest(test->requirement.c_str(), test->name.c_str(), nullptr, nullptr, __FILE__,
                           __LINE__, [&]() -> ::testing::Test* { return new Body(*test, rank); });
   return RUN_ALL_TESTS();

@@ -36,7 +36,7 @@ std::string RequirementText(const std::string& id) {
 
 std::string Entry::Group() const {
   return (placement.name.empty() ? "" : placement.name + "/") +
-         std::to_string(placement.seats.size());
+         std::to_string(placement.slots.size());
 }
 
 std::string Report::Verdict() const {
@@ -59,7 +59,7 @@ std::string Report::Scope() const {
   std::vector<std::string> sizes;
   for (const int size : ranks) sizes.push_back(std::to_string(size));
   for (const Host& host : hosts) {
-    if (ranks.empty()) sizes.push_back(std::to_string(host.seats.size()));
+    if (ranks.empty()) sizes.push_back(std::to_string(host.slots.size()));
   }
   return level + " level, " +
          (!ranks.empty()      ? "at "

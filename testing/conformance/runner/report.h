@@ -55,7 +55,7 @@ struct Report {
   std::string Totals() const;
   // What keeps it from being a full run; nothing if it is one.
   std::vector<std::string> Omissions() const;
-  // All that there are, whether or not this run chose them.
+  // Every requirement, whether or not this run chose it.
   std::vector<Requirement> Requirements() const;
   std::vector<UndeclaredCapability> Undeclared() const;
 
@@ -71,6 +71,8 @@ struct Report {
   std::vector<uint64_t> thresholds;  // Swept: the backend's size options, and --thresholds.
   double minutes = 0;                // Of a soak.
   bool stopped_early = false;        // By --fail-fast.
+  // Tests that --filter names, and that this level does not run.
+  std::vector<std::string> full_level_only;
   std::vector<Entry> entries;
   std::vector<Inventory> inventories;  // By host.
 };

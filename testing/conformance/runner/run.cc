@@ -6,7 +6,7 @@
 
 #include "testing/conformance/generator/shrink.h"
 #include "testing/conformance/generator/spec_text.h"
-#include "testing/conformance/runner/account.h"
+#include "testing/conformance/runner/explanation.h"
 #include "testing/conformance/runner/secrets.h"
 #include "tools/support/arguments.h"
 #include "tools/support/backends.h"
@@ -33,15 +33,15 @@ std::string WhySkipped(const Traits& traits, const Description& backend) {
   return "the backend does not declare " + tools::Listing(tools::CapabilityNames(lacking));
 }
 
-// `flags` are those of this run that the test depends on, beside the ones that every test does.
-std::string RerunAdvice(const Order& order, const Placement& placement, const std::string& choice,
-                        std::vector<const char*> flags) {
-  const Secrets secrets(order.options);
+// `flags` names the flags that this test depends on, beyond those that every test does.
+std::string RerunAdvice(const Assignment& assignment, const Placement& placement,
+                        const std::string& choice, std::vector<const char*> flags) {
+  const Secrets secrets(assignment.options);
   std::string advice = placement.name.empty() ? "To run it again: " : "To run it again, launch: ";
-  advice += "plait conform " + tools::ShellWord(secrets.Hide(order.backend)) +
+  advice += "plait conform " + tools::ShellWord(secrets.Hide(assignment.backend)) +
             (choice.empty() ? "" : " ") + choice;
   if (placement.name.empty() && std::ranges::count(flags, std::string_view("ranks")) == 0) {
-    advice += " --ranks=" + std::to_string(placement.seats.size());
+    advice += " --ranks=" + std::to_string(placement.slots.size());
   }
   flags.insert(flags.end(), {"options", "provider", "devices", "seed", "timeout"});
   for (const char* name : flags) {
@@ -52,15 +52,15 @@ std::string RerunAdvice(const Order& order, const Placement& placement, const st
   return advice;
 }
 
-std::string CaseAdvice(const Order& order, const Placement& placement) {
-  return RerunAdvice(order, placement, "--case=" + tools::ShellWord(order.only_case), {});
+std::string CaseAdvice(const Assignment& assignment, const Placement& placement) {
+  return RerunAdvice(assignment, placement, "--case=" + tools::ShellWord(assignment.only_case), {});
 }
 
 // What a drawn test gives to one group depends on the run's other groups.
-std::string TestAdvice(const Order& order, const Placement& placement, const Case& test) {
+std::string TestAdvice(const Assignment& assignment, const Placement& placement, const Case& test) {
   const std::string filter = test.traits.only == Only::kInASoak ? "" : "--filter=" + test.name;
-  if (!test.traits.drawn) return RerunAdvice(order, placement, filter, {"level"});
-  return RerunAdvice(order, placement, filter, {"ranks", "level", "minutes", "thresholds"});
+  if (!test.traits.drawn) return RerunAdvice(assignment, placement, filter, {"level"});
+  return RerunAdvice(assignment, placement, filter, {"ranks", "level", "minutes", "thresholds"});
 }
 
 std::string BrokenRequirementIn(const std::vector<Result>& results, const std::string& otherwise) {
@@ -90,13 +90,14 @@ std::vector<Trial> Suspects(std::vector<Result> results) {
 
 // Each trial has fresh processes, so a crash or a hang shrinks as a wrong element does. Returns
 // false if no call fails alone.
-bool ShrinkFailure(Crew& crew, Order order, const std::vector<Result>& results, Entry& entry) {
+bool ShrinkFailure(SupervisorPool& pool, Assignment assignment, const std::vector<Result>& results,
+                   Entry& entry) {
   const auto end = std::chrono::steady_clock::now() + kShrinkingTime;
-  order.test = std::ranges::find(Cases(), Only::kForACase, [](const Case& test) {
-                 return test.traits.only;
-               })->name;
+  assignment.test = std::ranges::find(Cases(), Only::kForACase, [](const Case& test) {
+                      return test.traits.only;
+                    })->name;
   if (std::ranges::any_of(results, &Result::hung)) {
-    order.timeout_seconds = std::min(order.timeout_seconds, kHangSeconds);
+    assignment.timeout_seconds = std::min(assignment.timeout_seconds, kHangSeconds);
   }
   std::string message;
   std::vector<Result> smallest_results;
@@ -105,18 +106,18 @@ bool ShrinkFailure(Crew& crew, Order order, const std::vector<Result>& results, 
     finished = finished && std::chrono::steady_clock::now() < end;
     // Under a launcher the advice could not name a smaller group.
     Placement placement = entry.placement;
-    if (!finished || (!placement.name.empty() && trial.ranks != std::ssize(placement.seats))) {
+    if (!finished || (!placement.name.empty() && trial.ranks != std::ssize(placement.slots))) {
       return false;
     }
-    placement.seats.resize(trial.ranks);
-    order.only_case = FormatSpec(trial.spec);
-    const std::vector<Result> outcome = crew.Run(order, placement);
-    const std::string account = Account(outcome);
-    if (account.empty()) return false;
+    placement.slots.resize(trial.ranks);
+    assignment.only_case = FormatSpec(trial.spec);
+    const std::vector<Result> outcome = pool.Run(assignment, placement);
+    const std::string explanation = ExplainFailure(outcome);
+    if (explanation.empty()) return false;
     smallest_results = outcome;
     message = Describe(trial.spec) + ", on " + std::to_string(trial.ranks) +
-              (trial.ranks == 1 ? " rank.\n" : " ranks.\n") + account +
-              CaseAdvice(order, placement);
+              (trial.ranks == 1 ? " rank.\n" : " ranks.\n") + explanation +
+              CaseAdvice(assignment, placement);
     return true;
   };
   const std::vector<Trial> suspects = Suspects(results);
@@ -164,35 +165,36 @@ void RunEntry(const Run& run, const Case& test, std::span<Entry> entries, int in
         "it takes a device for each rank, and a host has " + std::to_string(run.devices.size());
     return;
   }
-  Order order = run.order;
-  order.test = test.name;
+  Assignment assignment = run.assignment;
+  assignment.test = test.name;
   for (const int local_rank : LocalRanks(entry.placement, run.hosts)) {
-    if (!run.backend.devices.empty()) order.devices.push_back(run.devices[local_rank]);
+    if (!run.backend.devices.empty()) assignment.devices.push_back(run.devices[local_rank]);
   }
   for (const Entry& each : entries) {
-    if (&each == &entry) order.group = static_cast<int>(order.campaign.groups.size());
+    if (&each == &entry) assignment.group = static_cast<int>(assignment.campaign.groups.size());
     if (lacks_devices(each)) continue;
-    order.campaign.groups.push_back(static_cast<int>(each.placement.seats.size()));
+    assignment.campaign.groups.push_back(static_cast<int>(each.placement.slots.size()));
   }
-  if (test.traits.only == Only::kInAFullRun) order.timeout_seconds *= 10;
+  if (test.traits.only == Only::kInAFullRun) assignment.timeout_seconds *= 10;
 
   const auto start = std::chrono::steady_clock::now();
-  const std::vector<Result> results = run.crew.Run(order, entry.placement);
+  const std::vector<Result> results = run.pool.Run(assignment, entry.placement);
   entry.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  entry.message = Account(results);
+  entry.message = ExplainFailure(results);
   entry.requirement = BrokenRequirementIn(results, entry.requirement);
   if (entry.message.empty()) {
     entry.message = results[0].skipped;
     entry.outcome = entry.message.empty() ? Outcome::kPassed : Outcome::kSkipped;
   } else if (test.traits.only == Only::kForACase) {
-    entry.requirement = BrokenRequirementIn(results, BrokenRequirement(ParseSpec(order.only_case)));
-    entry.message += CaseAdvice(order, entry.placement);
-  } else if (!run.shrinks || !ShrinkFailure(run.crew, order, results, entry)) {
+    entry.requirement =
+        BrokenRequirementIn(results, BrokenRequirement(ParseSpec(assignment.only_case)));
+    entry.message += CaseAdvice(assignment, entry.placement);
+  } else if (!run.shrinks || !ShrinkFailure(run.pool, assignment, results, entry)) {
     if (run.shrinks && !Suspects(results).empty()) {
       entry.message +=
           "That call passes alone, so the cause lies in earlier calls, or in timing.\n";
     }
-    entry.message += TestAdvice(order, entry.placement, test);
+    entry.message += TestAdvice(assignment, entry.placement, test);
   }
 }
 

@@ -4,21 +4,21 @@
 #include <string>
 #include <vector>
 
-#include "testing/conformance/runner/crew.h"
 #include "testing/conformance/runner/report.h"
+#include "testing/conformance/runner/supervisor_pool.h"
 #include "testing/conformance/suite.h"
 
 namespace plait::conformance {
 
 // Where the core does the reducing, its own guarantees hold whatever the plugin declares.
 uint64_t EffectiveCapabilities(const Description& backend);
-// Those for whose lack the test is skipped.
+// The capabilities that the test needs and the backend lacks. Any of them skips the test.
 uint64_t LackingCapabilities(const Traits& traits, const Description& backend);
 
 // What every test of a run shares.
 struct Run {
-  Crew& crew;
-  Order order;
+  SupervisorPool& pool;
+  Assignment assignment;
   const Description& backend;
   const std::vector<Host>& hosts;
   std::vector<int> devices;  // By local rank.

@@ -1,4 +1,4 @@
-// Starts one rank for each order, and judges how it ended. Never loads the plugin.
+// Starts one rank for each assignment, and reports how it ended. Never loads the plugin.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,7 +14,7 @@
 #include "tools/support/arguments.h"
 #include "tools/support/child.h"
 #include "tools/support/launched.h"
-#include "tools/support/machine.h"
+#include "tools/support/report.h"
 
 namespace plait::conformance {
 namespace {
@@ -51,11 +51,11 @@ void RelayStops(const tools::Child& child, Store& store, int rank, bool& stopped
   }
 }
 
-Result Supervise(tools::Launch launch, const Order& order, Store& store, int rank) {
+Result Supervise(tools::Launch launch, const Assignment& assignment, Store& store, int rank) {
   Result result{};
   const CallLog calls(launch);
   tools::Child child(launch);
-  const std::chrono::milliseconds timeout = std::chrono::seconds(order.timeout_seconds);
+  const std::chrono::milliseconds timeout = std::chrono::seconds(assignment.timeout_seconds);
   Clock::time_point deadline = Clock::now() + timeout;
   // A rank that fails later than this was probably waiting for one that hangs.
   Clock::time_point halfway = deadline - timeout / 2;
@@ -87,13 +87,14 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
   }
   if (const std::optional<int> status = child.status()) {
     result.problem = Judge(*status, store.Get(RankKey(kVerdictKey, rank)).value_or(""),
-                           result.failure.number != 0 || order.test == kDescribeTest);
+                           result.failure.number != 0 || assignment.test == kDescribeTest);
     result.signal = WIFSIGNALED(*status) ? WTERMSIG(*status) : 0;
     result.bystander = false;
   } else {
     result.hung = !result.bystander;
-    result.problem = result.bystander ? "was still running, and was ended"
-                                      : "hung for " + std::to_string(order.timeout_seconds) + " s";
+    result.problem = result.bystander
+                         ? "was still running, and was ended"
+                         : "hung for " + std::to_string(assignment.timeout_seconds) + " s";
   }
   if (!result.problem.empty() && result.problem != kFailed) result.problem += calls.Describe();
   result.call = calls.LastDrawnCall();
@@ -101,59 +102,60 @@ Result Supervise(tools::Launch launch, const Order& order, Store& store, int ran
     result.broken_requirement = store.Get(RankKey(kBrokenKey, rank)).value_or("");
   }
   result.skipped = store.Get(RankKey(kSkipKey, rank)).value_or("");
-  const Secrets secrets(order.options);
+  const Secrets secrets(assignment.options);
   result.output = secrets.Hide(std::move(result.output)).substr(0, kMostOutput);
   const std::optional<std::string> inventory = store.Get(RankKey(kInventoryKey, rank));
-  result.news =
-      NewsOf(inventory ? Decode<Inventory>(*inventory) : Inventory(), order.backend_name, secrets);
+  result.new_inventory = UnreportedInventory(
+      inventory ? Decode<Inventory>(*inventory) : Inventory(), assignment.backend_name, secrets);
   return result;
 }
 
 // A script that runs the suite twice may find the last run's store still open.
-Store OpenThisRunsStore(const std::string& url, int seat) {
+Store OpenThisRunsStore(const std::string& url, int slot) {
   for (;; std::this_thread::sleep_for(20ms)) {
     try {
       Store root = Store::Open(url);
-      if (!root.Get(RankKey(kLeftKey, seat))) return root;
+      if (!root.Get(RankKey(kLeftKey, slot))) return root;
     } catch (const Error& error) {
       if (error.status() != PLAIT_ERROR_PEER_LOST) throw;
     }
   }
 }
 
-void Arrive(Store& root, int seat, int seats) {
+void Arrive(Store& root, int slot, int slots) {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
-  if (root.Add("claims " + std::to_string(seat), 1) != 1) {
-    throw tools::CannotRun("two processes of the job claim rank " + std::to_string(seat));
+  if (root.Add("claims " + std::to_string(slot), 1) != 1) {
+    throw tools::CannotRun("two processes of the job claim rank " + std::to_string(slot));
   }
-  root.Set(RankKey(kArrivalKey, seat),
-           Encode(Arrival{tools::HostIdentity(), name.data(), tools::DescribeMachine(), seats}));
+  root.Set(RankKey(kArrivalKey, slot),
+           Encode(Arrival{tools::HostIdentity(), name.data(), tools::DescribeMachine(), slots}));
 }
 
 }  // namespace
 
-int SupervisorMain(const std::string& url, int seat, int seats) {
+int SupervisorMain(const std::string& url, int slot, int slots) {
   tools::AdoptOrphans();
-  Store root = OpenThisRunsStore(url, seat);
-  Arrive(root, seat, seats);
+  Store root = OpenThisRunsStore(url, slot);
+  Arrive(root, slot, slots);
   for (int number = 0;; ++number) {
-    Store store = root.Prefix(OrderPrefix(number));
-    store.Wait(kOrderKey, std::chrono::milliseconds::max());
-    const auto order = Decode<Order>(store.Get(kOrderKey).value_or(""));
-    // Only now, since the last test may have needed them to outlive this rank.
+    Store store = root.Prefix(AssignmentPrefix(number));
+    store.Wait(kAssignmentKey, std::chrono::milliseconds::max());
+    const auto assignment = Decode<Assignment>(store.Get(kAssignmentKey).value_or(""));
+    // Orphans are killed only now, since the last test may have needed them to outlive their rank.
     tools::KillOrphans();
-    if (order.test.empty()) {
+    if (assignment.test.empty()) {
       // The store may close before it answers.
-      plait_store_set(root.get(), RankKey(kLeftKey, seat).c_str(), "", 0);
+      plait_store_set(root.get(), RankKey(kLeftKey, slot).c_str(), "", 0);
       return 0;
     }
-    const int rank = static_cast<int>(std::ranges::find(order.seats, seat) - order.seats.begin());
-    if (rank == std::ssize(order.seats)) continue;
+    const int rank =
+        static_cast<int>(std::ranges::find(assignment.slots, slot) - assignment.slots.begin());
+    if (rank == std::ssize(assignment.slots)) continue;
     const Result result =
         Supervise({{tools::OwnPath(), kRankMode, url, std::to_string(rank), std::to_string(number)},
-                   {{"PLAIT_CONFORM_TEST", order.test}}},
-                  order, store, rank);
+                   {{"PLAIT_CONFORM_TEST", assignment.test}}},
+                  assignment, store, rank);
     if (!result.problem.empty()) store.Set(kFailedKey, "");
     store.Set(RankKey(kResultKey, rank), Encode(result));
   }

@@ -2,8 +2,9 @@
 
 #include <cstdio>
 
-#include "testing/conformance/runner/account.h"
+#include "testing/conformance/runner/explanation.h"
 #include "tools/support/arguments.h"
+#include "tools/support/backends.h"
 
 namespace plait::conformance {
 namespace {
@@ -51,6 +52,10 @@ void PrintVerdict(const Report& report) {
     for (const std::string& omission : report.Omissions()) {
       std::printf("Not a full run: %s.\n", tools::Printable(omission).c_str());
     }
+  }
+  if (!report.full_level_only.empty()) {
+    std::printf("Left out of the filter's tests, since they need --level=full: %s.\n",
+                tools::Listing(report.full_level_only).c_str());
   }
   std::printf("%s\n", report.Totals().c_str());
 }

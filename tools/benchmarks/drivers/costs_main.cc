@@ -15,7 +15,7 @@ double SubgroupMilliseconds(const plait::Group& world) {
   std::vector<int32_t> all(world.size());
   std::iota(all.begin(), all.end(), 0);
   std::vector<double> times(101);
-  // Kept, since the farewells of one that is destroyed would be timed with the next.
+  // The groups are kept, since destroying one sends messages that would be timed with the next.
   std::vector<plait::Group> groups;
   for (double& time : times) {
     world.Barrier();

@@ -21,11 +21,11 @@ class BareNccl final : public DeviceLibrary {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = std::getenv("NCCL_BLOCKS") != nullptr ? 1 : 0;
     device().Select();
-    Settle(lib.ncclCommInitRankConfig(&comm_, size(), id, rank(), &config));
+    AwaitCall(lib.ncclCommInitRankConfig(&comm_, size(), id, rank(), &config));
   }
 
   void Close() {
-    Settle(lib.ncclCommFinalize(comm_));
+    AwaitCall(lib.ncclCommFinalize(comm_));
     lib.ncclCommDestroy(comm_);
   }
 
@@ -35,9 +35,9 @@ class BareNccl final : public DeviceLibrary {
     if (kind == PLAIT_BARRIER) {
       group().Barrier();
     } else if (kind == PLAIT_ALLREDUCE) {
-      Settle(lib.ncclAllReduce(input, output, count, ncclFloat32, ncclSum, comm_, stream));
+      AwaitCall(lib.ncclAllReduce(input, output, count, ncclFloat32, ncclSum, comm_, stream));
     } else if (kind == PLAIT_ALLGATHER) {
-      Settle(lib.ncclAllGather(input, output, count, ncclFloat32, comm_, stream));
+      AwaitCall(lib.ncclAllGather(input, output, count, ncclFloat32, comm_, stream));
     } else {
       throw Error(PLAIT_ERROR_UNSUPPORTED, "choose allreduce or allgather");
     }
@@ -49,7 +49,7 @@ class BareNccl final : public DeviceLibrary {
   }
 
  private:
-  void Settle(ncclResult_t state) const {
+  void AwaitCall(ncclResult_t state) const {
     while (state == ncclInProgress) nccl::Check(lib.ncclCommGetAsyncError(comm_, &state), "go on");
     nccl::Check(state, "go on");
   }

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from racing import collectives, cores, scaling
-from racing.contenders import Field
+from racing.libraries import Libraries
 from racing.quiet import quietly
 
 PAGE = Path("docs/performance.md")
@@ -35,21 +35,22 @@ def machine() -> str:
 
 
 def compare(part: str, rounds: int) -> str:
-    command = [f"tools/benchmarks/compare_{part}", str(rounds)]
+    script = ["compare_engines"] if part == "engines" else ["compare_pytorch", part]
+    command = [f"tools/benchmarks/{script[0]}", *script[1:], str(rounds)]
     text, stolen = quietly(lambda: subprocess.check_output(command, text=True), tries=1)
     return f"{machine()} From {rounds} rounds, of whose time the host took {stolen:.0%}.\n\n{text}"
 
 
-def race(field: Field, part: str, rounds: int) -> None:
+def race(libraries: Libraries, part: str, rounds: int) -> None:
     method = f"{machine()} From {rounds} rounds.\n\n"
     if part == "cores":
-        publish("cores", method + cores.report(field, rounds))
+        publish("cores", method + cores.report(libraries, rounds))
     elif part == "collectives":
-        results = collectives.measure(field, rounds)
+        results = collectives.measure(libraries, rounds)
         publish("targets", method + collectives.targets(results))
         publish("cells", collectives.tables(results))
         collectives.plot(results, PAGE.parent)
-        publish("scaling", scaling.report(field))
+        publish("scaling", scaling.report(libraries))
     else:
         publish(part, compare(part, rounds))
 
@@ -68,11 +69,11 @@ def main() -> None:
     if "cores" in parts and not has_cores:
         parser.error(f"cores takes a machine with {cores.FEWEST_PROCESSORS} processors or more")
     with tempfile.TemporaryDirectory() as scratch:
-        field = Field((arguments.build or arguments.built or Path(scratch)).absolute())
+        libraries = Libraries((arguments.build or arguments.built or Path(scratch)).absolute())
         if not arguments.built and {"collectives", "cores"} & set(parts):
-            field.build()
+            libraries.build()
         for part in parts if not arguments.build else ():
-            race(field, part, arguments.rounds)
+            race(libraries, part, arguments.rounds)
 
 
 try:

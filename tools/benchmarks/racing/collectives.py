@@ -9,7 +9,7 @@ from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from racing.contenders import KIB, MIB, Field, Figures, Run, in_turns, size_text, table
+from racing.libraries import KIB, MIB, Figures, Libraries, Run, in_turns, size_text, table
 
 SIZES = (64, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
 PLAIN, SHARED = "Plait", "plait_alloc"
@@ -39,26 +39,26 @@ Times = dict[str, Figures]  # By library.
 Results = dict[str, Times]  # By operation.
 
 
-def _runs(field: Field, operation: str, sizes: Sequence[int]) -> dict[str, Run]:
+def _runs(libraries: Libraries, operation: str, sizes: Sequence[int]) -> dict[str, Run]:
     pinned = "-n 2 --bind-to core"
     runs = {
-        "Open MPI": field.openmpi(operation, sizes, pinned),
-        "MPICH": field.mpich(operation, sizes, "-n 2 -bind-to core"),
-        "UCC": field.openmpi(operation, sizes, pinned, ucc=True),
-        PLAIN: field.plait(operation, sizes),
+        "Open MPI": libraries.openmpi(operation, sizes, pinned),
+        "MPICH": libraries.mpich(operation, sizes, "-n 2 -bind-to core"),
+        "UCC": libraries.openmpi(operation, sizes, pinned, ucc=True),
+        PLAIN: libraries.plait(operation, sizes),
     }
     if (operation, SHARED) in TARGETS:
-        runs[SHARED] = field.plait(operation, sizes, "--memory=shared")
+        runs[SHARED] = libraries.plait(operation, sizes, "--memory=shared")
     return runs
 
 
-def measure(field: Field, rounds: int) -> Results:
+def measure(libraries: Libraries, rounds: int) -> Results:
     results = {}
     for operation in dict.fromkeys(operation for operation, _ in TARGETS):
         print(f"race: {operation}", file=sys.stderr)
-        times = in_turns(_runs(field, operation, SIZES[:2]), rounds * MORE_ROUNDS)
+        times = in_turns(_runs(libraries, operation, SIZES[:2]), rounds * MORE_ROUNDS)
         if operation != "barrier":
-            for name, figures in in_turns(_runs(field, operation, SIZES[2:]), rounds).items():
+            for name, figures in in_turns(_runs(libraries, operation, SIZES[2:]), rounds).items():
                 times[name] |= figures
         results[operation] = times
     return results

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from racing.collectives import PLAIN, SHARED, SIZES, Times, speed_ups, tables, title
-from racing.contenders import Field, in_turns, on_processors, size_text, table
+from racing.libraries import Libraries, in_turns, on_processors, size_text, table
 
 FEWEST_PROCESSORS = 4
 # Beside allreduce, these are timed on all of the processors.
@@ -29,32 +29,34 @@ def processors(ranks: int) -> list[int]:
     return sorted(sorted(thread_numbers, key=thread_numbers.__getitem__)[:ranks])
 
 
-def measure(field: Field, operation: str, ranks: int, sizes: Sequence[int], rounds: int) -> Times:
+def measure(
+    libraries: Libraries, operation: str, ranks: int, sizes: Sequence[int], rounds: int
+) -> Times:
     print(f"race: {operation} on {ranks} ranks", file=sys.stderr)
     chosen = processors(ranks)
     listed = ",".join(map(str, chosen))
     openmpi = f"-n {ranks} --use-hwthread-cpus --bind-to hwthread"
     runs = {
-        "Open MPI": field.openmpi(operation, sizes, openmpi),
-        "MPICH": field.mpich(operation, sizes, f"-n {ranks} -bind-to user:{listed}"),
-        "UCC": field.openmpi(operation, sizes, openmpi, ucc=True),
-        "Intel MPI": field.intel(
+        "Open MPI": libraries.openmpi(operation, sizes, openmpi),
+        "MPICH": libraries.mpich(operation, sizes, f"-n {ranks} -bind-to user:{listed}"),
+        "UCC": libraries.openmpi(operation, sizes, openmpi, ucc=True),
+        "Intel MPI": libraries.intel(
             operation, sizes, f"-genv I_MPI_PIN_PROCESSOR_LIST {listed} -n {ranks}"
         ),
-        PLAIN: field.plait(operation, sizes, f"--ranks={ranks}"),
+        PLAIN: libraries.plait(operation, sizes, f"--ranks={ranks}"),
     }
     if operation == "allreduce":
-        runs[SHARED] = field.plait(operation, sizes, f"--ranks={ranks}", "--memory=shared")
+        runs[SHARED] = libraries.plait(operation, sizes, f"--ranks={ranks}", "--memory=shared")
     # `plait bench` and Open MPI pin their ranks to these, in order.
     with on_processors(chosen):
         return in_turns(runs, rounds)
 
 
-def report(field: Field, rounds: int) -> str:
+def report(libraries: Libraries, rounds: int) -> str:
     most = len(os.sched_getaffinity(0))
     counts = [2**power for power in range(1, (most - 1).bit_length())] + [most]
     cases = [("allreduce", ranks) for ranks in counts] + [(each, most) for each in OPERATIONS]
-    results = {case: measure(field, *case, SIZES, rounds) for case in cases}
+    results = {case: measure(libraries, *case, SIZES, rounds) for case in cases}
     rows = []
     for own in (SHARED, PLAIN):
         for (operation, ranks), times in results.items():

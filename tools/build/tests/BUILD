@@ -23,27 +23,23 @@ plait_shell_test(
 )
 
 plait_shell_test(
-    name = "manual/manual_test",
+    name = "manual_test",
     size = "medium",
     data = [
-        "manual/frame.cc.in",
-        "manual/reader.sh",
-        "//:manual",
         "//examples:survive",
         "//testing/devices:libplait_imaginary.so",
+        "//testing/manual",
         "//tools:package",
     ],
     tree = "//tools:plait",
 )
 
 unless_missing(
-    name = "manual/guide_test",
+    name = "guide_test",
     size = "medium",
     data = [
-        "manual/frame.py",
-        "manual/reader.sh",
-        "//:manual",
         "//pytorch:package",
+        "//testing/manual",
         "@plait_torch//:python",
     ],
     missing = MISSING,

@@ -30,7 +30,7 @@ DEFINE_bool(csv, false, "Print comma-separated values.");
 namespace plait::tools {
 namespace {
 
-// Set for the copies of this command that are the ranks.
+// Set in the child processes that are the ranks.
 constexpr const char* kRankVariable = "PLAIT_BENCH_RANK";
 
 plait_type ChosenType() {
@@ -148,7 +148,7 @@ bench::Settings ReadSettings(int ranks, int ranks_here) {
   return settings;
 }
 
-// Names may be listed with commas. A path may have one.
+// Splits operands at commas, except one that is an existing path.
 std::vector<std::string> ListBackends(const std::vector<std::string>& operands) {
   std::vector<std::string> backends;
   for (const std::string& operand : operands) {

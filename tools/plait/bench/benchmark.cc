@@ -21,7 +21,7 @@ struct Operation {
   const char* name;
   plait_kind kind;
   bool spreads;   // Its input has a block for each rank.
-  bool collects;  // Its output has.
+  bool collects;  // Its output has a block for each rank.
   bool in_place;
   // Bus bandwidth over algorithm bandwidth, as nccl-tests defines it, in units of (N - 1) / N; or 0
   // where the two are equal.
@@ -94,7 +94,8 @@ class Trial {
     double in_calls;
   };
 
-  // The sum over some ranks of their data there. In 16 bits that is 0 or 1, to keep sums exact.
+  // The sum of element `index` over some ranks. In 16 bits each element is 0 or 1, to keep sums
+  // exact.
   float Value(int first_rank, uint64_t index, int ranks = 1) const {
     const plait_type type = library_.type();
     std::array<uint32_t, 2> sums{};

@@ -30,7 +30,7 @@ class Library {
   // allreduce and broadcast are in place.
   virtual void Run(plait_kind kind, const float* input, float* output, uint64_t count,
                    int peer) = 0;
-  // Over all ranks.
+  // The largest of the ranks' values.
   virtual double Max(double value) = 0;
 };
 

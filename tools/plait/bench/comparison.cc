@@ -14,8 +14,7 @@
 #include "tools/plait/bench/plot.h"
 #include "tools/support/arguments.h"
 #include "tools/support/child.h"
-#include "tools/support/machine.h"
-#include "tools/support/page.h"
+#include "tools/support/report.h"
 
 namespace plait::tools {
 namespace {
@@ -28,15 +27,15 @@ struct Timing {
   double bus_bandwidth = 0;
 };
 
-struct Contender {
+struct BackendRun {
   std::string backend;
   std::vector<Timing> timings{};
-  std::string remarks{};  // Its standard error, which names its devices or its failure.
+  std::string errors{};  // Its standard error, which names its devices or its failure.
   int exit_code = 0;
 };
 
 // Other lines are the heading, or a plugin's own.
-void TakeLine(std::string line, const Comparison& comparison, Contender& contender) {
+void TakeLine(std::string line, const Comparison& comparison, BackendRun& run) {
   std::ranges::replace(line, ',', ' ');
   std::istringstream fields(line);
   Timing timing;
@@ -44,8 +43,8 @@ void TakeLine(std::string line, const Comparison& comparison, Contender& contend
         timing.algorithm_bandwidth >> timing.bus_bandwidth)) {
     return;
   }
-  contender.timings.push_back(timing);
-  std::string name = Printable(contender.backend);
+  run.timings.push_back(timing);
+  std::string name = Printable(run.backend);
   if (comparison.csv && name.find_first_of(",\"\n") != std::string::npos) {
     name = (std::ostringstream() << std::quoted(name, '"', '"')).str();
   }
@@ -56,36 +55,36 @@ void TakeLine(std::string line, const Comparison& comparison, Contender& contend
   std::fflush(stdout);
 }
 
-Contender Measure(const std::string& backend, const Comparison& comparison) {
+BackendRun Measure(const std::string& backend, const Comparison& comparison) {
   Launch launch{{OwnPath(), "bench", "--csv"}};
   launch.arguments.insert(launch.arguments.end(), comparison.flags.begin(), comparison.flags.end());
   launch.arguments.insert(launch.arguments.end(), {"--", backend});
   Child child(launch);
-  Contender contender{backend};
+  BackendRun run{backend};
   std::string output;
   while (!child.status()) {
     child.Await(100, [&](int stream, std::string_view data) {
-      (stream == STDOUT_FILENO ? output : contender.remarks) += data;
+      (stream == STDOUT_FILENO ? output : run.errors) += data;
     });
     for (size_t end = 0; (end = output.find('\n')) != std::string::npos; output.erase(0, end + 1)) {
-      TakeLine(output.substr(0, end), comparison, contender);
+      TakeLine(output.substr(0, end), comparison, run);
     }
   }
-  contender.exit_code = ExitCode(*child.status());
-  if (contender.exit_code > kExitCannotRun) {
-    contender.remarks += "plait: " + backend + " " + DescribeStatus(*child.status()) + "\n";
-    contender.exit_code = kExitFailed;
+  run.exit_code = ExitCode(*child.status());
+  if (run.exit_code > kExitCannotRun) {
+    run.errors += "plait: " + backend + " " + DescribeStatus(*child.status()) + "\n";
+    run.exit_code = kExitFailed;
   }
-  std::fputs(Printable(contender.remarks).c_str(), stderr);
-  return contender;
+  std::fputs(Printable(run.errors).c_str(), stderr);
+  return run;
 }
 
-std::vector<Series> SeriesOf(const std::vector<Contender>& contenders, const std::string& operation,
+std::vector<Series> SeriesOf(const std::vector<BackendRun>& runs, const std::string& operation,
                              double Timing::* figure) {
   std::vector<Series> all;
-  for (const Contender& contender : contenders) {
-    Series& series = all.emplace_back(Series{contender.backend});
-    for (const Timing& timing : contender.timings) {
+  for (const BackendRun& run : runs) {
+    Series& series = all.emplace_back(Series{run.backend});
+    for (const Timing& timing : run.timings) {
       if (timing.operation == operation) series.by_bytes[timing.bytes] = timing.*figure;
     }
   }
@@ -111,7 +110,7 @@ std::string TimingTable(const std::vector<Series>& all) {
   return table.str() + "\n</table>\n";
 }
 
-std::string ComparisonPage(const Comparison& comparison, const std::vector<Contender>& contenders) {
+std::string ComparisonPage(const Comparison& comparison, const std::vector<BackendRun>& runs) {
   std::string flags;
   for (const std::string& flag : comparison.flags) flags.append(ShellWord(flag)).append(" ");
   std::ostringstream body;
@@ -124,23 +123,23 @@ std::string ComparisonPage(const Comparison& comparison, const std::vector<Conte
                       "The median, over several batches, of the slowest rank's mean. "
                       "Results are checked before and after."}});
   std::vector<std::string> operations;
-  for (const Contender& contender : contenders) {
-    if (contender.exit_code != 0 || !contender.remarks.empty()) {
-      body << (contender.exit_code != 0 ? "<h3 class='failed'>Failed: " : "<h3>")
-           << Markup(contender.backend) << "</h3><pre>" << Markup(contender.remarks) << "</pre>\n";
+  for (const BackendRun& run : runs) {
+    if (run.exit_code != 0 || !run.errors.empty()) {
+      body << (run.exit_code != 0 ? "<h3 class='failed'>Failed: " : "<h3>") << Markup(run.backend)
+           << "</h3><pre>" << Markup(run.errors) << "</pre>\n";
     }
-    for (const Timing& timing : contender.timings) {
+    for (const Timing& timing : run.timings) {
       if (std::ranges::count(operations, timing.operation) == 0) {
         operations.push_back(timing.operation);
       }
     }
   }
   for (const std::string& operation : operations) {
-    const std::vector<Series> times = SeriesOf(contenders, operation, &Timing::microseconds);
+    const std::vector<Series> times = SeriesOf(runs, operation, &Timing::microseconds);
     body << "<h2>" << Markup(operation) << "</h2>\n"
          << Plot("Latency, in microseconds; lower is better", times)
          << Plot("Bus bandwidth, in GB/s; higher is better",
-                 SeriesOf(contenders, operation, &Timing::bus_bandwidth))
+                 SeriesOf(runs, operation, &Timing::bus_bandwidth))
          << TimingTable(times);
   }
   return Page("Plait benchmark", body.str());
@@ -158,12 +157,12 @@ int Compare(const Comparison& comparison) {
                 "bytes", "microseconds", "algbw_GBps", "busbw_GBps", "backend");
     std::fflush(stdout);
   }
-  std::vector<Contender> contenders;
+  std::vector<BackendRun> runs;
   for (const std::string& backend : comparison.backends) {
-    contenders.push_back(Measure(backend, comparison));
+    runs.push_back(Measure(backend, comparison));
   }
-  if (reports) WriteReport(comparison.report, ComparisonPage(comparison, contenders));
-  return std::ranges::max(contenders, {}, &Contender::exit_code).exit_code;
+  if (reports) WriteReport(comparison.report, ComparisonPage(comparison, runs));
+  return std::ranges::max(runs, {}, &BackendRun::exit_code).exit_code;
 }
 
 }  // namespace plait::tools

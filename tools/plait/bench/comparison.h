@@ -15,7 +15,8 @@ struct Comparison {
   std::string report;  // Optional.
 };
 
-// Runs each in a process of its own, so that plugins do not meet. Returns the worst exit code.
+// Runs each backend in its own process, so that plugins cannot interfere. Returns the worst exit
+// code.
 int Compare(const Comparison& comparison);
 
 }  // namespace plait::tools

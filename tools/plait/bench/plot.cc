@@ -6,7 +6,7 @@
 #include <set>
 #include <sstream>
 
-#include "tools/support/page.h"
+#include "tools/support/report.h"
 
 namespace plait::tools {
 namespace {

@@ -33,8 +33,8 @@ int Show(const std::string& backend) {
   return ready ? 0 : kExitCannotRun;
 }
 
-// Each in a process of its own, so that plugins do not meet, and one that crashes hides no other.
-void ShowApart(const std::string& backend) {
+// Loads the backend in its own process, so that a plugin that crashes or interferes hides no other.
+void ShowInChildProcess(const std::string& backend) {
   Child child({{OwnPath(), "info", "--", backend}});
   std::string output;
   while (!child.status()) {
@@ -65,7 +65,7 @@ int Info(Arguments arguments) {
       },
       &names));
   std::printf("Plait %s. Backends: %s.\n", plait_version(), Printable(Listing(names)).c_str());
-  for (const std::string& name : names) ShowApart(name);
+  for (const std::string& name : names) ShowInChildProcess(name);
   return 0;
 }
 

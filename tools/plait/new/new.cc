@@ -23,7 +23,7 @@ namespace fs = std::filesystem;
 
 // By their paths in the project.
 using Files = std::map<std::string, std::string>;
-using Blanks = std::map<std::string, std::string>;
+using Placeholders = std::map<std::string, std::string>;
 
 constexpr std::array kTemplates{"p2p", "ccl"};
 constexpr std::array kAbouts{
@@ -58,20 +58,21 @@ void AddFiles(const fs::path& directory, Files& files) {
   }
 }
 
-// In one pass, so that no value is taken for a blank.
-std::string Filled(const std::string& text, const Blanks& blanks) {
+// Replaces the placeholders in one pass, so that no value is mistaken for a placeholder.
+std::string Filled(const std::string& text, const Placeholders& placeholders) {
   std::string filled;
   for (size_t at = 0; at < text.size();) {
-    const auto blank = std::ranges::find_if(blanks, [&](const auto& each) {
+    const auto placeholder = std::ranges::find_if(placeholders, [&](const auto& each) {
       return text.compare(at, each.first.size(), each.first) == 0;
     });
-    filled += blank != blanks.end() ? blank->second : text.substr(at, 1);
-    at += blank != blanks.end() ? blank->first.size() : 1;
+    filled += placeholder != placeholders.end() ? placeholder->second : text.substr(at, 1);
+    at += placeholder != placeholders.end() ? placeholder->first.size() : 1;
   }
   return filled;
 }
 
-Blanks BlanksFor(const std::string& name, size_t kind, const fs::path& prefix, const Files& files) {
+Placeholders PlaceholdersFor(const std::string& name, size_t kind, const fs::path& prefix,
+                             const Files& files) {
   const char* const workspace = std::getenv("BUILD_WORKSPACE_DIRECTORY");
   const bool from_checkout =
       workspace != nullptr && fs::exists(fs::path(workspace) / "core/include/plait/plugin.h");
@@ -120,7 +121,7 @@ int New(Arguments arguments) {
   for (const char* part : {"every", kTemplates[kind]}) {
     AddFiles(prefix / "share/plait/templates" / part, files);
   }
-  const Blanks blanks = BlanksFor(name, kind, prefix, files);
+  const Placeholders placeholders = PlaceholdersFor(name, kind, prefix, files);
   for (const auto& [path, text] : files) {
     if (!fs::exists(fs::symlink_status(directory / path))) continue;
     throw CannotRun((directory / path).string() + " exists already; name a new or empty directory");
@@ -128,7 +129,7 @@ int New(Arguments arguments) {
   for (const auto& [path, text] : files) {
     std::error_code error;
     fs::create_directories((directory / path).parent_path(), error);
-    if (error || !(std::ofstream(directory / path) << Filled(text, blanks) << std::flush)) {
+    if (error || !(std::ofstream(directory / path) << Filled(text, placeholders) << std::flush)) {
       throw CannotRun("cannot write " + (directory / path).string() + ": " +
                       (error ? error : std::error_code(errno, std::generic_category())).message());
     }

@@ -40,9 +40,9 @@ std::optional<int64_t> FirstUnfinished(const Group& group) {
   return first;
 }
 
-void DescribeParting(const Group& group, int64_t sequence, const Ranks& missing,
-                     std::ostream& out) {
-  std::map<std::string, Ranks> by_story;
+void DescribeDivergence(const Group& group, int64_t sequence, const Ranks& missing,
+                        std::ostream& out) {
+  std::map<std::string, Ranks> by_state;
   std::set<std::string> calls;
   Ranks behind;
   Ranks refused;
@@ -50,28 +50,28 @@ void DescribeParting(const Group& group, int64_t sequence, const Ranks& missing,
     return each.sequence.value_or(sequence) < sequence;
   };
   for (const auto& [rank, dump] : group) {
-    std::string story;
+    std::string state;
     if (const Operation* operation = FindCollective(*dump, sequence)) {
       calls.insert(operation->call);
-      story = "called " + operation->call +
+      state = "called " + operation->call +
               (operation->status == "ok"        ? " and finished it"
                : operation->status == "pending" ? ""
                                                 : ", which failed (" + operation->status + ")");
     } else if (dump->last_called < sequence) {
       behind.insert(rank);
-      story = dump->last_called == 0
+      state = dump->last_called == 0
                   ? "had called no collective"
                   : "had got only as far as #" + std::to_string(dump->last_called);
     } else if (dump->complete || std::ranges::any_of(dump->operations, earlier)) {
       refused.insert(rank);
-      story = "used up that number with a call that was refused";
+      state = "used up that number with a call that was refused";
     } else {
-      story = "reached it, but the record is lost";
+      state = "reached it, but the record is lost";
     }
-    by_story[story].insert(rank);
+    by_state[state].insert(rank);
   }
   out << "  The ranks parted at collective #" << sequence << ":\n";
-  for (const auto& [story, ranks] : by_story) out << "    " << Name(ranks) << " " << story << "\n";
+  for (const auto& [state, ranks] : by_state) out << "    " << Name(ranks) << " " << state << "\n";
   out << "  Likely cause: ";
   if (calls.size() > 1) {
     out << "they made different calls. Every rank must make the same, in the same order.\n";
@@ -86,7 +86,7 @@ void DescribeParting(const Group& group, int64_t sequence, const Ranks& missing,
   }
 }
 
-void DescribeTransfers(const Group& group, std::ostream& out) {
+void DescribeP2p(const Group& group, std::ostream& out) {
   constexpr int kMostShown = 5;
   for (const auto& [rank, dump] : group) {
     int count = 0;
@@ -117,11 +117,11 @@ void DescribeGroup(const Group& group, std::ostream& out) {
   if (!missing.empty()) out << "  No dump from " << Name(missing) << ".\n";
   if (!truncated.empty()) out << "  Cut short, but readable: " << Name(truncated) << ".\n";
   if (const std::optional<int64_t> sequence = FirstUnfinished(group)) {
-    DescribeParting(group, *sequence, missing, out);
+    DescribeDivergence(group, *sequence, missing, out);
   } else {
     out << "  Every recorded collective finished.\n";
   }
-  DescribeTransfers(group, out);
+  DescribeP2p(group, out);
   for (const auto& [failure, ranks] : by_failure) {
     out << "  Error on " << Name(ranks) << ": " << failure << "\n";
   }

@@ -38,7 +38,7 @@ struct Dump {
 // that is nothing.
 Dump ParseDump(std::string_view text);
 
-// Says, for each group, where its ranks parted.
+// Says, for each group, at which collective its ranks diverged.
 std::string Diagnose(const std::vector<Dump>& dumps);
 
 // In the Trace Event format, which Perfetto opens.

@@ -31,7 +31,7 @@ void PostAndWait(plait_transport* self, const plait_task* const* tasks, uint64_t
   while (self->tasks != 0) shm->progress(self->inner);
 }
 
-constexpr auto kTransferFaults = std::to_array<Fault>({
+constexpr auto kP2pFaults = std::to_array<Fault>({
     {.name = "ignored_tags", .before = [](Job& job) { job.tag = 0; }},
     {.name = "tags_of_16_bits", .before = [](Job& job) { job.tag &= UINT16_MAX; }},
     {.name = "reordered_messages",
@@ -48,6 +48,6 @@ constexpr auto kTransferFaults = std::to_array<Fault>({
 
 }  // namespace
 
-std::span<const Fault> TransferFaults() { return kTransferFaults; }
+std::span<const Fault> P2pFaults() { return kP2pFaults; }
 
 }  // namespace plait::faults

@@ -1,4 +1,4 @@
-#include "testing/conformance/runner/account.h"
+#include "testing/conformance/runner/explanation.h"
 
 #include <algorithm>
 #include <csignal>
@@ -17,7 +17,7 @@ constexpr const char* kIndent = "    ";
 constexpr const char* kOwnRank = "R";
 constexpr const char* kDigits = "0123456789";
 
-// A rank that ends or hangs makes the others fail. Among ranks that only failed, the first did.
+// Sorts the likely cause first: a rank that crashed or hung, or else the first rank to fail.
 auto OrderOfBlame(const Result& result) {
   const bool failed = result.failure.number != 0;
   const int kind = result.hung ? 1 : result.problem == kFailed ? 2 : result.bystander ? 3 : 0;
@@ -39,17 +39,17 @@ std::string ExplainFault(const Result& result) {
 }
 
 // What a rank's paragraph says after the rank's number.
-std::string Story(const Result& result) {
-  std::string story = result.problem + "\n";
+std::string DescribeResult(const Result& result) {
+  std::string description = result.problem + "\n";
   std::istringstream lines(ExplainFault(result) + result.output);
   std::string previous;
   for (std::string line; std::getline(lines, line); previous = line) {
-    if (!line.empty() && line != previous) story.append(kIndent).append(line).append("\n");
+    if (!line.empty() && line != previous) description.append(kIndent).append(line).append("\n");
   }
-  return story;
+  return description;
 }
 
-// Text and the ranks that it names, in turns: "from rank ", "2", " of 3".
+// Splits text into alternating words and rank numbers: "from rank ", "2", " of 3".
 std::vector<std::string> SplitAtRanks(const std::string& text) {
   constexpr std::string_view kWord = "rank ";
   std::vector<std::string> parts;
@@ -65,14 +65,15 @@ std::vector<std::string> SplitAtRanks(const std::string& text) {
   return parts;
 }
 
-// The story of ranks whose own differ only where each names itself.
+// One paragraph for all the ranks whose descriptions differ only in their own rank number.
 class Paragraph {
  public:
-  Paragraph(int rank, const std::string& story) : ranks_{rank}, parts_(SplitAtRanks(story)) {}
+  Paragraph(int rank, const std::string& description)
+      : ranks_{rank}, parts_(SplitAtRanks(description)) {}
 
-  // Returns false if the story is another.
-  bool Join(int rank, const std::string& story) {
-    std::vector<std::string> parts = SplitAtRanks(story);
+  // Adds a rank. Returns false if its description differs in any other way.
+  bool Join(int rank, const std::string& description) {
+    std::vector<std::string> parts = SplitAtRanks(description);
     if (parts.size() != parts_.size()) return false;
     for (size_t i = 0; i < parts.size(); ++i) {
       if (parts[i] == parts_[i]) continue;
@@ -100,10 +101,10 @@ class Paragraph {
   std::vector<std::string> parts_;
 };
 
-// The words up to the first thing that the first rank saw. Numbers and the list of ranks are left
-// out, since they follow from the group's size.
-std::string Gist(const std::string& message) {
-  std::string gist;
+// Identifies a failure across group sizes: the text through the first rank's first finding, without
+// numbers or the list of ranks.
+std::string FailureSignature(const std::string& message) {
+  std::string signature;
   std::istringstream lines(message);
   bool in_paragraph = false;
   for (std::string line; std::getline(lines, line);) {
@@ -113,37 +114,37 @@ std::string Gist(const std::string& message) {
       const bool is_number = word.find_first_of(kDigits) <= 1 ||
                              word.substr(0, word.find_first_of(":,;.'")) == kOwnRank;
       const bool lists_ranks = word == "each" || word == "of" || word.starts_with("rank");
-      if (!is_number && !lists_ranks) gist += word;
+      if (!is_number && !lists_ranks) signature += word;
     }
     if (in_paragraph) break;
     in_paragraph = line.starts_with("rank ") || line.starts_with("each rank ");
   }
-  return gist;
+  return signature;
 }
 
 }  // namespace
 
-std::string Account(const std::vector<Result>& results) {
+std::string ExplainFailure(const std::vector<Result>& results) {
   std::vector<int> ranks(results.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   std::ranges::stable_sort(ranks, {}, [&](int rank) { return OrderOfBlame(results[rank]); });
   std::vector<Paragraph> paragraphs;
   for (const int rank : ranks) {
     if (results[rank].problem.empty()) continue;
-    const std::string story = Story(results[rank]);
-    const auto joins = [&](Paragraph& paragraph) { return paragraph.Join(rank, story); };
-    if (std::ranges::none_of(paragraphs, joins)) paragraphs.emplace_back(rank, story);
+    const std::string description = DescribeResult(results[rank]);
+    const auto joins = [&](Paragraph& paragraph) { return paragraph.Join(rank, description); };
+    if (std::ranges::none_of(paragraphs, joins)) paragraphs.emplace_back(rank, description);
   }
-  std::string account;
-  for (const Paragraph& paragraph : paragraphs) account += paragraph.Text();
-  return account;
+  std::string explanation;
+  for (const Paragraph& paragraph : paragraphs) explanation += paragraph.Text();
+  return explanation;
 }
 
 std::vector<Finding> Findings(std::span<const Entry> entries) {
   std::vector<std::pair<std::string, std::vector<const Entry*>>> causes;
   for (const Entry& entry : entries) {
     if (entry.outcome != Outcome::kFailed) continue;
-    const std::string cause = entry.requirement + entry.test + Gist(entry.message);
+    const std::string cause = entry.requirement + entry.test + FailureSignature(entry.message);
     auto same = std::ranges::find(causes, cause, [](const auto& each) { return each.first; });
     if (same == causes.end()) same = causes.insert(same, {cause, {}});
     same->second.push_back(&entry);

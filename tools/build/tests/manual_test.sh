@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 source testing/harness/shell.sh
-source tools/build/tests/manual/reader.sh
+source testing/manual/reader.sh
 root=$PWD
 export PLAIT_PLUGIN_PATH=$root/testing/devices:$tree/lib/plait
 
@@ -61,7 +61,7 @@ test_failures() {
 test_cpp_fragments() {
   fragments c++ "$root/README.md" "$docs"/{devices,failures}.md
   sed -i 's/"nccl"/"imaginary"/' devices.md.1
-  run 0 g++ -std=c++20 -I. -I"$tree/include" -x c++ "$root/tools/build/tests/manual/frame.cc.in" -L"$tree/lib" -lplait -o frame
+  run 0 g++ -std=c++20 -I. -I"$tree/include" -x c++ "$root/testing/manual/frame.cc.in" -L"$tree/lib" -lplait -o frame
   LD_LIBRARY_PATH=$tree/lib run 0 "$plait" run -n 3 --keep-going -- ./frame
   says '[0] 2 ranks have 18' '[2] 2 ranks have 18'
 }

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # The pages that need PyTorch.
 source testing/harness/shell.sh
-source tools/build/tests/manual/reader.sh
-frame=$PWD/tools/build/tests/manual/frame.py
+source testing/manual/reader.sh
+frame=$PWD/testing/manual/frame.py
 python=$(<external/plait_torch/python)
 export PYTHONPATH=$PWD/pytorch/package.tree
 

@@ -13,6 +13,12 @@ from pathlib import Path
 from racing.quiet import quietly
 
 DRIVERS = Path("tools/benchmarks/drivers")
+# The arguments of need_conda_prefix.
+PEERS = {
+    "openmpi": "openmpi-5.0.11 openmpi=5.0.11",
+    "mpich": "mpich-5.0.2 mpich=5.0.2",
+    "intel": "impi-2021.18.1 python=3.13 pip pip:impi-devel==2021.18.1",
+}
 TRIES = 8
 KIB, MIB = 1 << 10, 1 << 20
 Command = list[str | Path]
@@ -30,9 +36,13 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "".join("| " + " | ".join(row) + " |\n" for row in [heading, rule, *rows]) + "\n"
 
 
-def _conda_prefix(name: str, *packages: str) -> Path:
+# Each peer is installed on first use, since the PyTorch and RPC comparisons need none.
+@functools.cache
+def _prefix(peer: str) -> Path:
     script = 'source tools/build/setup.sh && need_conda_prefix "$0" "$@"'
-    return Path(subprocess.check_output(["bash", "-c", script, name, *packages], text=True).strip())
+    return Path(
+        subprocess.check_output(["bash", "-c", script, *PEERS[peer].split()], text=True).strip()
+    )
 
 
 def _figures(command: Command, name: str) -> Figures:
@@ -65,54 +75,21 @@ def on_processors(processors: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
-class Field:
+class Libraries:
     def __init__(self, work: Path) -> None:
         self._work = work
 
-    # Each is installed on first use, since the PyTorch and RPC comparisons need none.
-    @functools.cached_property
-    def _openmpi(self) -> Path:
-        return _conda_prefix("openmpi-5.0.11", "openmpi=5.0.11")
-
-    @functools.cached_property
-    def _mpich(self) -> Path:
-        return _conda_prefix("mpich-5.0.2", "mpich=5.0.2")
-
-    @functools.cached_property
-    def _intel(self) -> Path:
-        return _conda_prefix("impi-2021.18.1", "python=3.13", "pip", "pip:impi-devel==2021.18.1")
-
     def build(self) -> None:
-        work = self._work
-        install: Command = [
-            "tools/bazel",
-            "run",
-            "--noshow_progress",
-            "//tools:install",
-            "--",
-            work,
-        ]
-        subprocess.run(install, check=True, stdout=sys.stderr)
-        for prefix in (self._openmpi, self._mpich, self._intel):
-            self._compile(
-                prefix.name,
-                prefix,
-                "mpi",
-                "tools/plait/bench/benchmark.cc",
-                DRIVERS / "mpi_main.cc",
-            )
-        self._compile("costs", work, "plait", DRIVERS / "costs_main.cc")
+        install: Command = ["tools/bazel", "run", "--noshow_progress", "//tools:install", "--"]
+        subprocess.run([*install, self._work], check=True, stdout=sys.stderr)
+        loop = "tools/plait/bench/benchmark.cc"
+        for prefix in map(_prefix, PEERS):
+            self._compile(prefix.name, prefix, "mpi", loop, DRIVERS / "mpi_main.cc")
+        self._compile("costs", self._work, "plait", DRIVERS / "costs_main.cc")
 
     def _compile(self, program: str, prefix: Path, library: str, *sources: str | Path) -> None:
-        command: Command = [
-            "g++",
-            "-std=c++20",
-            "-O2",
-            "-I.",
-            "-Icore/include",
-            "-DMPICH_SKIP_MPICXX",
-        ]
-        command += [f"-isystem{prefix}/include", *sources]
+        command: Command = ["g++", "-std=c++20", "-O2", "-I.", "-Icore/include", *sources]
+        command += ["-DMPICH_SKIP_MPICXX", f"-isystem{prefix}/include"]
         command += [prefix / f"lib/lib{library}.so", f"-Wl,-rpath,{prefix}/lib"]
         subprocess.run(
             [*command, "-Wl,--allow-shlib-undefined", "-o", self._work / program], check=True
@@ -135,16 +112,22 @@ class Field:
         settings = {"pml": "ob1", "btl": "self,sm"}
         if ucc:
             settings |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
-        launch: Command = [self._openmpi / "bin/mpirun", "--allow-run-as-root", *flags.split()]
+        launch: Command = [_prefix("openmpi") / "bin/mpirun", "--allow-run-as-root", *flags.split()]
         for name, value in settings.items():
             launch += ["--mca", name, value]
-        return self._mpi(self._openmpi, launch, operation, sizes)
+        return self._mpi(_prefix("openmpi"), launch, operation, sizes)
 
     def mpich(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
-        launch: Command = [self._mpich / "bin/mpiexec", *flags.split()]
-        return self._mpi(self._mpich, launch, operation, sizes)
+        launch: Command = [_prefix("mpich") / "bin/mpiexec", *flags.split()]
+        return self._mpi(_prefix("mpich"), launch, operation, sizes)
 
     def intel(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
-        launch: Command = [f"I_MPI_ROOT={self._intel}", "I_MPI_FABRICS=shm"]
-        launch += [self._intel / "bin/mpiexec.hydra", "-hosts", "127.0.0.1", "-bootstrap", "fork"]
-        return self._mpi(self._intel, [*launch, *flags.split()], operation, sizes)
+        launch: Command = [f"I_MPI_ROOT={_prefix('intel')}", "I_MPI_FABRICS=shm"]
+        launch += [
+            _prefix("intel") / "bin/mpiexec.hydra",
+            "-hosts",
+            "127.0.0.1",
+            "-bootstrap",
+            "fork",
+        ]
+        return self._mpi(_prefix("intel"), [*launch, *flags.split()], operation, sizes)

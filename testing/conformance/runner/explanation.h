@@ -12,7 +12,7 @@ namespace plait::conformance {
 
 // What each rank saw, the likely cause first. Ranks that saw the same share one paragraph. Empty if
 // every rank passed.
-std::string Account(const std::vector<Result>& results);
+std::string ExplainFailure(const std::vector<Result>& results);
 
 // One test's failure, in every group where it had the same cause.
 struct Finding {

@@ -1,4 +1,4 @@
-// What the reports' files share.
+// What the reports of `plait bench` and `plait conform` share.
 #pragma once
 
 #include <string>
@@ -8,7 +8,12 @@
 
 namespace plait::tools {
 
-// As text in XML or HTML, within an element or an attribute.
+// "Xeon 6338, 64 of 128 processors, 512 GiB, Linux 6.1.0 x86_64"
+std::string DescribeMachine();
+// "2026-01-31T09:00:00Z"
+std::string TimeNow();
+
+// Escaped, as text in XML or HTML, within an element or an attribute.
 std::string Markup(std::string_view text);
 
 // A page that needs no other file, and runs no script. `body` is markup already.

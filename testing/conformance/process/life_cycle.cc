@@ -1,4 +1,4 @@
-#include "testing/conformance/process/tour.h"
+#include "testing/conformance/process/life_cycle.h"
 
 #include <future>
 #include <thread>
@@ -9,9 +9,9 @@
 namespace plait::conformance {
 namespace {
 
-class Tourist {
+class LifeCycle {
  public:
-  Tourist(Rank& rank, const AfterStep& after) : rank_(rank), after_(after) {}
+  LifeCycle(Rank& rank, const AfterStep& after) : rank_(rank), after_(after) {}
 
   void Load() const {
     const std::string backend = rank_.config().backend;
@@ -22,7 +22,7 @@ class Tourist {
     Done("the plugin's probe");
   }
 
-  void Call(const Group& group, const std::vector<Spec>& calls, TourThread thread) const {
+  void Call(const Group& group, const std::vector<Spec>& calls, StepThread thread) const {
     for (const Spec& spec : calls) {
       Exercise(group, spec).Finish(group);
       after_(thread, Describe(spec));
@@ -43,14 +43,14 @@ class Tourist {
 
   void UseSecondThread(const Group& world, const std::vector<Spec>& calls) const {
     std::async(std::launch::async, [&] {
-      after_(TourThread::kSecond, "the start of a thread");
-      Call(world, calls, TourThread::kSecond);
+      after_(StepThread::kSecond, "the start of a thread");
+      Call(world, calls, StepThread::kSecond);
       std::optional<Group> own = world.Subgroup(Range(0, rank_.size()));
-      after_(TourThread::kSecond, "the creation of a subgroup");
-      Call(*own, {{}}, TourThread::kSecond);
-      rank_.Meet("the second thread is done");
+      after_(StepThread::kSecond, "the creation of a subgroup");
+      Call(*own, {{}}, StepThread::kSecond);
+      rank_.StoreBarrier("the second thread is done");
       own.reset();
-      after_(TourThread::kSecond, "the destruction of a subgroup");
+      after_(StepThread::kSecond, "the destruction of a subgroup");
     }).get();
     Done("calls on a second thread");
   }
@@ -60,7 +60,7 @@ class Tourist {
     for (const Spec& spec : calls) {
       std::promise<void> called;
       std::function<void()> callback = [&] {
-        after_(TourThread::kCallback, Describe(spec));
+        after_(StepThread::kCallback, Describe(spec));
         called.set_value();
       };
       Op barrier(PLAIT_BARRIER);
@@ -83,11 +83,11 @@ class Tourist {
     const Exercise exercise(group, {.count = 70001});
     const Message out = Message::To(0, rank_.At(1), kMiB);
     const Message in = Message::From(0, rank_.At(-1), 8);
-    rank_.Meet("all may abort");
+    rank_.StoreBarrier("all may abort");
     std::vector<Request> requests;
     if (rank_.number() == 0)
       requests = group.PostBatch(std::array{in.op(), out.op(), exercise.op()});
-    rank_.Meet("rank 0 has posted");
+    rank_.StoreBarrier("rank 0 has posted");
     group.Abort();
     for (const Request& request : requests) plait_request_wait(request.get(), nullptr);
     Done("an abort");
@@ -97,21 +97,21 @@ class Tourist {
   void LosePeer(std::optional<Group>& group) const {
     const Message out = Message::To(rank_.number(), 0, 8);
     const Message in = Message::From(rank_.number(), 0, 8);
-    rank_.Meet("rank 0 may leave");
+    rank_.StoreBarrier("rank 0 may leave");
     if (rank_.number() != 0) {
-      rank_.Hear("rank 0 has left");
+      rank_.WaitForKey("rank 0 has left");
       // Only the process matters here, so nothing waits for the core to name the rank.
       for (Op op : {out.op(), out.op(), in.op()}) {
         plait_group_run(group->get(), &op.Timeout(20ms), nullptr);
       }
-      Done("transfers with a rank that had left");
+      Done("sends and receives with a rank that had left");
     }
     group.reset();
     Done("the destruction of a group");
-    if (rank_.number() == 0) rank_.Say("rank 0 has left");
+    if (rank_.number() == 0) rank_.SetKey("rank 0 has left");
   }
 
-  void Done(const std::string& step) const { after_(TourThread::kMain, step); }
+  void Done(const std::string& step) const { after_(StepThread::kMain, step); }
 
  private:
   Rank& rank_;
@@ -120,7 +120,7 @@ class Tourist {
 
 }  // namespace
 
-std::vector<Spec> DrawTourCalls(const Rank& rank, size_t types) {
+std::vector<Spec> DrawLifeCycleCalls(const Rank& rank, size_t types) {
   Campaign campaign = rank.campaign();
   campaign.groups = {rank.size()};
   const Space space(campaign);
@@ -143,12 +143,12 @@ std::vector<Spec> DrawTourCalls(const Rank& rank, size_t types) {
   return calls;
 }
 
-void Tour(Rank& rank, const std::vector<Spec>& calls, const AfterStep& after) {
-  const AfterStep noted = [&](TourThread thread, const std::string& step) {
+void RunLifeCycle(Rank& rank, const std::vector<Spec>& calls, const AfterStep& after) {
+  const AfterStep noted = [&](StepThread thread, const std::string& step) {
     rank.NoteProgress();
     after(thread, step);
   };
-  const Tourist tourist(rank, noted);
+  const LifeCycle tourist(rank, noted);
   // An odd stride meets both sizes.
   std::vector<Spec> some;
   for (size_t call = 0; call < calls.size(); call += 5) some.push_back(calls[call]);
@@ -156,13 +156,13 @@ void Tour(Rank& rank, const std::vector<Spec>& calls, const AfterStep& after) {
   tourist.Load();
   std::optional<Group> world = Group::Create(rank.config());
   tourist.Done("the creation of the first group");
-  tourist.Call(*world, calls, TourThread::kMain);
+  tourist.Call(*world, calls, StepThread::kMain);
   tourist.Sleep(*world);
   tourist.UseSecondThread(*world, some);
   tourist.UseProgressThread(*world, some);
   std::optional<Group> doomed = world->Split(0, 0);
   tourist.Done("the creation of a second group");
-  tourist.Call(*doomed, {{}}, TourThread::kMain);
+  tourist.Call(*doomed, {{}}, StepThread::kMain);
   tourist.Abort(*doomed);
   doomed.reset();
   tourist.Done("the destruction of an aborted group");
