@@ -58,7 +58,7 @@ test_run_reports_the_first_failure_and_leaves_nothing() {
   for pid in $(<orphan) $(<rank); do ! is_running "$pid" || fail "process $pid was left"; done
 }
 
-# A shell makes the reader of `> >(tee log)` a child of the command. This one reads only afterwards.
+# A shell makes the reader of `> >(tee log)` a child of `plait`. This one reads only afterwards.
 test_run_spares_a_child_that_it_came_with() {
   mkfifo ended copied
   exec 3<>ended 4<>copied
