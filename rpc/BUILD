@@ -42,6 +42,13 @@ plait_cc_library(
     deps = ["//core:headers"],
 )
 
+# For the tests of internals.
+plait_cc_library(
+    name = "private_headers",
+    textual_hdrs = glob(["*.h"]),
+    visibility = ["//visibility:private"],
+)
+
 plait_archive(
     name = "archive",
     library = "rpc",
@@ -55,12 +62,16 @@ plait_api_test(
 
 plait_api_test(
     name = "out_of_memory_test",
-    deps = ["//testing/rpc"],
+    deps = [
+        ":private_headers",
+        "//testing/rpc",
+    ],
 )
 
 plait_api_test(
     name = "signer_test",
     deps = [
+        "//rpc:wire",
         "//testing/plugins:wrapper",
         "//testing/rpc",
         "//third_party:sodium",

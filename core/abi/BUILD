@@ -9,7 +9,11 @@ plait_cc_library(
         "guard.h",
         "sized.h",
     ],
-    deps = ["//core/os"],
+    deps = [
+        "//core:plugin_header",
+        "//core/os",
+        "//core/text",
+    ],
 )
 
 plait_cc_library(
@@ -17,7 +21,16 @@ plait_cc_library(
     srcs = glob(["*_api.cc"]) + ["handles.h"],
     # For abidiff, and for a debugger at the boundary.
     copts = ["-g"],
-    deps = ["//core/group"],
+    deps = [
+        "//core/abi:boundary",
+        "//core/group",
+        "//core/memory",
+        "//core/operation:traits",
+        "//core/os",
+        "//core/progress",
+        "//core/registry",
+        "//core/store",
+    ],
     alwayslink = True,
 )
 

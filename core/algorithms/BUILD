@@ -61,6 +61,7 @@ plait_cc_test(
     tags = ["no-sanitizer"],
     deps = [
         ":simulation",
+        "//core/operation:traits",
         "//third_party:gtest_main",
     ],
 )

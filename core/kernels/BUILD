@@ -44,7 +44,9 @@ plait_cc_library(
     hdrs = ["kernels.h"],
     deps = [
         ":portable",
+        "//core:plugin_header",
         "//core/operation",
+        "//core/operation:traits",
     ] + select({
         "//tools/build:x86_64": [
             ":avx2",

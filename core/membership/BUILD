@@ -51,15 +51,22 @@ plait_cc_library(
     ],
 )
 
+plait_cc_library(
+    name = "test_mesh",
+    hdrs = ["test_mesh.h"],
+    deps = [
+        ":membership",
+        "//third_party:gtest",
+    ],
+)
+
 [plait_cc_test(
     name = part + "_test",
-    srcs = [
-        part + "_test.cc",
-        "test_mesh.h",
-    ],
+    srcs = [part + "_test.cc"],
     deps = [
         ":event_log",
         ":membership",
+        ":test_mesh",
         "//third_party:gtest_main",
     ],
 ) for part in ("bootstrap", "event_log", "liveness", "membership", "survivors")]

@@ -1,6 +1,9 @@
 load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
 
-package(default_visibility = ["//core:__subpackages__"])
+package(default_visibility = [
+    "//core:__subpackages__",
+    "//testing/fuzz:__pkg__",
+])
 
 plait_cc_library(
     name = "operation",

@@ -14,6 +14,7 @@ plait_cc_library(
     # The CLI's subcommands that join a launcher's job read its variables as the library does.
     visibility = [
         "//core:__subpackages__",
+        "//testing/fuzz:__pkg__",
         "//tools/support:__pkg__",
     ],
     deps = [

@@ -1,7 +1,10 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
 load("//tools/build:cc.bzl", "plait_cc_library")
 
-package(default_visibility = ["//core:__subpackages__"])
+package(default_visibility = [
+    "//core:__subpackages__",
+    "//testing/fuzz:__pkg__",
+])
 
 plait_cc_library(
     name = "store",

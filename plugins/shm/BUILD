@@ -62,7 +62,6 @@ plait_api_test(
     name = "going_ahead_test",
     deps = [
         "//testing/conformance:exercise",
-        "//testing/harness:errors",
     ],
 )
 

@@ -16,7 +16,6 @@ plait_cc_library(
     deps = [
         "//testing/conformance:exercise",
         "//testing/harness",
-        "//testing/harness:errors",
         "//third_party:gflags",
         "//tools/support:process",
     ],

@@ -9,7 +9,12 @@ plait_cc_library(
     hdrs = ["parsers.h"],
     deps = [
         "//core/membership",
+        "//core/membership:event_log",
+        "//core/net",
+        "//core/operation",
         "//core/registry",
+        "//core/rendezvous:launcher",
+        "//core/store",
         "//plugins/kit:test_ranks",
         "//rpc:wire",
     ],

@@ -17,6 +17,7 @@ plait_cc_library(
     name = "harness",
     srcs = ["ranks.cc"],
     hdrs = ["ranks.h"],
+    textual_hdrs = ["errors.h"],
     deps = [
         ":errors",
         "//core:plait",

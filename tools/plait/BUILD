@@ -78,7 +78,6 @@ plait_api_test(
     srcs = ["trace/trace_test.cc"],
     deps = [
         ":dumps",
-        "//testing/harness:errors",
     ],
 )
 
