@@ -33,10 +33,11 @@ TEST(LightMutex, AdmitsOneThreadAtATimeAndForgetsNone) {
 
 TEST(LightMutex, CannotBeTriedWhileHeld) {
   LightMutex mutex;
-  ASSERT_TRUE(mutex.try_lock());
+  if (!mutex.try_lock()) FAIL() << "a new mutex is free";
   EXPECT_FALSE(mutex.try_lock());
   mutex.unlock();
-  EXPECT_TRUE(mutex.try_lock());
+  if (!mutex.try_lock()) FAIL() << "an unlocked mutex is free";
+  mutex.unlock();
 }
 
 TEST(Crowding, TellsExpensiveYieldsFromSharedCores) {
