@@ -30,9 +30,16 @@ plait_shell_test(
     tree = "//tools:plait",
 )
 
+# Their work is all in libtorch, whose headers are slow to optimize.
+UNOPTIMIZED = [
+    "-O0",
+    "-U_FORTIFY_SOURCE",
+]
+
 plait_cc_binary(
     name = "digits",
     srcs = ["digits.cc"],
+    copts = UNOPTIMIZED,
     tags = ["manual"] if MISSING else [],
     deps = [
         "//core:plait",
@@ -44,6 +51,7 @@ plait_cc_binary(
 plait_cc_binary(
     name = "pipeline",
     srcs = ["pipeline.cc"],
+    copts = UNOPTIMIZED,
     tags = ["manual"] if MISSING else [],
     deps = [
         "//core:plait",
