@@ -143,9 +143,9 @@ typedef struct plait_memory_provider plait_memory_provider;
 
 /* ---- Backends -------------------------------------------------------------------------------- */
 
-#define PLAIT_CAPABILITY_TAGGED UINT64_C(0x1)     /* Tags, and transfers progress independently. */
+#define PLAIT_CAPABILITY_TAGGED UINT64_C(0x1)     /* Tags, and messages progress independently. */
 #define PLAIT_CAPABILITY_ANY_SOURCE UINT64_C(0x2) /* Receives from PLAIT_ANY_SOURCE. */
-#define PLAIT_CAPABILITY_PEER_ISOLATION UINT64_C(0x4) /* Transfers outlive a third rank. */
+#define PLAIT_CAPABILITY_PEER_ISOLATION UINT64_C(0x4) /* Messages outlive a third rank. */
 #define PLAIT_CAPABILITY_NAN_WINS UINT64_C(0x8)       /* Native min and max propagate NaN. */
 #define PLAIT_CAPABILITY_REPRODUCIBLE UINT64_C(0x10)  /* Native reductions repeat bit for bit. */
 #define PLAIT_CAPABILITY_SELF_CHECKING UINT64_C(0x20) /* The plugin compares fingerprints. */
@@ -393,7 +393,7 @@ typedef struct plait_op {
   plait_callback callback;
   void* callback_context;
   /* Owns both buffers. Null for host memory. All ranks of a collective, and both sides of a
-   * transfer, use the same kind of memory. */
+   * message, use the same kind of memory. */
   const plait_memory_provider* provider;
   void* stream; /* The operation follows what is on this stream of the provider's. */
   int32_t device;

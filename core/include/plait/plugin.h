@@ -80,7 +80,7 @@ typedef struct plait_fingerprint {
  * - subnormals: no subnormal input or result is flushed to zero (NUM-11).
  *
  * Matching. A tagged plugin matches a receive to a send by peer, channel and tag, with every bit of
- * each (P2P-3, P2P-5, PLG-8), first in first out (P2P-2). An unmatched transfer holds up nothing
+ * each (P2P-3, P2P-5, PLG-8), first in first out (P2P-2). An unmatched task holds up nothing
  * else (P2P-4). With any_source, a receive's peer may be PLAIT_ANY_SOURCE, and each sender's order
  * is kept (P2P-8). A plugin that is not tagged gets one batch at a time, and matches in order by
  * peer, with equal lengths. The core refuses what needs an undeclared capability (P2P-10).
@@ -94,7 +94,7 @@ typedef struct plait_fingerprint {
  *
  * The plugin has at most one collective of a group at a time, not counting enqueued ones. It never
  * sees a collective that is empty on every rank (barrier aside), variable counts that disagree, or
- * a transfer to itself. Offsets are never null where there are counts.
+ * a send to itself. Offsets are never null where there are counts.
  *
  * An on_device plugin gets only its provider's memory, on the group's device, which is selected
  * during every call but abort (DEV-5). It starts a task after all that is on the task's stream
@@ -118,7 +118,7 @@ typedef struct plait_task {
   const plait_memory_provider* provider;
   void* stream;
   int32_t device;
-  uint32_t channel; /* Below 128. Sets the core's transfers apart from the user's. */
+  uint32_t channel; /* Below 128. Sets the core's messages apart from the user's. */
   uint64_t element_bytes;
   const plait_fingerprint* fingerprint; /* Null in a send or receive. */
   /* PLAIT_TASK_SCRATCH_BYTES for the plugin, and no more; aligned to 16, not zeroed (PLG-6). */
@@ -243,7 +243,7 @@ typedef struct plait_plugin {
    * numbered by setup->rank alone (GRP-1, GRP-2). If one rank fails, the others' allgather and
    * check do, and so must their `open` (PLG-4). A plugin that has peer isolation and is not
    * self-checking is opened twice: collectives get a transport of their own, so that the core can
-   * abort them and spare the user's transfers. */
+   * abort them and spare the user's sends and receives. */
   plait_status (*open)(const plait_setup* setup, plait_transport** transport);
   /* No task is pending. It waits for no other rank (PLG-12, GRP-7), yet sends that have completed
    * must still arrive, even if this rank has unread input or more comes later (DTH-4, AGE-9). It
@@ -280,13 +280,13 @@ typedef struct plait_plugin {
    * need not make it readable. Without this function, or on a device, the core polls, with
    * pauses. */
   int32_t (*arm)(plait_transport* transport);
-  /* Completes a pending task with PLAIT_ERROR_ABORTED, if that leaves the group's other transfers
+  /* Completes a pending task with PLAIT_ERROR_ABORTED, if that leaves the group's other tasks
    * intact. Otherwise does nothing, and the task goes on. With any_source, it must take back every
    * receive that nothing has matched (PLG-14). */
   void (*cancel)(plait_transport* transport, const plait_task* task);
   /* As abort, but only for the sends and receives with one peer. It also discards that peer's
    * messages that no receive has taken, even those that arrived whole, so that a receive from any
-   * source never gets one (PLG-15, DTH-7). Other peers' transfers go on, even if this peer died in
+   * source never gets one (PLG-15, DTH-7). Other peers' messages go on, even if this peer died in
    * the middle of one (DTH-6). Needed for peer isolation. */
   void (*fail_peer)(plait_transport* transport, int32_t peer);
   /* Returns a table that lives as long as the process, or null for a name that the plugin does not
