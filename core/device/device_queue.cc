@@ -102,8 +102,9 @@ void DeviceQueue::PostBatch() {
   batch_.clear();
 }
 
-// Until there is a failure, `launched_` is retired in order, so a poll tests just one event.
+// Without tags, and until there is a failure, operations end in order, so a poll tests one event.
 bool DeviceQueue::RetireFinished() {
+  const bool tagged = open() && (transport_.plugin->capabilities & PLAIT_CAPABILITY_TAGGED) != 0;
   bool any = independent_.Sweep([&](DeviceOp& op) { Retire(op); });
   for (auto next = launched_.begin(); next != launched_.end();) {
     const auto entry = next++;
@@ -114,7 +115,7 @@ bool DeviceQueue::RetireFinished() {
       any = true;
     } else if (op.executor.fault()) {
       Fail(*op.executor.fault());
-    } else if (!first_fault_) {
+    } else if (!first_fault_ && !tagged) {
       break;
     }
   }

@@ -86,6 +86,21 @@ TEST_F(Queue, OneFaultEndsAllWithItsMessage) {
   for (DeviceOp& op : ops) EXPECT_TRUE(op.executor.fault()->message.ends_with("ECC"));
 }
 
+TEST_F(Queue, WithTagsAFaultIsSeenBehindABusyStream) {
+  plugin.table.capabilities = PLAIT_CAPABILITY_TAGGED;
+  Open();
+  for (size_t i = 0; i < 2; ++i) {
+    Add(PLAIT_ALLREDUCE, true);
+    queue->Progress();
+    Task& task = Task::Of(plugin.batches.at(i).at(0));
+    task.owner->OnEnqueued(task);
+    queue->Progress();
+  }
+  Task::Of(plugin.batches[1][0]).Complete({.status = PLAIT_ERROR_SYSTEM});
+  queue->Progress();
+  EXPECT_TRUE(plugin.aborted);
+}
+
 TEST_F(Queue, AnOlderPluginAndItsProviderNeverSeeALaterType) {
   auto types = kTypes;
   types[PLAIT_INT32].abi_minor = 2;
