@@ -1,6 +1,4 @@
 // The plait_store_ functions.
-#include <utility>
-
 #include "core/abi/handles.h"
 #include "core/abi/sized.h"
 #include "core/registry/options.h"

@@ -21,6 +21,7 @@ Routine CompareFingerprints(Team& team, const plait_fingerprint& own);
 // Throws on every rank unless the counts of a "V" collective fit together.
 Routine CompareCounts(Team& team, const plait_task& task);
 
+Routine Barrier(Team& team, const plait_task& task);
 Routine Broadcast(Team& team, const plait_task& task);
 Routine Reduce(Team& team, const plait_task& task);
 Routine Allreduce(Team& team, const plait_task& task);
@@ -29,8 +30,6 @@ Routine Allgather(Team& team, const plait_task& task);
 Routine Gather(Team& team, const plait_task& task);
 Routine Scatter(Team& team, const plait_task& task);
 Routine Alltoall(Team& team, const plait_task& task);
-
-Routine StreamBarrier(Team& team, const plait_task& task);
 
 // Shared by the above.
 
@@ -44,6 +43,18 @@ Routine RunFlat(Team& team, const plait_task& task);
 Routine DoublingAllreduce(Team& team, const plait_task& task, ConstBytes input, Bytes output);
 Routine DirectReduceScatter(Team& team, const plait_task& task);
 Routine DirectExchange(Team& team, const plait_task& task);
+
+// In round k, a rank sends `own` to the rank 2^k ahead, receives into `heard`, and calls `merge` to
+// fold that into `own`. After ceil(log2 N) rounds it has heard of every rank, of some twice.
+template <typename Merge>
+Routine Disseminate(Team& team, ConstBytes own, Bytes heard, Merge merge) {
+  for (int distance = 1; distance < team.size(); distance *= 2) {
+    team.Recv(team.RankAt(-distance), heard);
+    team.Send(team.RankAt(distance), own);
+    co_await team.Post();
+    merge();
+  }
+}
 
 // An allreduce as a reduce-scatter into its output, and an allgather in place.
 struct AllreducePhases {

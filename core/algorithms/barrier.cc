@@ -1,10 +1,10 @@
-// A barrier on a device stream. On the host, the mismatch check is the barrier.
+// On the host, the mismatch check is the barrier. On a device stream, any exchange among all is.
 #include "core/algorithms/algorithms.h"
-#include "core/algorithms/dissemination.h"
 
 namespace plait::core {
 
-Routine StreamBarrier(Team& team, const plait_task& task) {
+Routine Barrier(Team& team, const plait_task& task) {
+  if (team.stream() == nullptr) co_return co_await CompareFingerprints(team, *task.fingerprint);
   const Bytes scratch = team.Scratch(2);
   plait_task allreduce = task;
   allreduce.kind = PLAIT_ALLREDUCE;

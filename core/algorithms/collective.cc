@@ -8,68 +8,47 @@
 namespace plait::core {
 namespace {
 
-Routine RunOnOneHost(Team& team, const plait_task& task) { co_await team.PostLocal(task); }
+using Algorithm = Routine (*)(Team& team, const plait_task& task);
 
-Routine RunInTwoLevels(Team& team, const plait_task& task) {
-  const Topology& hosts = *team.topology();
-  if (hosts.count() == 1) return RunOnOneHost(team, task);
-  if (hosts.largest() == 1 || PartialsMayOverflow(task)) return RunFlat(team, task);
-  switch (task.kind) {
+struct Algorithms {
+  Algorithm flat;
+  Algorithm two_level;
+};
+
+Algorithms AlgorithmsFor(plait_kind kind) {
+  switch (kind) {
+    case PLAIT_BARRIER:
+      return {Barrier, Barrier};
     case PLAIT_BROADCAST:
-      return TwoLevelBroadcast(team, task);
+      return {Broadcast, TwoLevelBroadcast};
     case PLAIT_ALLREDUCE:
-      return TwoLevelAllreduce(team, task);
+      return {Allreduce, TwoLevelAllreduce};
     case PLAIT_REDUCE:
-      return TwoLevelReduce(team, task);
+      return {Reduce, TwoLevelReduce};
     case PLAIT_ALLGATHER:
     case PLAIT_ALLGATHERV:
-      return TwoLevelAllgather(team, task);
-    case PLAIT_REDUCE_SCATTER:
-    case PLAIT_REDUCE_SCATTERV:
-      return TwoLevelReduceScatter(team, task);
+      return {Allgather, TwoLevelAllgather};
     case PLAIT_GATHER:
     case PLAIT_GATHERV:
+      return {Gather, TwoLevelExchange};
     case PLAIT_SCATTER:
     case PLAIT_SCATTERV:
+      return {Scatter, TwoLevelExchange};
+    case PLAIT_REDUCE_SCATTER:
+    case PLAIT_REDUCE_SCATTERV:
+      return {ReduceScatter, TwoLevelReduceScatter};
     case PLAIT_ALLTOALL:
     case PLAIT_ALLTOALLV:
-      return TwoLevelExchange(team, task);
+      return {Alltoall, TwoLevelExchange};
     default:
-      return RunFlat(team, task);
+      Fail(PLAIT_ERROR_UNSUPPORTED, "the core has no algorithm for ", kKinds[kind].name);
   }
 }
 
 }  // namespace
 
 Routine RunFlat(Team& team, const plait_task& task) {
-  switch (task.kind) {
-    case PLAIT_BROADCAST:
-      return Broadcast(team, task);
-    case PLAIT_ALLREDUCE:
-      return Allreduce(team, task);
-    case PLAIT_REDUCE:
-      return Reduce(team, task);
-    case PLAIT_ALLGATHER:
-    case PLAIT_ALLGATHERV:
-      return Allgather(team, task);
-    case PLAIT_GATHER:
-    case PLAIT_GATHERV:
-      return Gather(team, task);
-    case PLAIT_SCATTER:
-    case PLAIT_SCATTERV:
-      return Scatter(team, task);
-    case PLAIT_REDUCE_SCATTER:
-    case PLAIT_REDUCE_SCATTERV:
-      return ReduceScatter(team, task);
-    case PLAIT_ALLTOALL:
-    case PLAIT_ALLTOALLV:
-      return Alltoall(team, task);
-    case PLAIT_BARRIER:
-      return team.stream() != nullptr ? StreamBarrier(team, task)
-                                      : CompareFingerprints(team, *task.fingerprint);
-    default:
-      Fail(PLAIT_ERROR_UNSUPPORTED, "the core has no algorithm for ", kKinds[task.kind].name);
-  }
+  return AlgorithmsFor(task.kind).flat(team, task);
 }
 
 bool IsEmpty(const plait_task& task, int ranks) {
@@ -80,13 +59,12 @@ bool IsEmpty(const plait_task& task, int ranks) {
 }
 
 Routine RunUnchecked(Team& team, const plait_task& task) {
-  if (team.Supports(task)) {
-    co_await team.PostNative(task);
-  } else if (team.topology() != nullptr) {
-    co_await RunInTwoLevels(team, task);
-  } else {
-    co_await RunFlat(team, task);
-  }
+  const Topology* const hosts = team.topology();
+  if (team.Supports(task)) co_return co_await team.PostNative(task);
+  if (hosts != nullptr && hosts->count() == 1) co_return co_await team.PostLocal(task);
+  const bool flat = hosts == nullptr || hosts->largest() == 1 || PartialsMayOverflow(task);
+  const Algorithm algorithm = flat ? RunFlat : AlgorithmsFor(task.kind).two_level;
+  co_await algorithm(team, task);
 }
 
 Routine CompareCalls(Team& team, const plait_task& task) {

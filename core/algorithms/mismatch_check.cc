@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/algorithms/dissemination.h"
 #include "core/algorithms/two_level.h"
 #include "core/operation/fingerprint.h"
 #include "core/text/hash.h"
@@ -52,8 +51,7 @@ uint64_t Imbalance(const Team& team, const plait_task& task) {
   for (int other = 0; other < team.size(); ++other) {
     const int partner = task.kind == PLAIT_ALLTOALLV ? other : team.RankAt(1);
     const auto term = [&](int from, int to, uint64_t count) {
-      return task.kind == PLAIT_ALLTOALLV ? Mix(Mix(Mix(0, from), to), count)
-                                          : Mix(Mix(Mix(0, from), other), count);
+      return Mix(Mix(Mix(0, from), task.kind == PLAIT_ALLTOALLV ? to : other), count);
     };
     sum += term(self, partner, counts.sends[other]) - term(partner, self, counts.expects[other]);
   }

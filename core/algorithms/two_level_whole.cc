@@ -8,10 +8,8 @@ namespace {
 
 // The same operation on a part of its buffers. Empty past the end.
 plait_task Chunk(const plait_task& task, uint64_t index, uint64_t bytes) {
-  const uint64_t total = task.count * task.element_bytes;
-  const uint64_t start = std::min(index * bytes, total);
   plait_task chunk = task;
-  chunk.count = std::min(bytes, total - start) / task.element_bytes;
+  chunk.count = PieceBytes(task.count * task.element_bytes, index, bytes) / task.element_bytes;
   chunk.input = Piece(Input(task), index, bytes).data();
   chunk.output = Piece(Output(task), index, bytes).data();
   return chunk;

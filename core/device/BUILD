@@ -5,10 +5,7 @@ package(default_visibility = ["//core:__subpackages__"])
 # What the executor needs of a device.
 plait_cc_library(
     name = "stream",
-    srcs = [
-        "device.cc",
-        "stream.cc",
-    ],
+    srcs = ["device.cc"],
     hdrs = [
         "device.h",
         "stream.h",
@@ -30,7 +27,6 @@ plait_cc_library(
         exclude = [
             "*_test.cc",
             "device.cc",
-            "stream.cc",
         ],
     ),
     hdrs = glob(

@@ -7,6 +7,7 @@
 
 #include "core/device/stream.h"
 #include "core/executor/team.h"
+#include "core/operation/abi_gate.h"
 #include "core/operation/validate.h"
 
 namespace plait::core {
@@ -46,6 +47,12 @@ struct DeviceOp {
   // For Staging.
   bool awaits_turn = false;  // An earlier receive from its source will clear this, and wake it.
 };
+
+// Runs an operation on a plugin that moves device memory: natively, or else by the core's
+// algorithms on the operation's stream.
+Routine RunOnDevice(DeviceOp& op, const AbiGate& gate);
+// Checks a collective, and runs it on the group's `team`, whose plugin moves only host memory.
+Routine RunStaged(Team& team, DeviceOp& op);
 
 class DeviceOpOwner {
  public:

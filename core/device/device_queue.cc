@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/abi/guard.h"
-#include "core/device/on_device.h"
 #include "core/operation/traits.h"
 #include "core/settings/settings.h"
 #include "core/text/text.h"
@@ -147,7 +146,7 @@ void DeviceQueue::Fail(const Fault& fault) {
 void DeviceQueue::Abort() {
   const MutexLock lock(abort_mutex_);
   aborted_ = true;
-  if (abortable_) abortable_.Abort();
+  abortable_.Abort();
 }
 
 void DeviceTransport::Close() {

@@ -5,7 +5,6 @@
 
 #include <gtest/gtest.h>
 
-#include "core/device/on_device.h"
 #include "core/device/test_device.h"
 #include "core/transport/test_plugin.h"
 

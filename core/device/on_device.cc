@@ -1,8 +1,7 @@
-#include "core/device/on_device.h"
-
 #include <algorithm>
 
 #include "core/algorithms/algorithms.h"
+#include "core/device/device_op.h"
 #include "core/operation/blocks.h"
 #include "core/operation/traits.h"
 

@@ -1,9 +1,10 @@
-#include "core/device/staged_collective.h"
-
+// A collective on device memory, piece by piece: each piece is a whole collective on the same part
+// of every block, copied to the host and back.
 #include <algorithm>
 #include <vector>
 
 #include "core/algorithms/algorithms.h"
+#include "core/device/device_op.h"
 #include "core/operation/blocks.h"
 #include "core/operation/traits.h"
 
@@ -28,7 +29,7 @@ class StagedBuffer {
     total_ = 0;
     for (size_t block = 0; block < counts_.size(); ++block) {
       const uint64_t bytes = blocks_.bytes(static_cast<int>(block));
-      counts_[block] = std::min(piece_, bytes - std::min(bytes, start_)) / blocks_.element_bytes;
+      counts_[block] = PieceBytes(bytes, index, piece_) / blocks_.element_bytes;
       offsets_[block] = total_;
       total_ += counts_[block];
     }
@@ -97,12 +98,11 @@ Routine RunStaged(Team& team, DeviceOp& op) {
     input.ForEach([&](ConstBytes device, Bytes host) { op.stream.Copy(device, host); });
     co_await AwaitDevice(team, op);
 
-    const uint64_t own = task.count * task.element_bytes;
     plait_task part = task;
     part.provider = nullptr;
     part.stream = nullptr;
     part.device = 0;
-    part.count = std::min(piece, own - std::min(own, index * piece)) / task.element_bytes;
+    part.count = PieceBytes(task.count * task.element_bytes, index, piece) / task.element_bytes;
     part.input = input.host();
     part.input_counts = input.counts();
     part.input_offsets = input.offsets();

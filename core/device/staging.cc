@@ -53,8 +53,7 @@ class Pieces {
     return Piece(whole.first(bytes_), index, piece_);
   }
   Bytes OnHost(uint64_t index) const {
-    return host_.subspan(index % 2 * piece_,
-                         std::min(piece_, bytes_ - std::min(bytes_, index * piece_)));
+    return host_.subspan(index % 2 * piece_, PieceBytes(bytes_, index, piece_));
   }
 
  private:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/device/device.h"
@@ -14,29 +15,60 @@ class DeviceStream {
  public:
   // A `staged` operation works on the core's own stream, once the task's stream has reached its
   // present end. Any other works on the task's stream.
-  DeviceStream(Device& device, const plait_task& task, bool staged);
+  DeviceStream(Device& device, const plait_task& task, bool staged)
+      : device_(device),
+        task_(task),
+        stream_(staged ? device.StagingStream() : task.stream),
+        event_(device.TakeEvent()),
+        awaits_user_stream_(staged) {
+    if (staged) device.Record(event_, task.stream);
+  }
 
   Device& device() const { return device_; }
   // Gives a task that an algorithm made the operation's provider, device and stream.
-  void SetTarget(plait_task& part) const;
+  void SetTarget(plait_task& part) const {
+    part.provider = task_.provider;
+    part.stream = task_.stream;
+    part.device = task_.device;
+  }
   // Valid as long as this object.
-  Bytes Scratch(Device::Place place, uint64_t bytes);
-  void Copy(ConstBytes from, Bytes to);
+  Bytes Scratch(Device::Place place, uint64_t bytes) {
+    void* const memory = scratch_.emplace_back(device_.TakeMemory(place, bytes)).get();
+    return {static_cast<std::byte*>(memory), bytes};
+  }
+  void Copy(ConstBytes from, Bytes to) {
+    if (from.empty() || from.data() == to.data()) return;
+    MarkBusy();
+    device_.Copy(from, to, stream_);
+  }
   // False if the provider lacks this reduction.
   bool Reduce(const plait_task& task, std::span<const void* const> inputs, Bytes output,
-              uint32_t divisor, double scale);
+              uint32_t divisor, double scale) {
+    MarkBusy();
+    return provider_may_reduce && device_.Reduce(task, inputs, output, divisor, scale);
+  }
   // Makes Drained wait for all that is on the stream now.
   void MarkBusy() { needs_event_ = true; }
   // Whether a staged operation may touch its buffers.
   bool Ready() { return Passed(awaits_user_stream_); }
   // Whether all copies and reductions so far are over.
-  bool Drained();
+  bool Drained() {
+    if (std::exchange(needs_event_, false)) {
+      device_.Record(event_, stream_);
+      awaits_copies_ = true;
+    }
+    return Passed(awaits_copies_);
+  }
 
   // False if the provider is older than the operation's type or reduction.
   bool provider_may_reduce = true;
 
  private:
-  bool Passed(bool& awaited);
+  // An event whose test has thrown is not waited for again.
+  bool Passed(bool& awaited) {
+    if (std::exchange(awaited, false)) awaited = !device_.Passed(event_);
+    return !awaited;
+  }
 
   Device& device_;
   const plait_task& task_;

@@ -5,7 +5,6 @@
 
 #include "core/abi/guard.h"
 #include "core/algorithms/algorithms.h"
-#include "core/device/staged_collective.h"
 #include "core/registry/registry.h"
 #include "core/text/text.h"
 

@@ -47,8 +47,7 @@ Engine::Engine(const Backend& backend, const Transports& transports,
       devices_(backend, on_device, group_, config_, requests_, transports_),
       scheduler_(group_, config_, requests_, transports_, devices_),
       failures_(group_, *membership_, requests_, transports_, devices_, scheduler_,
-                trace_directory_ ? std::bind_front(&Engine::DumpOnFailure, this)
-                                 : std::function<void(const std::string&)>()) {
+                std::bind_front(&Engine::DumpOnFailure, this)) {
   transports_.Connect(group_.rank, config_.hosts ? &*config_.hosts : nullptr);
 }
 
@@ -130,11 +129,6 @@ void Engine::Prepare(const plait_op* given, Request& request) {
   request.timeout_ms = TimeoutOf(op);
   request.callback = op.callback;
   request.callback_context = op.callback_context;
-}
-
-void Engine::RefuseForRoom(uint64_t count) {
-  Fail(PLAIT_ERROR_LIMIT, "a group has at most ", kMaxPendingRequests,
-       " pending operations; wait for some before posting ", count, " more");
 }
 
 // An operation whose kind cannot be read counts as a collective.
@@ -399,10 +393,10 @@ void Engine::Dump(const std::string& directory) {
   DumpLocked(directory, failure ? failure->message : "");
 }
 
-void Engine::DumpOnFailure(const std::string& failure) {
+void Engine::DumpOnFailure(const Cause& cause) {
   mutex_.AssertHeld();
   try {
-    DumpLocked(*trace_directory_, failure);
+    if (trace_directory_) DumpLocked(*trace_directory_, cause.message);
   } catch (...) {
     Guard([] { Warn(CurrentError().what()); });
   }

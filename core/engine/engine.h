@@ -25,6 +25,7 @@
 #include "core/registry/backend.h"
 #include "core/request/requests.h"
 #include "core/settings/settings.h"
+#include "core/text/text.h"
 #include "core/transport/transports.h"
 #include "plait/mutex.hpp"
 
@@ -62,7 +63,8 @@ class Engine final : public ProgressSource {
   static constexpr std::array<const plait_op*, 1> kOneCollective{};
   void CheckRoom(uint64_t count) const {
     if (count > kMaxPendingRequests - incomplete_.load(std::memory_order_relaxed)) {
-      RefuseForRoom(count);
+      Fail(PLAIT_ERROR_LIMIT, "a group has at most ", kMaxPendingRequests,
+           " pending operations; wait for some before posting ", count, " more");
     }
   }
   // From now.
@@ -99,7 +101,6 @@ class Engine final : public ProgressSource {
   };
 
   // engine.cc
-  [[noreturn, gnu::noinline]] static void RefuseForRoom(uint64_t count);
   void PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests)
       PLAIT_REQUIRES(mutex_);
   void Prepare(const plait_op* given, Request& request) PLAIT_REQUIRES(mutex_);
@@ -127,7 +128,7 @@ class Engine final : public ProgressSource {
   // Releases the lock during each callback.
   [[gnu::noinline]] void RunCallbacks() PLAIT_REQUIRES(mutex_);
   Record RecordOf(const Request& request, plait_status status) const PLAIT_REQUIRES(mutex_);
-  void DumpOnFailure(const std::string& failure);
+  void DumpOnFailure(const Cause& cause);
   void DumpLocked(const std::string& directory, const std::string& failure) PLAIT_REQUIRES(mutex_);
 
   // fast_path.cc

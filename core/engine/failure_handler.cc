@@ -34,8 +34,7 @@ Cause CopyOf(const Cause& cause) {
 
 FailureHandler::FailureHandler(const GroupInfo& group, Membership& membership, Requests& requests,
                                Transports& transports, DeviceRequests& devices,
-                               const Scheduler& scheduler,
-                               std::function<void(const std::string&)> dump)
+                               const Scheduler& scheduler, std::function<void(const Cause&)> dump)
     : group_(group),
       membership_(membership),
       requests_(requests),
@@ -91,9 +90,9 @@ void FailureHandler::ApplyPolicy(Request* first, bool new_events, bool data_arri
       if (verdict.cause) verdicts.emplace_back(each, std::move(verdict));
     }
     if (any_source) losses = FindLosses(log, group_.rank);
-    if (new_events && dump_) group_cause = log.GroupCause();
+    if (new_events && !collective_failure_) group_cause = log.GroupCause();
   });
-  if (group_cause && !collective_failure_) Dump(*group_cause);
+  if (group_cause) dump_(*group_cause);
   for (const auto& [request, verdict] : verdicts) {
     if (verdict.lost_peer < 0 || request->form == Form::kOnDevice) {
       Fail(*request, *verdict.cause);
@@ -152,10 +151,6 @@ void FailureHandler::TimeOut(Request& request) {
                                           request.view.kind == PLAIT_SEND ? "receive" : "send")});
 }
 
-void FailureHandler::OnReported(const Request& request) {
-  if (request.lost_peer >= 0) losses_reported_[request.lost_peer] = true;
-}
-
 void FailureHandler::MarkFailed(Request& request, const Cause& cause) {
   if (request.failure) return;
   request.failure = CopyOf(cause);
@@ -196,11 +191,11 @@ void FailureHandler::FailPeer(int peer, const Cause& cause) {
   if (membership_.Read([&](const EventLog& log) { return log.Gone(peer); }) &&
       transports_.EndPeer(peer)) {
     peers_ended_[peer] = true;
-    return Dump(cause);
+    return dump_(cause);
   }
   if (Guard([&] { peer_failures_.emplace(peer, cause); }) != PLAIT_OK) return FailGroup(cause);
   healthy_ = false;
-  Dump(cause);
+  dump_(cause);
   Announce(Kind::kDisconnected, cause, peer);
   requests_.ForEachPending([&](Request& request) {
     if (!request.fails_with_collectives() && request.view.peer == peer) MarkFailed(request, cause);
@@ -213,7 +208,7 @@ void FailureHandler::FailCollectives(const Cause& cause) {
   if (collective_failure_) return;
   collective_failure_ = CopyOf(cause);
   healthy_ = false;
-  Dump(cause);
+  dump_(cause);
   Announce(Kind::kFailed, cause);
   devices_.queue().Fail(FaultOf(cause));
   const bool aborted = transports_.AbortCollectives();
@@ -236,7 +231,7 @@ void FailureHandler::FailGroup(const Cause& cause) {
   group_failure_ = CopyOf(cause);
   if (!collective_failure_) {
     collective_failure_ = CopyOf(cause);
-    Dump(cause);
+    dump_(cause);
   }
   healthy_ = false;
   Announce(Kind::kFailed, cause);
@@ -249,10 +244,6 @@ void FailureHandler::FailGroup(const Cause& cause) {
 // If there is no memory for this, the other ranks learn of the failure at their deadlines.
 void FailureHandler::Announce(Kind kind, const Cause& cause, int index) {
   Guard([&] { membership_.Announce(kind, cause.status, CopyOf(cause).message, index); });
-}
-
-void FailureHandler::Dump(const Cause& cause) const {
-  if (dump_) dump_(cause.message);
 }
 
 }  // namespace plait::core

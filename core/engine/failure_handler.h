@@ -8,7 +8,6 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "core/engine/device_requests.h"
@@ -21,10 +20,10 @@ namespace plait::core {
 
 class FailureHandler {
  public:
-  // `dump` is optional, and must not throw. It gets the message of each wider failure.
+  // `dump` gets the cause of each permanent failure, and must not throw.
   FailureHandler(const GroupInfo& group, Membership& membership, Requests& requests,
                  Transports& transports, DeviceRequests& devices, const Scheduler& scheduler,
-                 std::function<void(const std::string&)> dump);
+                 std::function<void(const Cause&)> dump);
 
   // Whether there has been no event and no failure, so that new requests need no review.
   bool healthy() const { return healthy_; }
@@ -41,7 +40,9 @@ class FailureHandler {
   void OnFault(Request& request, Time now);
   [[gnu::noinline]] void ExpireDeadlines(Time now);
   // For a request that ends with a failure.
-  void OnReported(const Request& request);
+  void OnReported(const Request& request) {
+    if (request.lost_peer >= 0) losses_reported_[request.lost_peer] = true;
+  }
 
   void Fail(Request& request, const Cause& cause);
   void FailGroup(const Cause& cause);
@@ -55,7 +56,6 @@ class FailureHandler {
   void FailPeer(int peer, const Cause& cause);
   void FailCollectives(const Cause& cause);
   void Announce(Event::Kind kind, const Cause& cause, int index = 0);
-  void Dump(const Cause& cause) const;
   bool isolates_peers() const {
     return (group_.capabilities & PLAIT_CAPABILITY_PEER_ISOLATION) != 0;
   }
@@ -66,7 +66,7 @@ class FailureHandler {
   Transports& transports_;
   DeviceRequests& devices_;
   const Scheduler& scheduler_;
-  const std::function<void(const std::string&)> dump_;
+  const std::function<void(const Cause&)> dump_;
 
   bool healthy_ = true;
   Time review_at_ = kNever;

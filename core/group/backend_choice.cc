@@ -1,11 +1,8 @@
-#include "core/group/backend_choice.h"
-
+// Chooses and opens a group's backend for the host.
 #include <algorithm>
 #include <utility>
 
-#include "core/group/mesh_plugin.h"
 #include "core/group/opening.h"
-#include "core/group/topology_discovery.h"
 #include "core/os/process.h"
 #include "core/registry/registry.h"
 

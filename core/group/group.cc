@@ -6,7 +6,6 @@
 
 #include "core/abi/guard.h"
 #include "core/group/world.h"
-#include "core/membership/survivors.h"
 #include "core/net/secret.h"
 #include "core/net/wire.h"
 #include "core/os/process.h"

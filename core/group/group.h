@@ -22,8 +22,6 @@ class Group {
                                        std::shared_ptr<Store> store);
   Group(GroupConfig config, std::shared_ptr<Membership> membership, const Deadline& deadline,
         const Membership* parent = nullptr);
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
   ~Group();
 
   std::unique_ptr<Group> Subgroup(std::span<const int32_t> ranks, const plait_group_config& given);

@@ -3,8 +3,6 @@
 #include <utility>
 
 #include "core/abi/guard.h"
-#include "core/group/backend_choice.h"
-#include "core/group/late_opening.h"
 #include "core/group/opening.h"
 #include "core/os/process.h"
 #include "core/registry/registry.h"
@@ -69,7 +67,7 @@ EngineConfig EngineConfigOf(const GroupConfig& config, const HostBackend& host,
       .device = config.device};
   if (config.finds_device_backend) {
     engine.open_device = [&membership, choice = config.device](const std::string& backend) {
-      return std::make_unique<LateOpening>(membership, backend, choice);
+      return OpenDeviceLate(membership, backend, choice);
     };
   }
   return engine;

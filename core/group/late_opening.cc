@@ -1,6 +1,5 @@
-#include "core/group/late_opening.h"
-
-#include <utility>
+#include <future>
+#include <thread>
 
 #include "core/abi/guard.h"
 #include "core/group/opening.h"
@@ -31,25 +30,36 @@ DeviceTransport Open(Membership& membership, const std::string& name, const Devi
   }
 }
 
+// Runs on a thread, with a membership of its own, so that the group's other operations go on. It
+// has no deadline, since each operation that waits for it has one.
+class LateOpening final : public Opening {
+ public:
+  LateOpening(const Membership& group, const std::string& backend, const DeviceChoice& choice)
+      : membership_(group.mesh(), Mix(group.id(), Hash("device")), group.members()),
+        open_([this, backend, choice] { return Open(membership_, backend, choice); }) {}
+  ~LateOpening() override {
+    Guard([&] { membership_.Leave("left the group"); });
+    thread_.join();
+    if (opened_.valid()) Guard([&] { opened_.get().Close(); });
+  }
+
+  std::optional<DeviceTransport> Take() override {
+    if (opened_.wait_for(0s) != std::future_status::ready) return std::nullopt;
+    return opened_.get();
+  }
+
+ private:
+  Membership membership_;
+  std::packaged_task<DeviceTransport()> open_;
+  std::future<DeviceTransport> opened_ = open_.get_future();
+  std::thread thread_ = StartThread("plait-open", [this] { open_(); });
+};
+
 }  // namespace
 
-LateOpening::LateOpening(const Membership& group, std::string backend, DeviceChoice choice)
-    : membership_(group.mesh(), Mix(group.id(), Hash("device")), group.members()) {
-  const auto open = std::make_shared<std::packaged_task<DeviceTransport()>>(
-      [this, name = std::move(backend), choice] { return Open(membership_, name, choice); });
-  opened_ = open->get_future();
-  thread_ = StartThread("plait-open", [open] { (*open)(); });
-}
-
-LateOpening::~LateOpening() {
-  Guard([&] { membership_.Leave("left the group"); });
-  thread_.join();
-  if (opened_.valid()) Guard([&] { opened_.get().Close(); });
-}
-
-std::optional<DeviceTransport> LateOpening::Take() {
-  if (opened_.wait_for(0s) != std::future_status::ready) return std::nullopt;
-  return opened_.get();
+std::unique_ptr<Opening> OpenDeviceLate(const Membership& group, const std::string& backend,
+                                        const DeviceChoice& choice) {
+  return std::make_unique<LateOpening>(group, backend, choice);
 }
 
 }  // namespace plait::core

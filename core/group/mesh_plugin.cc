@@ -1,13 +1,13 @@
-#include "core/group/mesh_plugin.h"
-
+// A built-in plugin that sends over the control mesh. It carries the mismatch checks of a group
+// whose own plugin moves only device memory, and never the user's data.
 #include <algorithm>
 #include <atomic>
 #include <list>
 
+#include "core/abi/guard.h"
 #include "core/group/opening.h"
 #include "core/net/wire.h"
 #include "core/os/descriptor.h"
-#include "core/registry/host.h"
 #include "core/registry/registry.h"
 
 namespace plait::core {
@@ -25,15 +25,13 @@ class MeshTransport {
       if (!has_work_.exchange(true)) bell_.Ring();
     });
   }
-  MeshTransport(const MeshTransport&) = delete;
-  MeshTransport& operator=(const MeshTransport&) = delete;
   ~MeshTransport() {
     const MutexLock lock(membership_.mutex());
     membership_.mailbox().Listen(nullptr);
   }
 
   void Post(const plait_task& task) {
-    if (aborted_) return Complete(task, {.status = PLAIT_ERROR_ABORTED});
+    if (aborted_) return Task::Of(&task).Complete({.status = PLAIT_ERROR_ABORTED});
     const plait_status status = Guard([&] {
       if (task.kind == PLAIT_RECV) {
         receives_.push_back(&task);
@@ -46,7 +44,7 @@ class MeshTransport {
       }
     });
     if (status != PLAIT_OK || task.kind == PLAIT_SEND) {
-      Complete(task, {.status = status, .message = LastError().c_str()});
+      Task::Of(&task).Complete({.status = status, .message = LastError().c_str()});
     }
   }
 
@@ -73,7 +71,7 @@ class MeshTransport {
 
   bool TryReceive(const plait_task& task) {
     if (aborted_) {
-      Complete(task, {.status = PLAIT_ERROR_ABORTED});
+      Task::Of(&task).Complete({.status = PLAIT_ERROR_ABORTED});
       return true;
     }
     const std::string key = KeyOf(task);
@@ -82,14 +80,9 @@ class MeshTransport {
     });
     if (found == arrived_.end()) return false;
     found->second.copy(static_cast<char*>(task.output), task.count, key.size());
-    Complete(task, {.peer = task.peer, .bytes = found->second.size() - key.size()});
+    Task::Of(&task).Complete({.peer = task.peer, .bytes = found->second.size() - key.size()});
     arrived_.erase(found);
     return true;
-  }
-
-  static void Complete(const plait_task& task, plait_outcome outcome) {
-    outcome.struct_size = sizeof(plait_outcome);
-    kHost.complete(&task, &outcome);
   }
 
   Membership& membership_;

@@ -1,10 +1,13 @@
-// Opens a backend's plugins for a group that is being built. Every member calls each function.
+// The steps by which a group's plugins are chosen and opened. Every member takes each step.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "core/device/device_queue.h"
+#include "core/group/group_config.h"
 #include "core/membership/bootstrap.h"
 #include "core/registry/backend.h"
 #include "core/topology/topology.h"
@@ -22,16 +25,36 @@ struct Setup : plait_setup {
   std::span<const int> ranks;  // Of the group, among which the plugin opens.
 };
 
+// The backend that carries a group's host memory, or only its mismatch checks.
+struct HostBackend {
+  const Backend* backend;
+  Options options;
+  std::optional<Topology> hosts{};  // Only if the backend has two levels.
+};
+
+// All members choose alike. "auto" takes the first backend that connects. Each transport is added
+// to `transports` as it opens, for the caller to close even after a failure.
+HostBackend OpenHostBackend(const GroupConfig& config, Bootstrap& bootstrap,
+                            Transports& transports);
+
+// A rank's Locality costs milliseconds, so it is unknown unless that rank passes `with_locality`.
+Topology DiscoverTopology(Bootstrap& bootstrap, bool with_locality);
+
+// shm within each host, and the control mesh between them.
+const Backend& ShmOverMesh();
+
 // Throws unless all have the same backend and options.
 void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& bootstrap);
 
-// Adds each transport to `transports` as it opens, for the caller to close even if a later one
-// fails. Only a two-level backend needs `hosts`.
+// Only a two-level backend needs `hosts`.
 void OpenTransports(const Backend& backend, const Options& options,
                     const std::optional<Topology>& hosts, Bootstrap& bootstrap,
                     Transports& transports);
 
 DeviceTransport OpenDeviceTransport(const Backend& backend, const Options& options,
                                     const DeviceChoice& choice, Bootstrap& bootstrap);
+// The same for a group that is already running, as "auto" does on first need.
+std::unique_ptr<Opening> OpenDeviceLate(const Membership& group, const std::string& backend,
+                                        const DeviceChoice& choice);
 
 }  // namespace plait::core

@@ -1,5 +1,5 @@
-#include "core/group/topology_discovery.h"
-
+// Finds out which members of a group share a host: those that can attach to each other as shm does,
+// by a Unix socket in the same network namespace, as the same user. Host names play no part.
 #include <sys/un.h>
 
 #include <array>
@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/group/opening.h"
 #include "core/net/local_socket.h"
 #include "core/net/wire.h"
 #include "core/os/process.h"

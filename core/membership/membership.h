@@ -27,8 +27,6 @@ class Membership final : Mesh::Channel {
   // same `id`, which no other membership on the mesh has. Its lowest bit is set here, so it is
   // never 0.
   Membership(std::shared_ptr<Mesh> mesh, uint64_t id, std::vector<int> members, int epoch = 0);
-  Membership(const Membership&) = delete;
-  Membership& operator=(const Membership&) = delete;
   ~Membership();
 
   // Begins the next epoch, whose `members` may be any of the mesh's peers: fewer, or more.
@@ -106,5 +104,9 @@ class Membership final : Mesh::Channel {
   Time repair_at_ PLAIT_GUARDED_BY(mutex()) = kNever;
   std::function<void(Event::Kind)> listener_ PLAIT_GUARDED_BY(mutex());
 };
+
+// Returns the same ranks, in ascending order, to every caller that is among them, and throws on any
+// other. Waits up to `timeout_ms` for a member that is neither heard from nor known to be gone.
+std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms);
 
 }  // namespace plait::core

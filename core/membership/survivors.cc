@@ -1,13 +1,14 @@
+// Agreement on who is left in a group.
+//
 // In each round a rank proposes a set, and waits for the proposal of everyone in it. If all are the
 // same, it decides. Otherwise it goes on with what the proposals share, less those who are gone or
 // silent. Sets only get smaller, so this ends. A rank that hears a decision from a member of its
 // own set adopts it: the decider will propose no more, so no other set that includes it can win.
 // Two sets that exclude each other cannot both hold a majority of the ranks that are not proven
 // to be gone. A rank that is only unreachable is in no proposal, but counts against it.
-#include "core/membership/survivors.h"
-
 #include <algorithm>
 
+#include "core/membership/membership.h"
 #include "core/settings/settings.h"
 #include "core/text/text.h"
 

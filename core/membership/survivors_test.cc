@@ -1,5 +1,3 @@
-#include "core/membership/survivors.h"
-
 #include <gmock/gmock.h>
 
 #include "core/membership/test_mesh.h"

@@ -93,7 +93,7 @@ Address::Address(const sockaddr* address, socklen_t length) : length_(length) {
   std::memcpy(&storage_, address, length);
 }
 
-std::vector<Address> Address::Lookup(const HostPort& name, int flags) {
+std::vector<Address> Address::Resolve(const HostPort& name, int flags) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   errno = 0;
@@ -110,10 +110,8 @@ std::vector<Address> Address::Lookup(const HostPort& name, int flags) {
   return addresses;
 }
 
-std::vector<Address> Address::Resolve(const HostPort& name) { return Lookup(name, 0); }
-
 Address Address::Parse(std::string_view text) {
-  return Lookup(HostPort::Parse(text), AI_NUMERICHOST).front();
+  return Resolve(HostPort::Parse(text), AI_NUMERICHOST).front();
 }
 
 Address Address::OfSocket(const Descriptor& socket) {
@@ -128,7 +126,7 @@ Address Address::OfInterface(std::string_view name) {
   const std::string text(WithoutBrackets(name));
   if (in6_addr parsed{}; inet_pton(AF_INET, text.c_str(), &parsed) == 1 ||
                          inet_pton(AF_INET6, text.c_str(), &parsed) == 1) {
-    return Lookup({text, 0}, AI_NUMERICHOST).front();
+    return Resolve({text, 0}, AI_NUMERICHOST).front();
   }
   std::set<std::string> known;
   std::optional<Address> found;
@@ -145,7 +143,7 @@ Address Address::RouteTo(const HostPort& name) {
   for (const Address& remote : Resolve({name.host, 1})) {
     const Descriptor probe = remote.Socket(SOCK_DGRAM);
     if (probe && connect(probe.get(), remote.raw(), remote.length_) == 0) {
-      return Lookup({OfSocket(probe).host_port().host, 0}, AI_NUMERICHOST).front();
+      return Resolve({OfSocket(probe).host_port().host, 0}, AI_NUMERICHOST).front();
     }
   }
   FailWithErrno("no route to the host ", Quote(name.host));
@@ -171,8 +169,8 @@ std::vector<Address> Address::Outward() {
 }
 
 Address Address::Any(uint16_t port) {
-  const Address both = Lookup({"::", port}, AI_NUMERICHOST).front();
-  return both.Socket(SOCK_STREAM) ? both : Lookup({"0.0.0.0", port}, AI_NUMERICHOST).front();
+  const Address both = Resolve({"::", port}, AI_NUMERICHOST).front();
+  return both.Socket(SOCK_STREAM) ? both : Resolve({"0.0.0.0", port}, AI_NUMERICHOST).front();
 }
 
 HostPort Address::host_port() const {

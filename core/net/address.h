@@ -34,8 +34,8 @@ std::string HostIdentity();
 
 class Address {
  public:
-  // Every address of the host; at least one.
-  static std::vector<Address> Resolve(const HostPort& name);
+  // Every address of the host; at least one. `flags` are getaddrinfo's.
+  static std::vector<Address> Resolve(const HostPort& name, int flags = 0);
   // Reads what ToString wrote. Never looks a name up.
   static Address Parse(std::string_view text);
   static Address OfSocket(const Descriptor& socket);
@@ -62,7 +62,6 @@ class Address {
 
  private:
   Address(const sockaddr* address, socklen_t length);
-  static std::vector<Address> Lookup(const HostPort& name, int flags);
   Descriptor Socket(int type) const;
   const sockaddr* raw() const { return reinterpret_cast<const sockaddr*>(&storage_); }
 

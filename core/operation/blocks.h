@@ -15,11 +15,15 @@ using ConstBytes = std::span<const std::byte>;
 
 inline uint64_t PieceCount(uint64_t bytes, uint64_t piece) { return (bytes + piece - 1) / piece; }
 
-// Empty past the end.
+// Zero past the end.
+inline uint64_t PieceBytes(uint64_t bytes, uint64_t index, uint64_t piece) {
+  return std::min(piece, bytes - std::min(bytes, index * piece));
+}
+
 template <typename Byte>
 std::span<Byte> Piece(std::span<Byte> whole, uint64_t index, uint64_t piece) {
-  const uint64_t start = std::min<uint64_t>(index * piece, whole.size());
-  return whole.subspan(start, std::min<uint64_t>(piece, whole.size() - start));
+  return whole.subspan(std::min<uint64_t>(index * piece, whole.size()),
+                       PieceBytes(whole.size(), index, piece));
 }
 
 // A buffer with a block for each rank, of equal or of given counts.

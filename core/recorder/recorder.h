@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "core/operation/fingerprint.h"
 #include "core/os/clock.h"

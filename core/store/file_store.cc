@@ -32,7 +32,7 @@ class FileStore : public Store {
 
  private:
   StoreReply Perform(const StoreRequest& request) override {
-    if (request.verb != StoreRequest::Verb::kWait) return Transact(request);
+    if (request.verb != Verb::kWait) return Transact(request);
     Backoff backoff(After(request.timeout_ms));
     while (!Transact(request).ok) {
       if (!backoff.Pause()) return {false};
@@ -45,8 +45,7 @@ class FileStore : public Store {
     const Descriptor file = OpenLocked();
     CatchUp(file);
     StoreReply reply = table_.Apply(request);
-    if (!reply.ok || request.verb == StoreRequest::Verb::kGet ||
-        request.verb == StoreRequest::Verb::kWait) {
+    if (!reply.ok || request.verb == Verb::kGet || request.verb == Verb::kWait) {
       return reply;
     }
     const std::optional<std::string_view> value = table_.Find(request.key);

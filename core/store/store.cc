@@ -5,8 +5,6 @@
 namespace plait::core {
 namespace {
 
-using Verb = StoreRequest::Verb;
-
 class Prefixed : public Store {
  public:
   Prefixed(std::shared_ptr<Store> base, std::string_view prefix)
@@ -46,29 +44,6 @@ StoreReply Store::Execute(const StoreRequest& request) {
   CheckValueSize(std::max(request.value.size(), request.expected.value_or("").size()));
   return Perform(request);
 }
-
-void Store::Set(std::string_view key, std::string_view value) { Execute({Verb::kSet, key, value}); }
-
-std::optional<std::string> Store::Get(std::string_view key) {
-  StoreReply reply = Execute({Verb::kGet, key});
-  if (!reply.ok) return std::nullopt;
-  return std::move(reply.value);
-}
-
-int64_t Store::Add(std::string_view key, int64_t amount) {
-  return Execute({.verb = Verb::kAdd, .key = key, .amount = amount}).total;
-}
-
-bool Store::CompareSet(std::string_view key, std::optional<std::string_view> expected,
-                       std::string_view value) {
-  return Execute({Verb::kCompareSet, key, value, expected}).ok;
-}
-
-bool Store::Wait(std::string_view key, uint64_t timeout_ms) {
-  return Execute({.verb = Verb::kWait, .key = key, .timeout_ms = timeout_ms}).ok;
-}
-
-void Store::Remove(std::string_view key) { Execute({Verb::kRemove, key}); }
 
 StoreUrl StoreUrl::Parse(std::string_view url) {
   url = Trim(url);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/net/link.h"
@@ -50,16 +51,27 @@ struct AuthFailure {
 // Thread-safe.
 class Store {
  public:
+  using Verb = StoreRequest::Verb;
+
   virtual ~Store() = default;
 
-  void Set(std::string_view key, std::string_view value);
-  std::optional<std::string> Get(std::string_view key);
-  int64_t Add(std::string_view key, int64_t amount);
+  void Set(std::string_view key, std::string_view value) { Execute({Verb::kSet, key, value}); }
+  std::optional<std::string> Get(std::string_view key) {
+    StoreReply reply = Execute({Verb::kGet, key});
+    return reply.ok ? std::optional(std::move(reply.value)) : std::nullopt;
+  }
+  int64_t Add(std::string_view key, int64_t amount) {
+    return Execute({.verb = Verb::kAdd, .key = key, .amount = amount}).total;
+  }
   bool CompareSet(std::string_view key, std::optional<std::string_view> expected,
-                  std::string_view value);
+                  std::string_view value) {
+    return Execute({Verb::kCompareSet, key, value, expected}).ok;
+  }
   // False if the key did not come in time.
-  bool Wait(std::string_view key, uint64_t timeout_ms);
-  void Remove(std::string_view key);
+  bool Wait(std::string_view key, uint64_t timeout_ms) {
+    return Execute({.verb = Verb::kWait, .key = key, .timeout_ms = timeout_ms}).ok;
+  }
+  void Remove(std::string_view key) { Execute({Verb::kRemove, key}); }
 
   // Checks the limits, then carries the request out.
   StoreReply Execute(const StoreRequest& request);

@@ -91,7 +91,7 @@ class TcpStore : public Store {
   }
 
   StoreReply Perform(const StoreRequest& request) override {
-    const bool waits = request.verb == StoreRequest::Verb::kWait;
+    const bool waits = request.verb == Verb::kWait;
     const Time end = After(waits ? request.timeout_ms : timeout_ms_);
     const Time deadline = waits && end != kNever ? end + kStoreWaitMargin : end;
     StoreRequest rest = request;
@@ -107,9 +107,8 @@ class TcpStore : public Store {
       link.ThrowIfLocalFault();
       broken_dials = link.authenticated() ? 0 : broken_dials + 1;
       // A request that changes the store may have been carried out, unless it was never sent.
-      const bool repeatable =
-          !link.authenticated() ||
-          (link.kind() != LinkKind::kUnix && (waits || rest.verb == StoreRequest::Verb::kGet));
+      const bool repeatable = !link.authenticated() || (link.kind() != LinkKind::kUnix &&
+                                                        (waits || rest.verb == Verb::kGet));
       if (IsTransient(link.close_reason()) && repeatable && broken_dials < kMaxBrokenStoreDials &&
           backoff.Pause()) {
         continue;

@@ -21,8 +21,8 @@ class Wrapped : public Store {
     StoreReply reply;
     const plait_status status = Dispatch(request, key.c_str(), reply);
     if (status == PLAIT_OK) return reply;
-    if ((request.verb == StoreRequest::Verb::kGet && status == PLAIT_ERROR_NOT_FOUND) ||
-        (request.verb == StoreRequest::Verb::kWait && status == PLAIT_ERROR_TIMEOUT)) {
+    if ((request.verb == Verb::kGet && status == PLAIT_ERROR_NOT_FOUND) ||
+        (request.verb == Verb::kWait && status == PLAIT_ERROR_TIMEOUT)) {
       return {false};
     }
     const char* why = call_.error_message != nullptr ? call_.error_message(self_) : nullptr;
@@ -33,9 +33,9 @@ class Wrapped : public Store {
   plait_status Dispatch(const StoreRequest& request, const char* key, StoreReply& reply) const {
     const std::string_view value = request.value;
     switch (request.verb) {
-      case StoreRequest::Verb::kSet:
+      case Verb::kSet:
         return call_.set(self_, key, value.data(), value.size());
-      case StoreRequest::Verb::kGet:
+      case Verb::kGet:
         return call_.get(
             self_, key,
             [](void* context, const void* data, uint64_t bytes) {
@@ -43,9 +43,9 @@ class Wrapped : public Store {
                   std::string_view(static_cast<const char*>(data), bytes);
             },
             &reply);
-      case StoreRequest::Verb::kAdd:
+      case Verb::kAdd:
         return call_.add(self_, key, request.amount, &reply.total);
-      case StoreRequest::Verb::kCompareSet: {
+      case Verb::kCompareSet: {
         const std::string_view expected = request.expected.value_or(std::string_view());
         int32_t swapped = 0;
         const plait_status status = call_.compare_set(self_, key, expected.data(), expected.size(),
@@ -53,9 +53,9 @@ class Wrapped : public Store {
         reply.ok = swapped != 0;
         return status;
       }
-      case StoreRequest::Verb::kWait:
+      case Verb::kWait:
         return call_.wait(self_, key, request.timeout_ms);
-      case StoreRequest::Verb::kRemove:
+      case Verb::kRemove:
         return call_.remove(self_, key);
     }
     Reader::Malformed();

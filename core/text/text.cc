@@ -1,28 +1,15 @@
 #include "core/text/text.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 
 namespace plait::core {
-namespace {
-
-template <typename... Arguments>
-void AppendChars(std::string& text, Arguments... arguments) {
-  std::array<char, 32> digits{};
-  text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), arguments...).ptr);
-}
-
-}  // namespace
 
 void Append(std::string& text, std::string_view part) { text += part; }
-void AppendSigned(std::string& text, int64_t value) { AppendChars(text, value); }
-void AppendUnsigned(std::string& text, uint64_t value) { AppendChars(text, value); }
-void AppendReal(std::string& text, double value) { AppendChars(text, value); }
 
 std::string Hex(uint64_t value) {
   std::string text;
-  AppendChars(text, value, 16);
+  Append(text, value, 16);
   return text;
 }
 

@@ -1,6 +1,8 @@
 // Building and reading the text of messages, names and settings.
 #pragma once
 
+#include <array>
+#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -14,20 +16,13 @@
 namespace plait::core {
 
 void Append(std::string& text, std::string_view part);
-void AppendSigned(std::string& text, int64_t value);
-void AppendUnsigned(std::string& text, uint64_t value);
-void AppendReal(std::string& text, double value);
 
+// `base` is optional.
 template <typename T>
   requires std::is_arithmetic_v<T>
-void Append(std::string& text, T value) {
-  if constexpr (std::is_floating_point_v<T>) {
-    AppendReal(text, value);
-  } else if constexpr (std::is_signed_v<T>) {
-    AppendSigned(text, value);
-  } else {
-    AppendUnsigned(text, value);
-  }
+[[gnu::noinline]] void Append(std::string& text, T value, auto... base) {
+  std::array<char, 32> digits{};
+  text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), +value, base...).ptr);
 }
 
 template <typename... Parts>

@@ -26,7 +26,9 @@ struct OpenTransport {
   void Cancel(const plait_task& task) const {
     if (plugin->cancel != nullptr) plugin->cancel(transport, &task);
   }
-  void Abort() const { plugin->abort(transport); }
+  void Abort() const {
+    if (plugin != nullptr) plugin->abort(transport);
+  }
 
   const plait_plugin* plugin = nullptr;
   plait_transport* transport = nullptr;

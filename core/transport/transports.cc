@@ -70,8 +70,6 @@ bool Transports::NeedsIdleProgress(int role) const {
   return open_[role] && (open_[role].plugin->needs & PLAIT_NEEDS_IDLE_PROGRESS) != 0;
 }
 
-bool Transports::needs_idle_progress() const { return NeedsIdleProgress(kMain); }
-
 // The plugin gets its tasks in their order, and in one call unless they have tags.
 void Transports::PostByHost(std::span<const plait_task* const> tasks) {
   try {
@@ -147,9 +145,8 @@ bool Transports::TryCancel(const plait_task& task) {
 }
 
 bool Transports::AbortCollectives() {
-  for (const OpenTransport& open : {open_[kCollectives], open_[kLocal]}) {
-    if (open) open.Abort();
-  }
+  open_[kCollectives].Abort();
+  open_[kLocal].Abort();
   return has_collectives_role();
 }
 
@@ -166,9 +163,7 @@ bool Transports::EndPeer(int peer) {
 }
 
 void Transports::Abort() const {
-  for (const OpenTransport& open : open_) {
-    if (open) open.Abort();
-  }
+  for (const OpenTransport& open : open_) open.Abort();
 }
 
 }  // namespace plait::core

@@ -33,7 +33,6 @@ class Transports final : public Transport {
  public:
   // -1 where there is none.
   using Descriptors = std::array<int, kTransportRoles>;
-  static constexpr Descriptors kNoDescriptors{-1, -1, -1, -1};
   // Which tasks are pending, and so which transports need polling.
   struct Load {
     bool p2p;        // The user's sends and receives, in the main plugin.
@@ -54,7 +53,7 @@ class Transports final : public Transport {
   }
   // Closes the plugin's transports that `busy` leaves without tasks, and forgets all.
   void CloseAtExit(Load busy);
-  bool needs_idle_progress() const;
+  bool needs_idle_progress() const { return NeedsIdleProgress(kMain); }
 
   // The load of one request's task.
   Load LoadOf(const plait_task& task) const {
