@@ -1,4 +1,4 @@
-// An owned file descriptor.
+// An owned file descriptor, and the failures of system calls.
 #pragma once
 
 #include <unistd.h>
@@ -36,6 +36,12 @@ inline const char* LimitBehind(int error) {
   throw Error(status, message);
 }
 
+// Returns the result of a system call, or throws if that is negative.
+inline int CheckErrno(int result, const char* what) {
+  if (result < 0) FailWithErrno(what);
+  return result;
+}
+
 class File {
  public:
   File() = default;
@@ -44,7 +50,7 @@ class File {
   File(int fd, const char* what) : fd_(fd) {
     if (fd < 0) FailWithErrno(std::string("cannot make ") + what, PLAIT_ERROR_LIMIT);
   }
-  File(File&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  File(File&& other) noexcept : fd_(other.Release()) {}
   File& operator=(File other) noexcept {
     std::swap(fd_, other.fd_);
     return *this;
@@ -54,6 +60,7 @@ class File {
   }
 
   int get() const { return fd_; }
+  int Release() { return std::exchange(fd_, -1); }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:

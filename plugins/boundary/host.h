@@ -58,6 +58,15 @@ inline std::vector<std::string> Allgather(const plait_setup& setup, std::string_
   return blobs;
 }
 
+template <typename Struct>
+std::vector<Struct> AllgatherStructs(const plait_setup& setup, const Struct& own) {
+  std::vector<Struct> all;
+  for (const auto& blob : Allgather(setup, {reinterpret_cast<const char*>(&own), sizeof(own)})) {
+    blob.copy(reinterpret_cast<char*>(&all.emplace_back()), sizeof(Struct));
+  }
+  return all;
+}
+
 inline uint64_t BytesOf(const plait_task& task) { return task.count * task.element_bytes; }
 
 inline void CompleteReceive(const plait_task& task, int source, uint64_t bytes_sent) {

@@ -8,7 +8,7 @@
 #include <memory_resource>
 #include <new>
 #include <span>
-#include <type_traits>
+#include <utility>
 
 #include "plait/kit/matcher.h"
 #include "plait/plugin.h"
@@ -21,12 +21,11 @@ inline plait_key KeyOf(const plait_task& task) { return {task.peer, task.channel
 // key and payload.
 template <typename Receive, typename Header>
 class Matcher {
-  static_assert(std::is_trivially_destructible_v<Header>);
-
  public:
   // A message that came before its receive. The payload follows it in memory.
   struct Message : plait_unexpected {
-    Message(const Header& own_header, size_t bytes) : header(own_header), payload_bytes(bytes) {}
+    Message(auto&& own_header, size_t bytes)
+        : header(std::forward<decltype(own_header)>(own_header)), payload_bytes(bytes) {}
     int source() const { return entry.key.peer; }
     std::span<std::byte> payload() {
       return {reinterpret_cast<std::byte*>(this + 1), payload_bytes};
@@ -37,7 +36,9 @@ class Matcher {
   };
   struct Free {
     void operator()(Message* message) const {
-      memory->deallocate(message, sizeof(Message) + message->payload_bytes);
+      const size_t bytes = sizeof(Message) + message->payload_bytes;
+      std::destroy_at(message);
+      memory->deallocate(message, bytes);
     }
     std::pmr::memory_resource* memory;
   };
@@ -60,9 +61,10 @@ class Matcher {
     return {&message, Free{memory_}};
   }
   // Copies the payload.
-  void AddMessage(plait_key key, const Header& header, std::span<const std::byte> payload) {
+  void AddMessage(plait_key key, auto&& header, std::span<const std::byte> payload) {
+    void* const memory = memory_->allocate(sizeof(Message) + payload.size());
     auto* const message =
-        new (memory_->allocate(sizeof(Message) + payload.size())) Message(header, payload.size());
+        new (memory) Message(std::forward<decltype(header)>(header), payload.size());
     std::copy_n(payload.data(), payload.size(), message->payload().data());
     plait_matcher_add_message(&matcher_, message, key);
   }

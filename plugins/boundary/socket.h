@@ -33,16 +33,13 @@ struct SocketName {
 
 // The socket is non-blocking.
 inline File Socket(int type) {
-  File socket(::socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!socket) FailWithErrno("cannot make a Unix socket");
-  return socket;
+  const int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+  return File(CheckErrno(socket(AF_UNIX, type | flags, 0), "cannot make a Unix socket"));
 }
 
 inline File Bound(int type, const SocketName& name) {
   File socket = Socket(type);
-  if (bind(socket.get(), name.address(), sizeof(name.name)) != 0) {
-    FailWithErrno("cannot bind a Unix socket");
-  }
+  CheckErrno(bind(socket.get(), name.address(), sizeof(name.name)), "cannot bind a Unix socket");
   return socket;
 }
 

@@ -31,13 +31,17 @@ class Table {
       return moved ? 1 : 0;
     };
     table.abort = [](plait_transport* self) { Of(self).Abort(); };
-    table.arm = [](plait_transport* self) -> int32_t { return Of(self).Arm(); };
     table.cancel = [](plait_transport* self, const plait_task* task) {
       Run(self, [&] { Of(self).Cancel(*task); });
     };
-    table.fail_peer = [](plait_transport* self, int32_t peer) {
-      Run(self, [&] { Of(self).FailPeer(peer); });
-    };
+    if constexpr (requires { &Transport::Arm; }) {
+      table.arm = [](plait_transport* self) -> int32_t { return Of(self).Arm(); };
+    }
+    if constexpr (requires { &Transport::FailPeer; }) {
+      table.fail_peer = [](plait_transport* self, int32_t peer) {
+        Run(self, [&] { Of(self).FailPeer(peer); });
+      };
+    }
     return table;
   }
 

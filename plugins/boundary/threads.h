@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <ctime>
+#include <future>
 #include <thread>
 #include <utility>
 
@@ -62,6 +63,17 @@ std::thread StartThread(const char* name, Body body) {
   pthread_setname_np(thread.native_handle(), name);
   StopPreempting(thread.native_handle());
   return thread;
+}
+
+// Runs what cannot be interrupted on a thread that can be abandoned. That thread, and those that a
+// library starts from it, take none of the application's signals.
+template <typename Body>
+auto RunDetached(Body body) {
+  std::packaged_task<decltype(body())()> task(std::move(body));
+  auto result = task.get_future();
+  const WithoutSignals without_signals;
+  std::thread(std::move(task)).detach();
+  return result;
 }
 
 }  // namespace plait::plugin

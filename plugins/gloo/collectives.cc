@@ -83,9 +83,6 @@ void Run(const SharedContext& context, const plait_task& task) {
 
 }  // namespace
 
-Collectives::Collectives(Pairs& pairs, Notifier& notifier)
-    : notifier_(notifier), context_(std::make_shared<AbortableContext>(pairs)) {}
-
 bool Collectives::CanRun(const plait_task& task) {
   if (task.kind != PLAIT_ALLREDUCE) {
     return task.kind == PLAIT_BROADCAST || task.kind == PLAIT_ALLGATHER;

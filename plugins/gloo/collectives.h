@@ -13,9 +13,8 @@ namespace plait::gloo_plugin {
 
 class Collectives {
  public:
-  Collectives(Pairs& pairs, Notifier& notifier);
-  Collectives(const Collectives&) = delete;
-  Collectives& operator=(const Collectives&) = delete;
+  Collectives(Pairs& pairs, Notifier& notifier)
+      : notifier_(notifier), context_(std::make_shared<AbortableContext>(pairs)) {}
   ~Collectives() { Stop(); }
 
   // Whether Gloo can run the task, whatever its size.

@@ -23,8 +23,6 @@ constexpr std::chrono::milliseconds kForever = std::chrono::hours(24 * 365);
 class Pairs {
  public:
   explicit Pairs(const plait_setup& setup);
-  Pairs(const Pairs&) = delete;
-  Pairs& operator=(const Pairs&) = delete;
   ~Pairs() { CloseAll(); }
 
   gloo::transport::Context& context() const { return *context_; }

@@ -17,8 +17,6 @@ class Transport {
         // ending the process.
         native_(setup.option_number(&setup, "check") != 0 && setup.size > 1),
         native_bytes_(setup.option_number(&setup, "native_bytes")) {}
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
   ~Transport() {
     if (!aborted_) p2p_.Flush();
     FailAll(PLAIT_ERROR_ABORTED, "closed");
@@ -80,10 +78,8 @@ class Transport {
 };
 
 int32_t Supports(plait_transport* self, const plait_task* task) {
-  return task->provider == nullptr && Collectives::CanRun(*task) &&
-                 (self == nullptr || Table<Transport>::Of(self).Supports(*task))
-             ? 1
-             : 0;
+  if (task->provider != nullptr || !Collectives::CanRun(*task)) return 0;
+  return self == nullptr || Table<Transport>::Of(self).Supports(*task) ? 1 : 0;
 }
 
 constexpr plait_option kNativeBytes{

@@ -6,6 +6,7 @@
 // knows of.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -14,8 +15,10 @@
 #include <string>
 #include <thread>
 
+#include "plugins/boundary/threads.h"
 #include "plugins/gloo/notifier.h"
 #include "plugins/gloo/pairs.h"
+#include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 
@@ -39,30 +42,79 @@ struct Frame {
 // Its functions are called with SIGPIPE blocked, and throw once the connection has failed.
 class Stream {
  public:
-  Stream(Pairs& pairs, int peer, Notifier& notifier);
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
+  Stream(Pairs& pairs, int peer, Notifier& notifier)
+      : peer_(peer),
+        notifier_(notifier),
+        in_(pairs.Wrap(inbox_.get(), sizeof(Window))),
+        out_(pairs.Wrap(outbox_.get(), sizeof(Window))),
+        own_echo_(pairs.Wrap(nullptr, 0)),
+        peers_echo_(pairs.Wrap(nullptr, 0)) {}
+
   // The pair must be closed first.
-  ~Stream();
+  ~Stream() {
+    in_->abortWaitRecv();
+    if (waiter_.joinable()) waiter_.join();
+  }
 
   // Comes before any other call. If it throws PLAIT_ERROR_LIMIT, the pair is untouched.
-  void Open();
+  void Open() {
+    try {
+      waiter_ = plugin::StartThread("plait-gloo-peer", [this] { WaitForFrames(); });
+    } catch (const std::exception& error) {
+      throw Explain("listen to rank " + std::to_string(peer_), error, PLAIT_ERROR_LIMIT);
+    }
+    own_echo_->send(peer_, kEchoSlot);
+    while (posted_ < kWindow) PostReceive();
+    Send(0, 0);
+  }
+
   // One place in the window is kept for returning credit.
   bool can_send() const { return sent_ + 1 < read_by_peer_ + kWindow && peer_is_open_; }
   // The body of the next frame, to be filled while `can_send`. Sending leaves it as it is.
   std::span<std::byte> NextBody() { return (*outbox_)[sent_ % kWindow].body; }
-  void Send(size_t body_bytes, uint64_t eager_received);
+  void Send(size_t body_bytes, uint64_t eager_received) {
+    // Never blocks, since the peer has read the frame that was here. It keeps Gloo's count of
+    // completed sends, an int, from overflowing.
+    if (sent_ >= kWindow) out_->waitSend(kForever);
+    Frame& frame = (*outbox_)[sent_ % kWindow];
+    frame.frames_read = reported_ = read_;
+    frame.eager_received = eager_received;
+    frame.body_bytes = body_bytes;
+    out_->send(peer_, kFrameSlot, sent_++ % kWindow * sizeof(Frame),
+               offsetof(Frame, body) + body_bytes);
+  }
   bool owes_credit() const {
     return read_ - reported_ >= kWindow / 2 && sent_ < read_by_peer_ + kWindow;
   }
+
   // Closing could discard what is still on its way, so this asks the peer's I/O thread for an echo.
   // These must be the last calls, since a wait that times out closes every pair.
-  void AskForEcho();
-  void AwaitEcho();
+  void AskForEcho() {
+    if (peer_is_open_) peers_echo_->recv(peer_, kEchoSlot);
+  }
+
+  void AwaitEcho() {
+    if (peer_is_open_) peers_echo_->waitRecv(kEchoTimeout);
+  }
 
   // The oldest unread frame, or null. Valid until Pop.
-  const Frame* Front();
-  void Pop() noexcept;
+  const Frame* Front() {
+    if (read_ == arrived_) return nullptr;
+    const Frame& frame = (*inbox_)[read_ % kWindow];
+    peer_is_open_ = true;
+    read_by_peer_ = std::clamp(frame.frames_read, read_by_peer_, sent_);
+    return &frame;
+  }
+
+  void Pop() noexcept {
+    ++read_;
+    try {
+      PostReceive();
+    } catch (const std::exception&) {
+      return;  // The frames that came before the failure can still be read.
+    }
+  }
+
   // Null until the connection has failed. Every frame that came before has then arrived.
   const char* failure() const {
     // With no receive posted, the waiter hears of nothing.
@@ -70,11 +122,31 @@ class Stream {
   }
 
  private:
+  static constexpr std::chrono::milliseconds kEchoTimeout{1000};
   static constexpr uint64_t kWindow = 8;
   using Window = std::array<Frame, kWindow>;
 
-  void PostReceive();
-  void WaitForFrames();
+  void PostReceive() {
+    in_->recv(peer_, kFrameSlot, posted_ % kWindow * sizeof(Frame), sizeof(Frame));
+    ++posted_;
+  }
+
+  void WaitForFrames() {
+    // A failure can overtake the completions of the last frames, so it counts only when it repeats.
+    for (int failures = 0; failures < 2;) {
+      try {
+        if (!in_->waitRecv(kForever)) return;
+        failures = 0;
+        ++arrived_;
+        notifier_.Notify();
+      } catch (const std::exception& error) {
+        failure_ = error.what();
+        ++failures;
+      }
+    }
+    failed_ = true;
+    notifier_.Notify();
+  }
 
   int peer_;
   Notifier& notifier_;

@@ -13,7 +13,11 @@ optional_plugin(
     local_defines = ["OMPI_SKIP_MPICXX"],
     missing = MISSING,
     visibility = ["//visibility:public"],
-    deps = ["@plait_mpi//:library"],
+    deps = [
+        "//plugins/boundary",
+        "//plugins/boundary:matcher",
+        "@plait_mpi//:library",
+    ],
 )
 
 # Each test starts an mpirun, so the whole suite is left to tools/checks/release.

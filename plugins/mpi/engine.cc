@@ -99,8 +99,8 @@ void Engine::CollectFinished(Link& link) {
     const Operation& operation = link.sending.front();
     const Header& header = operation.packet.header();
     const auto events = events_.find(header.group);
-    if (operation.ends_message && events != events_.end())
-      events->second.sent.push_back(header.message);
+    if (!operation.ends_message || events == events_.end()) continue;
+    events->second.sent.push_back(header.message);
   }
 }
 

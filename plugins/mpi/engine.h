@@ -25,7 +25,8 @@ struct Header {
   };
 
   uint64_t group;
-  uint64_t key;      // The channel and the tag.
+  uint32_t tag;
+  uint32_t channel;
   uint64_t message;  // The sender's number for it.
   uint64_t bytes;
   uint64_t eager_received;  // By this packet's sender, from its receiver: returns credit.

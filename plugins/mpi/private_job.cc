@@ -15,13 +15,13 @@
 #include <string>
 
 #include "plait/error.hpp"
-#include "plugins/mpi/descriptor.h"
+#include "plugins/boundary/host.h"
 #include "plugins/mpi/loopback.h"
-#include "plugins/mpi/setup.h"
 
 namespace plait::mpi {
 namespace {
 
+using namespace plait::plugin;
 using JobDirectory = std::array<char, 32>;
 
 // Takes the directory, Open MPI's prefix, the size and the placeholder. It runs in the background
@@ -44,14 +44,14 @@ constexpr char kPlaceholder[] = R"(
   env | grep ^PMIX_ >"$PMIX_RANK.new" && mv "$PMIX_RANK.new" "$PMIX_RANK" && exec cat <&4
 )";
 
-Descriptor HoldLifeline(const std::filesystem::path& directory) {
-  return Descriptor(CheckSystem(open((directory / "lifeline").c_str(), O_RDWR | O_CLOEXEC),
-                                "ranks that mpirun did not start must share one host and user"));
+File HoldLifeline(const std::filesystem::path& directory) {
+  return File(CheckErrno(open((directory / "lifeline").c_str(), O_RDWR | O_CLOEXEC),
+                         "ranks that mpirun did not start must share one host and user"));
 }
 
 // Returns the descriptor on which mpirun asks for sockets. This confines the calling thread.
-Descriptor SpawnSupervisor(const char* directory, int size, int output) {
-  Descriptor requests = ConfineThisThread();
+File SpawnSupervisor(const char* directory, int size, int output) {
+  File requests = ConfineThisThread();
   const std::string count = std::to_string(size);
   const char* arguments[] = {"sh",           "-c",          kSupervisor,  "plait-mpi", directory,
                              PLAIT_MPI_ROOT, count.c_str(), kPlaceholder, nullptr};
@@ -91,19 +91,19 @@ Descriptor SpawnSupervisor(const char* directory, int size, int output) {
 }
 
 void AwaitPlaceholders(const plait_setup& setup, const std::filesystem::path& directory,
-                       const Descriptor& requests, const Descriptor& output) {
+                       const File& requests, const File& output) {
   for (int rank = 0; rank < setup.size;) {
     if (std::filesystem::exists(directory / std::to_string(rank))) {
       ++rank;
       continue;
     }
-    CheckSetup(setup);
+    CheckHost(setup.check(&setup));
     pollfd waits[] = {{requests.get(), POLLIN}, {output.get(), POLLIN}};
-    poll(waits, std::size(waits), kCheckMilliseconds);
+    poll(waits, std::size(waits), kCheckPause.count());
     if (waits[0].revents & POLLIN) ServeSocket(requests);
     if (waits[1].revents) {
       char text[1024];
-      int bytes = CheckSystem(read(output.get(), text, sizeof(text)), "mpirun failed");
+      int bytes = CheckErrno(read(output.get(), text, sizeof(text)), "mpirun failed");
       while (bytes > 0 && text[bytes - 1] == '\n') --bytes;
       throw Error(PLAIT_ERROR_UNAVAILABLE, std::string("mpirun failed: ").append(text, bytes));
     }
@@ -111,18 +111,18 @@ void AwaitPlaceholders(const plait_setup& setup, const std::filesystem::path& di
 }
 
 // Returns the lifeline.
-Descriptor StartPrivateJob(const plait_setup& setup, JobDirectory& name) {
+File StartPrivateJob(const plait_setup& setup, JobDirectory& name) {
   name = {"/dev/shm/plait-mpi-XXXXXX"};
-  CheckSystem(mkdtemp(name.data()) ? 0 : -1, "cannot make a directory in /dev/shm");
+  CheckErrno(mkdtemp(name.data()) ? 0 : -1, "cannot make a directory in /dev/shm");
   const std::filesystem::path directory = name.data();
-  Descriptor lifeline, requests, output;
+  File lifeline, requests, output;
   try {
-    CheckSystem(mkfifo((directory / "lifeline").c_str(), 0600), "mkfifo");
+    CheckErrno(mkfifo((directory / "lifeline").c_str(), 0600), "mkfifo");
     lifeline = HoldLifeline(directory);
     int ends[2];
-    CheckSystem(pipe2(ends, O_CLOEXEC), "pipe2");
-    output = Descriptor(ends[0]);
-    const Descriptor input(ends[1]);
+    CheckErrno(pipe2(ends, O_CLOEXEC), "pipe2");
+    output = File(ends[0]);
+    const File input(ends[1]);
     requests =
         std::async(std::launch::async, SpawnSupervisor, name.data(), setup.size, ends[1]).get();
   } catch (...) {
@@ -137,9 +137,9 @@ Descriptor StartPrivateJob(const plait_setup& setup, JobDirectory& name) {
 
 PrivateJob JoinPrivateJob(const plait_setup& setup) {
   JobDirectory name{};
-  Descriptor lifeline;
+  File lifeline;
   if (setup.rank == 0) lifeline = StartPrivateJob(setup, name);
-  const std::filesystem::path directory = Allgather(setup, name)[0].data();
+  const std::filesystem::path directory = AllgatherStructs(setup, name)[0].data();
   if (setup.rank != 0) lifeline = HoldLifeline(directory);
 
   // Shared memory alone, so that no rank listens. Single copy would read a dead peer's memory.
@@ -159,7 +159,7 @@ PrivateJob JoinPrivateJob(const plait_setup& setup) {
   }
   if (!variables.contains("PMIX_RANK")) throw Error(PLAIT_ERROR_SYSTEM, "mpirun has ended");
   // A process can start MPI only once, so none does until all can.
-  Allgather(setup, setup.rank);
+  AllgatherStructs(setup, setup.rank);
   lifeline.Release();
   return {variables, directory};
 }

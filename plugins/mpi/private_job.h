@@ -2,12 +2,16 @@
 // placeholders, and each rank takes the identity of one.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 
 #include "plait/plugin.h"
-#include "plugins/mpi/environment.h"
+#include "plugins/mpi/process_state.h"
 
 namespace plait::mpi {
+
+// How long `open` waits for anything before it asks the core again.
+constexpr std::chrono::milliseconds kCheckPause(2);
 
 struct PrivateJob {
   Variables variables;              // For MPI_Init.

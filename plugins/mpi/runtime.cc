@@ -9,31 +9,17 @@
 #include <thread>
 
 #include "plait/error.hpp"
-#include "plugins/mpi/environment.h"
+#include "plugins/boundary/host.h"
+#include "plugins/boundary/threads.h"
 #include "plugins/mpi/private_job.h"
-#include "plugins/mpi/setup.h"
-#include "plugins/mpi/signals.h"
+#include "plugins/mpi/process_state.h"
 
 namespace plait::mpi {
 namespace {
 
-constexpr std::chrono::milliseconds kCheckPause(kCheckMilliseconds);
-constexpr std::chrono::seconds kFinalizeTimeout(5);
+using namespace plait::plugin;
 
-// Runs what cannot be interrupted on a thread that can be abandoned. That thread, and those that
-// MPI starts from it, take none of the application's signals.
-template <typename Function>
-auto RunDetached(Function function) {
-  std::packaged_task<decltype(function())()> task(std::move(function));
-  auto result = task.get_future();
-  std::thread([task = std::move(task)]() mutable {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, nullptr);
-    task();
-  }).detach();
-  return result;
-}
+constexpr std::chrono::seconds kFinalizeTimeout(5);
 
 // A launcher counts an exit without MPI_Finalize as a failure.
 void FinalizeAtExit() {
@@ -170,7 +156,7 @@ class Claim {
 // Of groups that contend, the one with the lowest number keeps its claims, so one always wins.
 void EnsureStarted(const plait_setup& setup, const Claim& claim, int64_t group, bool force) {
   for (bool outranked = false;; std::this_thread::sleep_for(kCheckPause)) {
-    const auto holders = Allgather(setup, outranked ? claim.Yield() : claim.Take(force));
+    const auto holders = AllgatherStructs(setup, outranked ? claim.Yield() : claim.Take(force));
     const int started = std::ranges::count(holders, Claim::kStarted);
     const int held = std::ranges::count(holders, group);
     if (started == setup.size) return;
@@ -181,7 +167,7 @@ void EnsureStarted(const plait_setup& setup, const Claim& claim, int64_t group, 
     }
     outranked =
         std::ranges::any_of(holders, [&](int64_t each) { return 0 < each && each < group; });
-    CheckSetup(setup);
+    CheckHost(setup.check(&setup));
   }
 }
 
@@ -191,8 +177,9 @@ Runtime AwaitRuntime(const plait_setup& setup, int64_t group, bool force_private
   const Claim claim(group);
   EnsureStarted(setup, claim, group, force_private);
   const std::shared_future<Runtime> runtime = claim.runtime();
-  while (runtime.wait_for(kCheckPause) != std::future_status::ready) CheckSetup(setup);
-  CheckSetup(setup);  // A rank's death explains more than the failure that it causes in MPI.
+  while (runtime.wait_for(kCheckPause) != std::future_status::ready) CheckHost(setup.check(&setup));
+  // A rank's death explains more than the failure that it causes in MPI.
+  CheckHost(setup.check(&setup));
   return runtime.get();
 }
 

@@ -1,5 +1,7 @@
 #include "plugins/nccl/calls.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "plugins/boundary/host.h"
@@ -10,36 +12,28 @@ namespace {
 using namespace plait::plugin;
 
 struct NumericType {
-  ncclDataType_t type;
+  plait_type plait;
+  ncclDataType_t nccl;
   uint64_t one = 0;            // The bits of 1.0, in a floating-point type.
   double smallest_normal = 0;  // Of a floating-point type.
 };
 
+constexpr auto kNumericTypes = std::to_array<NumericType>({
+    {PLAIT_INT8, ncclInt8},
+    {PLAIT_UINT8, ncclUint8},
+    {PLAIT_INT32, ncclInt32},
+    {PLAIT_UINT32, ncclUint32},
+    {PLAIT_INT64, ncclInt64},
+    {PLAIT_UINT64, ncclUint64},
+    {PLAIT_FLOAT16, ncclFloat16, 0x3c00, 0x1p-14},
+    {PLAIT_BFLOAT16, ncclBfloat16, 0x3f80, 0x1p-126},
+    {PLAIT_FLOAT32, ncclFloat32, 0x3f800000, 0x1p-126},
+    {PLAIT_FLOAT64, ncclFloat64, 0x3ff0000000000000, 0x1p-1022},
+});
+
 std::optional<NumericType> NumericTypeOf(plait_type type) {
-  switch (type) {
-    case PLAIT_INT8:
-      return NumericType{ncclInt8};
-    case PLAIT_UINT8:
-      return NumericType{ncclUint8};
-    case PLAIT_INT32:
-      return NumericType{ncclInt32};
-    case PLAIT_UINT32:
-      return NumericType{ncclUint32};
-    case PLAIT_INT64:
-      return NumericType{ncclInt64};
-    case PLAIT_UINT64:
-      return NumericType{ncclUint64};
-    case PLAIT_FLOAT16:
-      return NumericType{ncclFloat16, 0x3c00, 0x1p-14};
-    case PLAIT_BFLOAT16:
-      return NumericType{ncclBfloat16, 0x3f80, 0x1p-126};
-    case PLAIT_FLOAT32:
-      return NumericType{ncclFloat32, 0x3f800000, 0x1p-126};
-    case PLAIT_FLOAT64:
-      return NumericType{ncclFloat64, 0x3ff0000000000000, 0x1p-1022};
-    default:
-      return std::nullopt;
-  }
+  const auto found = std::ranges::find(kNumericTypes, type, &NumericType::plait);
+  return found != kNumericTypes.end() ? std::optional(*found) : std::nullopt;
 }
 
 double FactorOf(const plait_task& task, int ranks) {
@@ -81,7 +75,7 @@ ncclRedOp_t MakeScaledSum(const plait_task& task, const NumericType& number, ncc
   void* const at = &factor;
   host->reduce_kernel(task.type, PLAIT_SUM)(&at, 1, &at, 1, 1, 1, FactorOf(task, ranks));
   ncclRedOp_t made{};
-  Check(lib.ncclRedOpCreatePreMulSum(&made, at, number.type, ncclScalarHostImmediate, comm),
+  Check(lib.ncclRedOpCreatePreMulSum(&made, at, number.nccl, ncclScalarHostImmediate, comm),
         "make a scaled sum");
   return made;
 }
@@ -94,9 +88,9 @@ std::optional<ncclRedOp_t> CallReduction(const plait_task& task, ncclComm_t comm
       scaled ? MakeScaledSum(task, number, comm, ranks) : *PlainReduction(task.reduction, ranks);
   const auto call = task.kind == PLAIT_ALLREDUCE ? lib.ncclAllReduce : lib.ncclReduceScatter;
   Check(task.kind == PLAIT_REDUCE
-            ? lib.ncclReduce(task.input, task.output, task.count, number.type, op, task.peer, comm,
+            ? lib.ncclReduce(task.input, task.output, task.count, number.nccl, op, task.peer, comm,
                              stream)
-            : call(task.input, task.output, task.count, number.type, op, comm, stream),
+            : call(task.input, task.output, task.count, number.nccl, op, comm, stream),
         "start a reduction");
   return scaled ? std::optional(op) : std::nullopt;
 }

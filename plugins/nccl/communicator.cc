@@ -1,8 +1,6 @@
 #include "plugins/nccl/communicator.h"
 
-#include <cstring>
 #include <thread>
-#include <utility>
 
 #include "plugins/boundary/host.h"
 #include "plugins/boundary/threads.h"
@@ -24,14 +22,12 @@ struct RankInfo {
 ncclUniqueId ExchangeUniqueId(const plait_setup& setup) {
   RankInfo own{lib.nccl_version};
   if (setup.rank == 0) Check(lib.ncclGetUniqueId(&own.id), "start its rendezvous");
-  std::vector<RankInfo> all;
-  for (const std::string& blob :
-       Allgather(setup, {reinterpret_cast<const char*>(&own), sizeof(own)})) {
-    blob.copy(reinterpret_cast<char*>(&all.emplace_back()), sizeof(RankInfo));
-    if (all.back().version == all[0].version) continue;
+  const std::vector<RankInfo> all = AllgatherStructs(setup, own);
+  for (int rank = 1; rank < setup.size; ++rank) {
+    if (all[rank].version == all[0].version) continue;
     throw Error(PLAIT_ERROR_MISMATCH, "rank 0 has NCCL " + VersionText(all[0].version) +
-                                          " but rank " + std::to_string(all.size() - 1) + " has " +
-                                          VersionText(all.back().version) + "; give all the same");
+                                          " but rank " + std::to_string(rank) + " has " +
+                                          VersionText(all[rank].version) + "; give all the same");
   }
   return all[0].id;
 }
@@ -41,16 +37,12 @@ ncclUniqueId ExchangeUniqueId(const plait_setup& setup) {
 std::future<void> Release(decltype(lib.ncclCommAbort) release, ncclComm_t handle) {
   CUcontext context = nullptr;
   lib.cuCtxGetCurrent(&context);
-  std::packaged_task<void()> task([=] {
+  return RunDetached([=] {
     // NCCL restores the thread's device afterwards, and with none would initialize device 0.
     lib.cuCtxSetCurrent(context);
     const RelaxedCaptureMode relaxed;
     release(handle);
   });
-  std::future<void> released = task.get_future();
-  const WithoutSignals blocked;
-  std::thread(std::move(task)).detach();
-  return released;
 }
 
 }  // namespace

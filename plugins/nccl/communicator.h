@@ -12,8 +12,6 @@ class Communicator {
  public:
   // On the selected device.
   explicit Communicator(const plait_setup& setup);
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
   ncclComm_t get() const { return handle_; }

@@ -74,16 +74,11 @@ void FindNccl() {
   Find(library, "ncclScatter", lib.scatter, true);
 }
 
-// As std::call_once, which some C libraries cannot unwind.
-template <void (*Load)()>
-void Once() {
-  [[maybe_unused]] static const bool loaded = (Load(), true);
-}
-
 }  // namespace
 
-void LoadCuda() { Once<FindCuda>(); }
-void LoadNccl() { Once<FindNccl>(); }
+// As std::call_once, which some C libraries cannot unwind.
+void LoadCuda() { [[maybe_unused]] static const bool loaded = (FindCuda(), true); }
+void LoadNccl() { [[maybe_unused]] static const bool loaded = (FindNccl(), true); }
 
 std::string VersionText(int version) {
   const int unit = version < 10000 ? 1000 : 10000;

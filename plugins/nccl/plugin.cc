@@ -9,8 +9,6 @@
 namespace plait::nccl {
 namespace {
 
-using plugin::Guard;
-
 Transport& Of(plait_transport* self) { return *reinterpret_cast<Transport*>(self); }
 
 void Load() {

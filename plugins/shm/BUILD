@@ -77,7 +77,7 @@ plait_cc_test(
         exclude = [
             "*_test.cc",
             "attach.cc",
-            "peer_*.cc",
+            "peer_memory.cc",
         ],
     ) + ["memory_order_test.cc"],
     local_defines = ["PLAIT_SHM_MEMORY_MODEL"],

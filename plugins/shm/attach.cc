@@ -204,14 +204,11 @@ Attachment Attach(const plait_setup& setup, uint64_t segment_bytes, uint64_t& to
   setsockopt(attachment.doorbell.socket.get(), SOL_SOCKET, SO_SNDBUF, &buffer_bytes,
              sizeof(buffer_bytes));
   const File listener = setup.rank == 0 ? Bound(SOCK_SEQPACKET, own.listener) : File();
-  if (listener && listen(listener.get(), SOMAXCONN) != 0)
-    FailWithErrno("cannot listen on a Unix socket");
+  if (listener) CheckErrno(listen(listener.get(), SOMAXCONN), "cannot listen on a Unix socket");
 
-  for (const std::string& blob : Allgather(setup, {reinterpret_cast<char*>(&own), sizeof(own)})) {
-    std::memcpy(&attachment.contacts.emplace_back(), blob.data(),
-                std::min(blob.size(), sizeof(own)));
-    attachment.doorbell.names.push_back(attachment.contacts.back().doorbell);
-  }
+  attachment.contacts = AllgatherStructs(setup, own);
+  for (const Contact& each : attachment.contacts)
+    attachment.doorbell.names.push_back(each.doorbell);
 
   const int heap_descriptor = heap->descriptor();
   File own_heap(heap_descriptor < 0 ? -1 : fcntl(heap_descriptor, F_DUPFD_CLOEXEC, 0));

@@ -140,11 +140,8 @@ void Collectives::ChooseRoute() {
     longest_block_ = std::max(longest_block_, buffers.longest_block);
   }
   route_ = mapped ? Route::kMapped : Route::kStaged;
-  if (mapped) {
-    MapBuffers();
-  } else {
-    pieces_ = std::max<uint64_t>(1, (longest_block_ + chunk_bytes_ - 1) / chunk_bytes_);
-  }
+  if (mapped) MapBuffers();
+  pieces_ = std::max<uint64_t>(1, (longest_block_ + chunk_bytes_ - 1) / chunk_bytes_);
 }
 
 // From `sources_` into the first of `targets_`.

@@ -20,7 +20,6 @@ void Collectives::MapBuffers() {
     mapped_outputs_[rank] = in_place ? mapped_inputs_[rank] : peers_.Map(rank, buffers.output);
   }
   chunk_bytes_ = RoundUp(kBytesPerStep / size_, 64);
-  pieces_ = std::max<uint64_t>(1, (longest_block_ + chunk_bytes_ - 1) / chunk_bytes_);
 }
 
 void Collectives::UnmapBuffers() {

@@ -354,7 +354,7 @@ TEST(Scenarios, NeedEveryAcquireReleaseAndFence) {
 
 }  // namespace
 
-// In place of attach.cc, peer_heap.cc and peer_memory.cc.
+// In place of attach.cc and peer_memory.cc.
 
 Attachment Attach(const plait_setup& setup, uint64_t /*segment_bytes*/, uint64_t& /*token*/) {
   Attachment attachment{.contacts = std::vector<Contact>(setup.size), .segment = job->segment};
@@ -372,9 +372,7 @@ Location Locate(const void* buffer, uint64_t /*bytes*/) {
   return start < sizeof(Memory) ? Location{0, sizeof(Memory), start} : Location{};
 }
 
-PeerHeap::~PeerHeap() = default;
-
-MappedBuffer PeerHeap::Map(const Location& location) const {
+MappedBuffer PeerMemory::Map(int /*rank*/, const Location& location) const {
   if (location.allocation_bytes == 0) return nullptr;
   return {std::shared_ptr<void>(), reinterpret_cast<std::byte*>(&heap_memory) + location.start};
 }
@@ -382,7 +380,6 @@ MappedBuffer PeerHeap::Map(const Location& location) const {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): as the header declares it.
 PeerMemory::PeerMemory(std::vector<Contact> contacts, std::vector<File> /*heaps*/, bool use_cma)
     : contacts_(std::move(contacts)),
-      heaps_(contacts_.size(), std::make_shared<const PeerHeap>(File())),
       access_(contacts_.size(), use_cma ? Access::kAllowed : Access::kDenied) {}
 
 bool PeerMemory::CanRead(int rank) { return access_[rank] == Access::kAllowed; }

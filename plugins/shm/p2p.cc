@@ -309,8 +309,7 @@ bool PointToPoint::ReadSenderMemory(int rank) {
     copy_.Write({Target(receive), bytes}, receive.mapped.get() + receive.moved);
   } else if (bytes != 0 &&
              !memory_.Read(rank, receive.address + receive.moved, Target(receive), bytes)) {
-    // Cross-memory attach fails on some memory, so stream it. If the sender died, the core will
-    // say.
+    // Cross-memory attach fails on some memory, so stream it. The core reports a dead sender.
     receive.moved = 0;
     peer.unaccepted.Push(receive);
     return true;

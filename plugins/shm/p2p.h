@@ -61,8 +61,6 @@ class OpQueue {
 class PointToPoint {
  public:
   PointToPoint(Segment& segment, PeerMemory& memory, CopyPolicy copy, uint64_t cma_bytes);
-  PointToPoint(const PointToPoint&) = delete;
-  PointToPoint& operator=(const PointToPoint&) = delete;
   ~PointToPoint() { plait_table_clear(&offers_); }
 
   // See ShmExtension.

@@ -1,18 +1,118 @@
 #include "plugins/shm/peer_memory.h"
 
+#include <pthread.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 
+#include <list>
+#include <map>
+
+#include "plait/mutex.hpp"
+
 namespace plait::shm {
+
+// Another process's plait_alloc memory. All groups share one of these for each peer, and one cache
+// of mappings, or a program with many groups would run out of descriptors and of mappings.
+struct PeerHeap {
+  explicit PeerHeap(File own_file) : file(std::move(own_file)) {}
+  ~PeerHeap();
+
+  File file;
+};
+
 namespace {
+
+// A peer does not say when it frees an allocation, so a mapping stays until it is the least
+// recently used. That is harmless: a freed allocation holds no pages, and its offset is never used
+// again.
+struct Cache {
+  static constexpr size_t kMaxMappings = 8192;
+  using Key = std::pair<const PeerHeap*, uint64_t>;
+  using Recent = std::list<std::pair<Key, std::shared_ptr<Mapping>>>;
+
+  void Evict(Recent::iterator entry) PLAIT_REQUIRES(mutex) {
+    bytes -= entry->second->bytes();
+    index.erase(entry->first);
+    recent.erase(entry);
+  }
+
+  Cache* inherited = nullptr;  // The parent's, after a fork, kept in a leak checker's reach.
+  // Mappings beyond the machine's memory must be of freed allocations, and still cost page tables.
+  const uint64_t max_bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  Mutex mutex;
+  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const PeerHeap>> heaps PLAIT_GUARDED_BY(mutex);
+  Recent recent PLAIT_GUARDED_BY(mutex);
+  std::map<Key, Recent::iterator> index PLAIT_GUARDED_BY(mutex);
+  uint64_t bytes PLAIT_GUARDED_BY(mutex) = 0;
+};
+
+// Never destroyed, since a group may outlive static objects. A forked child has none of the
+// mappings.
+Cache& GetCache() {
+  static Cache* cache = [] {
+    pthread_atfork(nullptr, nullptr, [] { cache = new Cache{cache}; });
+    return new Cache;
+  }();
+  return *cache;
+}
+
+std::shared_ptr<const PeerHeap> ShareHeap(File file) {
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) FailWithErrno("cannot identify a peer's heap");
+  Cache& cache = GetCache();
+  const MutexLock lock(cache.mutex);
+  std::erase_if(cache.heaps, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<const PeerHeap>& known = cache.heaps[{status.st_dev, status.st_ino}];
+  std::shared_ptr<const PeerHeap> shared = known.lock();
+  if (!shared) known = shared = std::make_shared<const PeerHeap>(std::move(file));
+  return shared;
+}
 
 iovec Remote(uint64_t address, uint64_t bytes) { return {std::bit_cast<void*>(address), bytes}; }
 
 }  // namespace
 
+Location Locate(const void* buffer, uint64_t bytes) {
+  plait_heap_range range{sizeof(plait_heap_range)};
+  if (buffer == nullptr || heap->locate(buffer, bytes, &range) == 0) return {};
+  return {range.offset, range.bytes,
+          reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(range.start)};
+}
+
+PeerHeap::~PeerHeap() {
+  Cache& cache = GetCache();
+  const MutexLock lock(cache.mutex);
+  for (auto entry = cache.index.lower_bound({this, 0});
+       entry != cache.index.end() && entry->first.first == this;) {
+    cache.Evict((entry++)->second);
+  }
+}
+
 PeerMemory::PeerMemory(std::vector<Contact> contacts, std::vector<File> heaps, bool use_cma)
     : contacts_(std::move(contacts)),
       access_(contacts_.size(), use_cma ? Access::kUnknown : Access::kDenied) {
-  for (File& file : heaps) heaps_.push_back(PeerHeap::Share(std::move(file)));
+  for (File& file : heaps) heaps_.push_back(ShareHeap(std::move(file)));
+}
+
+MappedBuffer PeerMemory::Map(int rank, const Location& location) const {
+  if (location.allocation_bytes == 0) return nullptr;
+  const PeerHeap& peer = *heaps_[rank];
+  const Cache::Key key(&peer, location.allocation_offset);
+  Cache& cache = GetCache();
+  const MutexLock lock(cache.mutex);
+  if (const auto found = cache.index.find(key); found != cache.index.end()) {
+    cache.recent.splice(cache.recent.begin(), cache.recent, found->second);
+  } else {
+    while (cache.recent.size() >= Cache::kMaxMappings || cache.bytes > cache.max_bytes) {
+      cache.Evict(std::prev(cache.recent.end()));
+    }
+    cache.recent.emplace_front(key, std::make_shared<Mapping>(peer.file, location.allocation_offset,
+                                                              location.allocation_bytes));
+    cache.index[key] = cache.recent.begin();
+    cache.bytes += location.allocation_bytes;
+  }
+  const std::shared_ptr<Mapping>& mapping = cache.recent.front().second;
+  return {mapping, mapping->start() + location.start};
 }
 
 bool PeerMemory::CanRead(int rank) {

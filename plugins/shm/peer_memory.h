@@ -5,15 +5,24 @@
 #include <vector>
 
 #include "plugins/shm/attach.h"
-#include "plugins/shm/peer_heap.h"
+#include "plugins/shm/layout.h"
 
 namespace plait::shm {
+
+// Where one of this rank's buffers lies in its own heap.
+Location Locate(const void* buffer, uint64_t bytes);
+
+// A peer's buffer, mapped for as long as this is held.
+using MappedBuffer = std::shared_ptr<std::byte>;
+
+struct PeerHeap;
 
 class PeerMemory {
  public:
   PeerMemory(std::vector<Contact> contacts, std::vector<File> heaps, bool use_cma);
 
-  MappedBuffer Map(int rank, const Location& location) const { return heaps_[rank]->Map(location); }
+  // Null if the location is not in the heap.
+  MappedBuffer Map(int rank, const Location& location) const;
 
   // Whether cross-memory attach reaches the rank. The first call probes it.
   bool CanRead(int rank);

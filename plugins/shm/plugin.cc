@@ -165,36 +165,29 @@ constexpr plait_option kInlineBytes{
 constexpr plait_option kLaneBytes{sizeof(plait_option), PLAIT_OPTION_SIZE, "lane_bytes", "0",
                                   "The most of one block that a large collective stages at a "
                                   "time, up to 256K. 0 follows the level-2 cache."};
-constexpr plait_option kCma{
-    sizeof(plait_option),
-    PLAIT_OPTION_SWITCH,
-    "cma",
-    "off",
-    "Read large messages straight from the sender, where a probe shows that the kernel allows it.",
-    1};
-constexpr plait_option kCmaBytes{sizeof(plait_option),
-                                 PLAIT_OPTION_SIZE,
-                                 "cma_bytes",
-                                 "1M",
-                                 "The smallest message to read in that way.",
-                                 1};
-const plait_option kSteerLines{
-    sizeof(plait_option),
-    PLAIT_OPTION_SWITCH,
-    "steer_lines",
-    CopyPolicy::DefaultMode() == CopyPolicy::Mode::kSteered ? "on" : "off",
-    "Copy in ways that keep cores from sharing the staged cache lines. "
-    "It needs AVX2, and is on by default on AMD's processors.",
-    1};
-const plait_option kPrefetchLines{
-    sizeof(plait_option),
-    PLAIT_OPTION_SWITCH,
-    "prefetch_lines",
-    CopyPolicy::DefaultMode() == CopyPolicy::Mode::kPrefetched ? "on" : "off",
-    "Unless lines are steered, fetch both sides of a copy ahead of "
-    "time. It needs AVX2, and is on by "
-    "default on Intel's processors.",
-    1};
+
+// An option on which the ranks need not agree.
+constexpr plait_option PerRank(plait_option_type type, const char* name, const char* default_value,
+                               const char* help) noexcept {
+  return {sizeof(plait_option), type, name, default_value, help, 1};
+}
+const char* OnIfDefault(CopyPolicy::Mode mode) noexcept {
+  return CopyPolicy::DefaultMode() == mode ? "on" : "off";
+}
+
+constexpr plait_option kCma = PerRank(
+    PLAIT_OPTION_SWITCH, "cma", "off",
+    "Read large messages straight from the sender, where a probe shows that the kernel allows it.");
+constexpr plait_option kCmaBytes =
+    PerRank(PLAIT_OPTION_SIZE, "cma_bytes", "1M", "The smallest message to read in that way.");
+const plait_option kSteerLines =
+    PerRank(PLAIT_OPTION_SWITCH, "steer_lines", OnIfDefault(CopyPolicy::Mode::kSteered),
+            "Copy in ways that keep cores from sharing the staged cache lines. "
+            "It needs AVX2, and is on by default on AMD's processors.");
+const plait_option kPrefetchLines =
+    PerRank(PLAIT_OPTION_SWITCH, "prefetch_lines", OnIfDefault(CopyPolicy::Mode::kPrefetched),
+            "Unless lines are steered, fetch both sides of a copy ahead of time. "
+            "It needs AVX2, and is on by default on Intel's processors.");
 constexpr std::array<const plait_option*, 7> kOptions{
     &kInlineBytes, &kLaneBytes, &kCma, &kCmaBytes, &kSteerLines, &kPrefetchLines, nullptr};
 

@@ -6,7 +6,9 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <memory>
+#include <utility>
 
 #include "plugins/shm/attach.h"
 #include "plugins/shm/layout.h"
@@ -15,7 +17,12 @@ namespace plait::shm {
 
 class Segment {
  public:
-  Segment(int rank, const Layout& layout, Attachment& attachment);
+  Segment(int rank, const Layout& layout, Attachment& attachment)
+      : rank_(rank),
+        size_(static_cast<int>(attachment.contacts.size())),
+        layout_(layout),
+        memory_(std::move(attachment.segment)),
+        doorbell_(std::move(attachment.doorbell)) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -49,8 +56,17 @@ class Segment {
   }
 
   // Whether this rank has asked to be woken, and nobody has done so yet.
-  bool Armed() const;
-  void Arm();
+  bool Armed() const {
+    // First, or a writer could clear the bit and ring in between, and the ring would be lost.
+    doorbell_.Clear();
+    return (sleepers().bits[rank_ / 64].load() >> (rank_ % 64) & 1) != 0;
+  }
+
+  void Arm() {
+    sleepers().bits[rank_ / 64].fetch_or(uint64_t{1} << (rank_ % 64));
+    Fence(std::memory_order_seq_cst);
+  }
+
   int doorbell() const { return doorbell_.socket.get(); }
 
  private:
@@ -58,7 +74,17 @@ class Segment {
     return memory_.get() + sizeof(Sleepers) + rank * layout_.area_bytes;
   }
   Sleepers& sleepers() const { return *reinterpret_cast<Sleepers*>(memory_.get()); }
-  [[gnu::noinline]] void WakeSleepers();
+  [[gnu::noinline]] void WakeSleepers() {
+    marked_[rank_ / 64] &= ~(uint64_t{1} << (rank_ % 64));
+    for (int word = 0; word * 64 < size_; ++word) {
+      Atomic<uint64_t>& bits = sleepers().bits[word];
+      uint64_t asleep = bits.load(std::memory_order_relaxed) & marked_[word];
+      if (asleep == 0) continue;
+      for (asleep &= bits.fetch_and(~asleep); asleep != 0; asleep &= asleep - 1) {
+        doorbell_.Ring(word * 64 + std::countr_zero(asleep));
+      }
+    }
+  }
 
   int rank_;
   int size_;

@@ -37,7 +37,6 @@ unless_missing(
 plait_cc_test(
     name = "partners_test",
     srcs = [
-        "partners.cc",
         "partners.h",
         "partners_test.cc",
     ],

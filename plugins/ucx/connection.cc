@@ -9,19 +9,11 @@
 namespace plait::ucx {
 namespace {
 
-// An introduction is a status in one byte, and then a worker's address or why there is none.
-std::string MakeIntroduction(plait_status status, const std::string& text) {
-  return static_cast<char>(status) + text;
-}
-
 plait_status LimitOrLoss(plait_status status) {
   return status == PLAIT_ERROR_LIMIT ? status : PLAIT_ERROR_PEER_LOST;
 }
 
 }  // namespace
-
-Connection::Connection(SharedState& shared, Contact contact, std::function<void()> on_failure)
-    : shared_(shared), contact_(std::move(contact)), on_failure_(std::move(on_failure)) {}
 
 bool Connection::can_advance() const {
   if (failure_) return false;
@@ -52,9 +44,9 @@ void Connection::Introduce() {
   } catch (const Error& error) {
     own_failure_ = error;
   }
-  const std::string introduction =
-      own_ ? MakeIntroduction(PLAIT_OK, own_->address())
-           : MakeIntroduction(own_failure_->status(), own_failure_->what());
+  // An introduction is a status in one byte, and then a worker's address or why there is none.
+  std::string introduction(1, static_cast<char>(own_ ? PLAIT_OK : own_failure_->status()));
+  introduction += own_ ? own_->address() : own_failure_->what();
   if (!shared_.mailbox->Send(contact_.mailbox, introduction)) {
     Fail(PLAIT_ERROR_PEER_LOST, "the peer is out of reach");
   }

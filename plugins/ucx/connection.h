@@ -1,8 +1,7 @@
 // The connection to one peer, which takes packets one at a time.
 //
-// Remote peers share the main worker, so each costs one descriptor over TCP.
-// That is safe because UCX never holds a user's buffer, so that no TCP connection ever has to be
-// cut.
+// Remote peers share the main worker, so each costs one descriptor over TCP. That is safe because
+// UCX never holds a user's buffer, so that no TCP connection ever has to be cut.
 //
 // All senders to a worker share one queue in shared memory, and one that dies or stops while it
 // writes there blocks the queue for good. So two ranks on one host, local peers, each make a worker
@@ -13,6 +12,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "plugins/ucx/shared_state.h"
 
@@ -21,15 +21,14 @@ namespace plait::ucx {
 class Connection {
  public:
   // `on_failure` may run inside UCX, and runs at most once.
-  Connection(SharedState& shared, Contact contact, std::function<void()> on_failure);
+  Connection(SharedState& shared, Contact contact, std::function<void()> on_failure)
+      : shared_(shared), contact_(std::move(contact)), on_failure_(std::move(on_failure)) {}
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
-  ~Connection() = default;
 
   // Takes the next step, if it can. Returns whether Send may be called.
   bool Prepare() { return ready() || Advance(); }
-  // Fills in the header of the shared packet and sends it. Nothing refers to its tail
-  // afterwards.
+  // Fills in the header of the shared packet and sends it. Nothing refers to its tail afterwards.
   void Send();
   void OnIntroduction(std::string introduction);
   // Records the first failure.

@@ -21,42 +21,29 @@ namespace {
 
 constexpr unsigned kOldestMinor = 13;
 
-// Settings that UCX reads only while it loads. The user's own come first, and so win. They are
-// shown to UCX in a copy of the environment, since setenv could crash another thread's getenv.
-class LoadTimeSettings {
- public:
-  LoadTimeSettings() : original_(environ) {
-    static auto* const entries = new std::vector<const char*>;
-    entries->clear();
-    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-      if (!Overridden(*entry)) entries->push_back(*entry);
-    }
-    const auto suggest = [&](const char* name, const char* entry) {
-      if (std::getenv(name) == nullptr) entries->push_back(entry);
-    };
-    entries->insert(entries->end(), kForced.begin(), kForced.end());
-    suggest("UCX_LOG_FILE", "UCX_LOG_FILE=stderr");
-    // It would let every process of this user trace this one, and the plugin never uses it.
-    suggest("UCX_MODULES", "UCX_MODULES=^cma");
-    // The hooks patch libc's code, which only a fabric's registration cache is worth.
-    if (FabricPorts().empty()) suggest("UCX_MEM_EVENTS", "UCX_MEM_EVENTS=no");
-    entries->push_back(nullptr);
-    environ = const_cast<char**>(entries->data());
+// Settings that UCX reads only while it loads. They are shown to UCX in a copy of the environment,
+// since setenv could crash another thread's getenv.
+char** LoadTimeEnvironment() {
+  static auto* const entries = new std::vector<const char*>;
+  entries->clear();
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with("UCX_HANDLE_ERRORS=") || text.starts_with("UCX_DEBUG_SIGNO=")) continue;
+    entries->push_back(*entry);
   }
-  LoadTimeSettings(const LoadTimeSettings&) = delete;
-  LoadTimeSettings& operator=(const LoadTimeSettings&) = delete;
-  ~LoadTimeSettings() { environ = original_; }
-
- private:
   // Together, these keep UCX from installing signal handlers and a signal stack.
-  static constexpr std::array kForced{"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0"};
-
-  static bool Overridden(std::string_view entry) {
-    return entry.starts_with("UCX_HANDLE_ERRORS=") || entry.starts_with("UCX_DEBUG_SIGNO=");
-  }
-
-  char** original_;
-};
+  entries->insert(entries->end(), {"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0"});
+  const auto suggest = [&](const char* name, const char* entry) {
+    if (std::getenv(name) == nullptr) entries->push_back(entry);
+  };
+  suggest("UCX_LOG_FILE", "UCX_LOG_FILE=stderr");
+  // It would let every process of this user trace this one, and the plugin never uses it.
+  suggest("UCX_MODULES", "UCX_MODULES=^cma");
+  // The hooks patch libc's code, which only a fabric's registration cache is worth.
+  if (FabricPorts().empty()) suggest("UCX_MEM_EVENTS", "UCX_MEM_EVENTS=no");
+  entries->push_back(nullptr);
+  return const_cast<char**>(entries->data());
+}
 
 void* OpenLibrary() {
   const char* chosen = std::getenv("PLAIT_UCX_ROOT");
@@ -66,8 +53,10 @@ void* OpenLibrary() {
     const std::string wide = root + "/lib64/" + path;
     path = access(wide.c_str(), F_OK) == 0 ? wide : root + "/lib/" + path;
   }
-  const LoadTimeSettings settings;
-  if (void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)) return handle;
+  char** const original = std::exchange(environ, LoadTimeEnvironment());
+  void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  environ = original;
+  if (handle != nullptr) return handle;
   throw Error(
       PLAIT_ERROR_UNAVAILABLE,
       std::string(dlerror()) + "; install UCX (libucx0), or set PLAIT_UCX_ROOT to its prefix");

@@ -350,8 +350,6 @@ void Link::DetachZeroCopies() {
   }
 }
 
-void Link::FailDetached() { FailQueue(zero_copy_unsent_); }
-
 // ---- Completion and failure
 
 // Whole messages that came before the failure can still be received.

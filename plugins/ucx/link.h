@@ -17,9 +17,6 @@ using Clock = std::chrono::steady_clock;
 class Link {
  public:
   Link(SharedState& shared, int peer, Contact contact);
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  ~Link() = default;
 
   // These only queue work. Serve does the work, while the link is on the shared active list.
   void Send(P2pOp& send);
@@ -44,7 +41,7 @@ class Link {
   // For when the main worker is about to go: detaches the zero-copy sends and receives, which may
   // be failed once it has gone.
   void DetachZeroCopies();
-  void FailDetached();
+  void FailDetached() { FailQueue(zero_copy_unsent_); }
   // Starts a flush, and returns its UCP request. Null if there is nothing to wait for.
   void* Flush() const;
 

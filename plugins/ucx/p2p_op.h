@@ -27,7 +27,6 @@ class Queue {
   Queue() = default;
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
-  ~Queue() = default;
 
   bool empty() const { return end_.next == &end_; }
   Item& front() const { return static_cast<Item&>(*end_.next); }

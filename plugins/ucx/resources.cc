@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#include <cstring>
+#include <array>
 #include <memory>
 
 #include "plugins/boundary/threads.h"
@@ -51,13 +51,12 @@ void RequireMappings() {
 
 std::vector<int> RequireRoom() {
   RequireMappings();
-  std::vector<plugin::File> held;
+  std::array<plugin::File, kSpareDescriptors> held;
   std::vector<int> numbers;
-  for (int i = 0; i < kSpareDescriptors; ++i) {
-    plugin::File file(eventfd(0, EFD_CLOEXEC));
+  for (plugin::File& file : held) {
+    file = plugin::File(eventfd(0, EFD_CLOEXEC));
     if (!file) FailForDescriptors();
     numbers.push_back(file.get());
-    held.push_back(std::move(file));
   }
   return numbers;
 }

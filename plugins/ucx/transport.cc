@@ -47,9 +47,8 @@ Transport::Transport(const plait_setup& setup)
       links_(setup.size) {
   shared_.active.reserve(setup.size);
   epoll_event readable{.events = EPOLLIN};
-  if (epoll_ctl(shared_.epoll.get(), EPOLL_CTL_ADD, timer_.descriptor(), &readable) != 0) {
-    FailWithErrno("cannot watch a timer");
-  }
+  CheckErrno(epoll_ctl(shared_.epoll.get(), EPOLL_CTL_ADD, timer_.descriptor(), &readable),
+             "cannot watch a timer");
   try {
     Open(setup);
   } catch (...) {

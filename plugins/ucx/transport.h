@@ -18,8 +18,6 @@ class Transport {
   // If it cannot connect, it throws PLAIT_ERROR_UNAVAILABLE on every rank, after the same number of
   // allgathers. So "auto" can go on to another backend.
   explicit Transport(const plait_setup& setup);
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
   ~Transport();
 
   void Post(const plait_task& task);

@@ -73,16 +73,6 @@ bool IsWholePacket(std::span<const std::byte> data) {
 
 }  // namespace
 
-void Packet::Append(const void* data, size_t count) {
-  if (count != 0) std::memcpy(&head[head_bytes], data, count);
-  head_bytes += count;
-}
-
-void Packet::Detach() {
-  Append(tail.data(), tail.size());
-  tail = {};
-}
-
 Worker::Worker(ucp_context_h context, const plugin::File& epoll, const Handler& handler)
     : handler_(handler), epoll_(epoll.get()) {
   const LogCapture capture;
@@ -119,14 +109,11 @@ void Worker::Start() {
   lib.ucp_worker_release_address(handle_, address);
   Check(lib.ucp_worker_get_efd(handle_, &events_), "give a descriptor to sleep on");
   epoll_event readable{.events = EPOLLIN};
-  if (epoll_ctl(epoll_, EPOLL_CTL_ADD, events_, &readable) != 0) {
-    plugin::FailWithErrno("cannot watch a UCX worker");
-  }
+  plugin::CheckErrno(epoll_ctl(epoll_, EPOLL_CTL_ADD, events_, &readable),
+                     "cannot watch a UCX worker");
   PacketType();
   PostInboxes();
 }
-
-Worker::~Worker() { Stop(); }
 
 void Worker::Stop() {
   const LogCapture capture;

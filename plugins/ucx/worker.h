@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstring>
 #include <exception>
 #include <functional>
 #include <list>
@@ -20,9 +21,15 @@ namespace plait::ucx {
 // A packet to send. Its last data can stay in the user's buffer, for UCX to copy from there.
 struct Packet {
   size_t bytes() const { return head_bytes + tail.size(); }
-  void Append(const void* data, size_t count);
+  void Append(const void* data, size_t count) {
+    if (count != 0) std::memcpy(&head[head_bytes], data, count);
+    head_bytes += count;
+  }
   // Copies the tail, so that the packet refers to no other memory.
-  void Detach();
+  void Detach() {
+    Append(tail.data(), tail.size());
+    tail = {};
+  }
 
   size_t head_bytes = 0;
   std::span<const std::byte> tail;
@@ -39,7 +46,7 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   // Afterwards, nothing touches the buffers of its requests.
-  ~Worker();
+  ~Worker() { Stop(); }
 
   ucp_worker_h get() const { return handle_; }
   const std::string& address() const { return address_; }
