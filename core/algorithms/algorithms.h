@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/executor/team.h"
+#include "core/operation/traits.h"
 #include "core/settings/settings.h"
 
 namespace plait::core {
@@ -36,7 +37,7 @@ Routine Alltoall(Team& team, const plait_task& task);
 // A collective on the core's own 64-bit words, as a step of the collective `whole`.
 plait_task Uint64Task(plait_kind kind, const void* input, void* output, uint64_t count,
                       const plait_task& whole);
-// Runs in the plugin if it can, and without any check.
+// Runs in the plugin if it can, and without the mismatch check.
 Routine RunUnchecked(Team& team, const plait_task& task);
 // Builds it from sends and receives alone.
 Routine RunFlat(Team& team, const plait_task& task);
@@ -69,7 +70,7 @@ AllreducePhases SplitAllreduce(const plait_task& allreduce, std::span<uint64_t> 
 // Whether a partial result, sent on in the task's own type, could overflow where the final one does
 // not. An average of float16 gradients easily does.
 inline bool PartialsMayOverflow(const plait_task& task) {
-  return task.type == PLAIT_FLOAT16 && (task.reduction == PLAIT_AVERAGE || task.scale != 1);
+  return kTypes[task.type].narrow_range && (task.reduction == PLAIT_AVERAGE || task.scale != 1);
 }
 
 inline bool ReducesDirectly(const Team& team, const plait_task& task) {

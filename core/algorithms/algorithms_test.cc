@@ -7,7 +7,9 @@
 
 #include "core/algorithms/simulation.h"
 #include "core/device/test_device.h"
+#include "core/operation/traits.h"
 #include "testing/conformance/exercise.h"
+#include "testing/conformance/reference.h"
 #include "testing/harness/errors.h"
 
 namespace plait::core {
@@ -49,6 +51,16 @@ void ExpectAllRight(int size, std::span<const int> hosts = {}, bool on_device = 
       }
     }
   }
+}
+
+// Otherwise these tests, the kernels' and the suite would silently pass a new row over.
+TEST(Traits, TheSuiteListsEveryCollectiveAndType) {
+  for (plait_kind kind = 0; kind < std::ssize(kKinds); ++kind) {
+    if (!kKinds[kind].collective() || kind == PLAIT_BARRIER) continue;
+    EXPECT_EQ(std::ranges::count(conformance::kCollectives, kind), 1)
+        << "add " << kKinds[kind].name << " to testing/conformance/spec.h";
+  }
+  EXPECT_EQ(conformance::AllTypes().size(), kTypes.size()) << "see kFormats in reference.cc";
 }
 
 TEST(Algorithms, AreRightForAnyNumberOfRanks) {

@@ -11,7 +11,7 @@ namespace {
 using Algorithm = Routine (*)(Team& team, const plait_task& task);
 
 struct Algorithms {
-  Algorithm flat;
+  Algorithm flat;  // Treats all ranks alike, whatever their hosts.
   Algorithm two_level;
 };
 
@@ -61,8 +61,9 @@ bool IsEmpty(const plait_task& task, int ranks) {
 Routine RunUnchecked(Team& team, const plait_task& task) {
   const Topology* const hosts = team.topology();
   if (team.Supports(task)) co_return co_await team.PostNative(task);
-  if (hosts != nullptr && hosts->count() == 1) co_return co_await team.PostLocal(task);
-  const bool flat = hosts == nullptr || hosts->largest() == 1 || PartialsMayOverflow(task);
+  const bool one_host = hosts == nullptr || hosts->count() == 1;
+  if (one_host && team.SupportsLocally(task)) co_return co_await team.PostLocal(task);
+  const bool flat = one_host || hosts->largest() == 1 || PartialsMayOverflow(task);
   const Algorithm algorithm = flat ? RunFlat : AlgorithmsFor(task.kind).two_level;
   co_await algorithm(team, task);
 }

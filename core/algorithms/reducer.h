@@ -18,7 +18,8 @@ class Reducer {
         kernel_(FindKernel(task.type, task.reduction)),
         divisor_(task.reduction == PLAIT_AVERAGE ? team.group_size() : 1) {}
 
-  // `last` says that the inputs now cover every rank, so that the average and scale apply.
+  // `last` is for a result's final step, which also divides an average by the group's size, and
+  // applies the scale.
   Routine Combine(std::span<const void* const> inputs, Bytes output, bool last) {
     if (team_.stream() != nullptr) [[unlikely]] {
       return StartOnDevice(inputs, output, last);

@@ -120,8 +120,16 @@ class SimulatedRank final : Transport {
   Cost cost;
 
  private:
+  // shm may lack a kind. Here that is one which no two-level algorithm has as a step.
+  bool Supports(const plait_task& task) const override {
+    return task.channel == kLocalChannel && task.kind != PLAIT_ALLTOALL;
+  }
+
   void Post(std::span<const plait_task* const> tasks) override {
-    if (local_ && tasks.front()->channel == kLocalChannel) return local_->Start(tasks.front());
+    if (local_ && tasks.front()->channel == kLocalChannel) {
+      if (!Supports(*tasks.front())) Fail(PLAIT_ERROR_UNSUPPORTED, "shm got a kind that it lacks");
+      return local_->Start(tasks.front());
+    }
     ++cost.rounds;
     for (const plait_task* task : tasks) {
       if (task->kind == PLAIT_SEND) cost.bytes_sent += task->count;

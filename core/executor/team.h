@@ -74,6 +74,13 @@ class Team {
     executor_.Add(task).channel = kCollectiveChannel;
     return Post();
   }
+  // Whether PostLocal may have this collective.
+  bool SupportsLocally(const plait_task& task) const {
+    if (topology_ == nullptr) return false;
+    plait_task local = task;
+    local.channel = kLocalChannel;
+    return executor_.transport().Supports(local);
+  }
   // Has shm run a collective among this host's ranks.
   Executor::Round PostLocal(const plait_task& task) {
     return executor_.PostLocal(task, topology_->members(topology_->own()));

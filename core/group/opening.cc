@@ -62,6 +62,10 @@ void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& b
   std::vector<std::string> terms = options.Shared();
   terms.insert(terms.begin(), Cat("the backend ", backend.name(), " (wire version ",
                                   backend.plugin().wire_version, ")"));
+  // Otherwise one rank's plugin could run a collective that another rank's core builds.
+  if (const int hidden = AbiGate(backend.plugin().abi_minor).hidden_rows(); hidden != 0) {
+    terms.push_back(Cat("a plugin too old for ", hidden, " types, reductions or operations"));
+  }
   const std::vector<std::string> all = bootstrap.Allgather(Encode(terms));
   for (int rank = 1; rank < bootstrap.size(); ++rank) {
     if (all[rank] == all[0]) continue;
@@ -84,7 +88,7 @@ void OpenTransports(const Backend& backend, const Options& options,
   open(kMain, backend.inter_host(), bootstrap.all_ranks());
   if (backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION) &&
       !backend.Has(PLAIT_CAPABILITY_SELF_CHECKING)) {
-    open(kCollectives, backend.inter_host(), bootstrap.all_ranks());
+    open(kCollectivesOnly, backend.inter_host(), bootstrap.all_ranks());
   }
   if (hosts) open(kLocal, *backend.intra_host(), hosts->members(hosts->own()));
   if (hosts && hosts->local_size() > 1 && backend.Has(PLAIT_CAPABILITY_PEER_ISOLATION)) {

@@ -35,7 +35,10 @@ INSTRUCTION_SETS = {
     }),
     local_defines = ["PLAIT_FIND_KERNEL=Find" + name],
     visibility = ["//visibility:private"],
-    deps = ["//core:plugin_header"],
+    deps = [
+        "//core:plugin_header",
+        "//core/operation:traits",
+    ],
 ) for name, flags in INSTRUCTION_SETS.items()]
 
 plait_cc_library(

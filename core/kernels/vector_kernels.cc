@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "core/kernels/codecs.h"
+#include "core/operation/traits.h"
 #include "plait/plugin.h"
 
 namespace plait::core {
@@ -199,6 +200,7 @@ constexpr plait_reduce_kernel (*kByType[])(plait_reduction) = {
     Numeric<Float16>,        Numeric<BFloat16>,
     Numeric<Plain<float>>,   Numeric<Plain<double>>,
 };
+static_assert(std::size(kByType) == kTypes.size());
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <span>
 
@@ -26,6 +27,9 @@ class AbiGate {
         reductions_(Newer(reductions, abi_minor)),
         hides_any_((kinds_ | types_ | reductions_) != 0) {}
 
+  int hidden_rows() const {
+    return std::popcount(kinds_) + std::popcount(types_) + std::popcount(reductions_);
+  }
   bool Hides(const plait_task& task) const {
     return hides_any_ &&
            ((kinds_ >> task.kind | types_ >> task.type | reductions_ >> task.reduction) & 1) != 0;

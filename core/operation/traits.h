@@ -1,7 +1,7 @@
 // The one table of each of: types, reductions, kinds of operation and statuses. A row is found by
 // its constant's value, and nothing else may rely on the order of those values.
 //
-// `abi_minor` is the ABI version that added a row. See abi_gate.h.
+// `abi_minor` is the ABI version that added a row, as a literal number. See abi_gate.h.
 #pragma once
 
 #include <array>
@@ -18,6 +18,7 @@ struct TypeTraits {
   const char* name;
   uint8_t bytes;
   Family family;
+  bool narrow_range = false;  // A sum easily overflows where the average would not.
   uint16_t abi_minor = 0;
 };
 
@@ -33,7 +34,7 @@ constexpr auto kTypes = std::to_array<TypeTraits>({
     {"uint32", 4, Family::kUnsigned},
     {"int64", 8, Family::kSigned},
     {"uint64", 8, Family::kUnsigned},
-    {"float16", 2, Family::kFloat},
+    {.name = "float16", .bytes = 2, .family = Family::kFloat, .narrow_range = true},
     {"bfloat16", 2, Family::kFloat},
     {"float32", 4, Family::kFloat},
     {"float64", 8, Family::kFloat},

@@ -78,7 +78,7 @@ TEST(Validate, RefusesFieldsThatWouldBeIgnored) {
 
 TEST(Validate, ChecksTypesReductionsAndScales) {
   EXPECT_TRUE(Refused(Op(0), "unknown kind 0"));
-  EXPECT_TRUE(Refused(Op(PLAIT_ALLREDUCE).Buffers(nullptr, nullptr, 0, 14), "unknown type 14"));
+  EXPECT_TRUE(Refused(Op(PLAIT_ALLREDUCE).Buffers(nullptr, nullptr, 0, 99), "unknown type 99"));
   EXPECT_TRUE(Refused(On(PLAIT_ALLREDUCE, 0, 0, 1).Reduction(-1), "unknown reduction -1"));
   EXPECT_TRUE(Refused(Op(PLAIT_ALLREDUCE), "sum does not apply to byte"));
   EXPECT_TRUE(Refused(Allreduce<bool>(nullptr, nullptr, 0, PLAIT_AVERAGE),

@@ -21,7 +21,8 @@ void Transports::Connect(int rank, const Topology* hosts) {
   rank_ = rank;
   hosts_ = hosts;
   if (hosts != nullptr) {
-    if (ShmOf(kLocal) == nullptr) {
+    // The two-level algorithms give shm any type and reduction.
+    if (ShmOf(kLocal) == nullptr || open_[kLocal].gate.hidden_rows() != 0) {
       Fail(PLAIT_ERROR_UNAVAILABLE,
            "the plugin shm is not this Plait's own; install them together");
     }
@@ -53,7 +54,7 @@ void Transports::Close() {
 }
 
 void Transports::CloseAtExit(Load busy) {
-  for (const TransportRole role : {kMain, kCollectives}) {
+  for (const TransportRole role : {kMain, kCollectivesOnly}) {
     if (open_[role] && !HasTasks(role, busy)) open_[role].plugin->close(open_[role].transport);
   }
   abandoned_ = std::exchange(open_, {});
@@ -145,7 +146,7 @@ bool Transports::TryCancel(const plait_task& task) {
 }
 
 bool Transports::AbortCollectives() {
-  open_[kCollectives].Abort();
+  open_[kCollectivesOnly].Abort();
   open_[kLocal].Abort();
   return has_collectives_role();
 }

@@ -23,7 +23,7 @@ enum TransportRole : uint8_t {
   kMain,  // The backend's plugin. It takes whatever no other role does.
   // The same plugin again, if it has peer isolation. Most plugins can end a collective only by
   // cutting connections, which must spare the user's sends and receives.
-  kCollectives,
+  kCollectivesOnly,
   kLocal,              // shm among this host's ranks, in a two-level backend.
   kLocalPointToPoint,  // shm again, for the user's sends and receives, if there is peer isolation.
   kTransportRoles,
@@ -130,9 +130,9 @@ class Transports final : public Transport {
       if (task.channel != kCollectiveChannel) return PointToPointRole(task.peer);
       if (hosts_ != nullptr && IsLocal(task.peer)) return kLocal;
     }
-    return has_collectives_role() ? kCollectives : kMain;
+    return has_collectives_role() ? kCollectivesOnly : kMain;
   }
-  bool has_collectives_role() const { return static_cast<bool>(open_[kCollectives]); }
+  bool has_collectives_role() const { return static_cast<bool>(open_[kCollectivesOnly]); }
   TransportRole local_p2p_role() const {
     return open_[kLocalPointToPoint] ? kLocalPointToPoint : kLocal;
   }

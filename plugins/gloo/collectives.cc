@@ -87,8 +87,10 @@ bool Collectives::CanRun(const plait_task& task) {
   if (task.kind != PLAIT_ALLREDUCE) {
     return task.kind == PLAIT_BROADCAST || task.kind == PLAIT_ALLGATHER;
   }
-  // A 16-bit sum would be rounded, and might overflow, before it was divided.
-  return !IsScaled(task) || (task.type != PLAIT_FLOAT16 && task.type != PLAIT_BFLOAT16);
+  // A narrow float's sum would be rounded, and might overflow, before it was divided.
+  const bool narrow_integer = task.type == PLAIT_INT8 || task.type == PLAIT_UINT8 ||
+                              task.type == PLAIT_INT16 || task.type == PLAIT_UINT16;
+  return !IsScaled(task) || task.element_bytes > 2 || narrow_integer;
 }
 
 void Collectives::Start(const plait_task& task) {
