@@ -1,20 +1,13 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "algorithms",
-    srcs = glob(
-        ["*.cc"],
-        exclude = [
-            "*_test.cc",
-            "simulation.cc",
-        ],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = ["simulation.h"],
-    ),
+    exclude = [
+        "simulation.cc",
+        "simulation.h",
+    ],
     deps = [
         "//core/executor",
         "//core/kernels",
@@ -39,10 +32,9 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "algorithms_test",
     size = "medium",
-    srcs = ["algorithms_test.cc"],
     tags = ["one-thread"],
     deps = [
         ":simulation",
@@ -50,18 +42,15 @@ plait_cc_test(
         "//core/device:test_device",
         "//testing/conformance:exercise",
         "//testing/harness:errors",
-        "//third_party:gtest_main",
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "scale_test",
     size = "medium",
-    srcs = ["scale_test.cc"],
     tags = ["no-sanitizer"],
     deps = [
         ":simulation",
         "//core/operation:traits",
-        "//third_party:gtest_main",
     ],
 )

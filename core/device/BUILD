@@ -1,4 +1,4 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -20,23 +20,13 @@ plait_cc_library(
     ],
 )
 
-plait_cc_library(
+plait_component(
     name = "device",
-    srcs = glob(
-        ["*.cc"],
-        exclude = [
-            "*_test.cc",
-            "device.cc",
-        ],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = [
-            "device.h",
-            "stream.h",
-            "test_device.h",
-        ],
-    ),
+    exclude = [
+        "device.cc",
+        "device.h",
+        "stream.h",
+    ],
     deps = [
         ":stream",
         "//core:plugin_header",
@@ -61,13 +51,11 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "device_queue_test",
-    srcs = ["device_queue_test.cc"],
     deps = [
         ":device",
         ":test_device",
         "//core/transport:test_plugin",
-        "//third_party:gtest_main",
     ],
 )

@@ -1,15 +1,10 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "engine",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core:plugin_header",
         "//core/abi:boundary",
@@ -78,32 +73,24 @@ plait_api_test(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "scheduler_test",
-    srcs = ["scheduler_test.cc"],
     deps = [
         ":engine",
         "//core/transport:test_plugin",
-        "//third_party:gtest_main",
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "failure_policy_test",
-    srcs = ["failure_policy_test.cc"],
-    deps = [
-        ":engine",
-        "//third_party:gtest_main",
-    ],
+    deps = [":engine"],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "engine_test",
-    srcs = ["engine_test.cc"],
     deps = [
         ":engine",
         "//core/membership:test_mesh",
         "//core/transport:test_plugin",
-        "//third_party:gtest_main",
     ],
 )

@@ -1,14 +1,9 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "executor",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core:plugin_header",
         "//core/abi:boundary",
@@ -20,13 +15,11 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "executor_test",
-    srcs = ["executor_test.cc"],
     deps = [
         ":executor",
         "//core/device:test_device",
         "//core/text",
-        "//third_party:gtest_main",
     ],
 )

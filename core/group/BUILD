@@ -1,14 +1,9 @@
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_component")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "group",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core:plugin_header",
         "//core/abi:boundary",

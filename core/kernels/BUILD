@@ -1,4 +1,4 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -59,15 +59,13 @@ plait_cc_library(
     }),
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "kernels_test",
     size = "medium",
-    srcs = ["kernels_test.cc"],
     tags = ["one-thread"],
     deps = [
         ":kernels",
         "//core:plait",
         "//testing/conformance:exercise",
-        "//third_party:gtest_main",
     ],
 )

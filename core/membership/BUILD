@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test", "plait_component")
 
 package(default_visibility = [
     "//core:__subpackages__",
@@ -23,22 +23,12 @@ plait_cc_library(
     ],
 )
 
-plait_cc_library(
+plait_component(
     name = "membership",
-    srcs = glob(
-        ["*.cc"],
-        exclude = [
-            "*_test.cc",
-            "event_log.cc",
-        ],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = [
-            "event*.h",
-            "test_mesh.h",
-        ],
-    ),
+    exclude = [
+        "event_log.cc",
+        "event*.h",
+    ],
     deps = [
         ":event_log",
         "//core:plugin_header",

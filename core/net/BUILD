@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_component")
 
 package(default_visibility = [
     "//core:__subpackages__",
@@ -12,16 +12,9 @@ plait_cc_library(
     deps = ["//core/text"],
 )
 
-plait_cc_library(
+plait_component(
     name = "net",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = ["wire.h"],
-    ),
+    exclude = ["wire.h"],
     deps = [
         ":wire",
         "//core:plugin_header",

@@ -1,20 +1,13 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_component", "plait_unit_test")
 
 package(default_visibility = [
     "//core:__subpackages__",
     "//testing/fuzz:__pkg__",
 ])
 
-plait_cc_library(
+plait_component(
     name = "operation",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = ["traits.h"],
-    ),
+    exclude = ["traits.h"],
     deps = [
         ":traits",
         "//core:plugin_header",
@@ -32,13 +25,11 @@ plait_cc_library(
     deps = ["//core:plugin_header"],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "validate_test",
-    srcs = ["validate_test.cc"],
     deps = [
         ":operation",
         "//core:plait",
         "//testing/harness:errors",
-        "//third_party:gtest_main",
     ],
 )

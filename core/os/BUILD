@@ -1,14 +1,9 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "os",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core:plugin_header",
         "//core/settings",
@@ -16,11 +11,7 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "os_test",
-    srcs = ["os_test.cc"],
-    deps = [
-        ":os",
-        "//third_party:gtest_main",
-    ],
+    deps = [":os"],
 )

@@ -1,14 +1,9 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "progress",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core:plugin_header",
         "//core/abi:boundary",
@@ -17,11 +12,7 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "progress_test",
-    srcs = ["progress_test.cc"],
-    deps = [
-        ":progress",
-        "//third_party:gtest_main",
-    ],
+    deps = [":progress"],
 )

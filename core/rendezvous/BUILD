@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -48,13 +48,11 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "launcher_test",
-    srcs = ["launcher_test.cc"],
     deps = [
         ":launcher",
         "//testing/harness:errors",
-        "//third_party:gtest_main",
     ],
 )
 

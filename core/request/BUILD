@@ -1,14 +1,9 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "request",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core/abi:boundary",
         "//core/device",
@@ -18,11 +13,7 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "requests_test",
-    srcs = ["requests_test.cc"],
-    deps = [
-        ":request",
-        "//third_party:gtest_main",
-    ],
+    deps = [":request"],
 )

@@ -1,18 +1,13 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_component")
 
 package(default_visibility = [
     "//core:__subpackages__",
     "//testing/fuzz:__pkg__",
 ])
 
-plait_cc_library(
+plait_component(
     name = "store",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = [
         "//core:plugin_header",
         "//core/net",

@@ -1,23 +1,16 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "text",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(["*.h"]),
     deps = ["//core:plugin_header"],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "text_test",
-    srcs = ["text_test.cc"],
     deps = [
         ":text",
         "//testing/harness:errors",
-        "//third_party:gtest_main",
     ],
 )

@@ -1,4 +1,4 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_unit_test")
 
 package(default_visibility = ["//core:__subpackages__"])
 
@@ -17,12 +17,10 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "topology_test",
-    srcs = ["topology_test.cc"],
     deps = [
         ":machine",
         ":topology",
-        "//third_party:gtest_main",
     ],
 )

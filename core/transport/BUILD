@@ -1,20 +1,10 @@
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_component")
 
 package(default_visibility = ["//core:__subpackages__"])
 
-plait_cc_library(
+plait_component(
     name = "transport",
-    srcs = glob(
-        ["*.cc"],
-        exclude = ["*_test.cc"],
-    ),
-    hdrs = glob(
-        ["*.h"],
-        exclude = [
-            "shm_extension.h",
-            "test_plugin.h",
-        ],
-    ),
+    exclude = ["shm_extension.h"],
     deps = [
         ":shm_extension",
         "//core:plugin_header",

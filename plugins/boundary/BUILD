@@ -1,4 +1,4 @@
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_test")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_unit_test")
 
 package(default_visibility = ["//plugins:__subpackages__"])
 
@@ -20,13 +20,9 @@ plait_cc_library(
     ],
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "matcher_test",
-    srcs = ["matcher_test.cc"],
-    deps = [
-        ":matcher",
-        "//third_party:gtest_main",
-    ],
+    deps = [":matcher"],
 )
 
 exports_files(["missing.cc"])

@@ -1,5 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_shell_test")
-load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_plugin", "plait_cc_test", "plait_installed_binary")
+load("//tools/build:cc.bzl", "plait_cc_library", "plait_cc_plugin", "plait_installed_binary", "plait_unit_test")
 load("//tools/build:script.bzl", "script_binary")
 
 plait_cc_library(
@@ -59,14 +59,12 @@ script_binary(
     script = "power.py",
 )
 
-plait_cc_test(
+plait_unit_test(
     name = "mutant_test",
-    srcs = ["mutant_test.cc"],
     copts = ["-O0"],
     deps = [
         ":definitions",
         "//core:plait",
-        "//third_party:gtest_main",
     ],
 )
 

@@ -86,6 +86,11 @@ def _define(rule, name, srcs = [], deps = [], copts = [], linkopts = [], feature
 def plait_cc_library(name, **kwargs):
     _define(cc_library, name, linkstatic = True, **kwargs)
 
+def plait_component(name, exclude = [], **kwargs):
+    """A library of the package's C++ files, except tests, their helpers (test_*) and `exclude`."""
+    exclude = exclude + ["*_test.cc", "test_*"]
+    plait_cc_library(name, srcs = native.glob(["*.cc"], exclude), hdrs = native.glob(["*.h"], exclude), **kwargs)
+
 def plait_cc_binary(name, **kwargs):
     _define(cc_binary, name, **kwargs)
 
@@ -102,6 +107,10 @@ def plait_installed_binary(name, library_directory, linkopts = [], **kwargs):
 def plait_cc_test(name, size = "small", copts = [], **kwargs):
     # Most tests take longer to compile than to run, and -O1 takes a quarter less than -O2.
     _define(cc_test, name, size = size, copts = ["-O1"] + TEST_COPTS + copts, linkstatic = True, **kwargs)
+
+def plait_unit_test(name, deps, **kwargs):
+    """A GoogleTest program, from NAME.cc."""
+    plait_cc_test(name, srcs = [name + ".cc"], deps = deps + ["//third_party:gtest_main"], **kwargs)
 
 def plait_cc_plugin(name, file = None, **kwargs):
     """Builds libplait_NAME.so, or `file`."""
