@@ -40,6 +40,7 @@ plait_unit_test(
         ":simulation",
         "//core:plait",
         "//core/device:test_device",
+        "//core/operation:traits",
         "//testing/conformance:exercise",
         "//testing/harness:errors",
     ],

@@ -85,7 +85,7 @@ class Libraries:
         loop = "tools/plait/bench/benchmark.cc"
         for prefix in map(_prefix, PEERS):
             self._compile(prefix.name, prefix, "mpi", loop, DRIVERS / "mpi_main.cc")
-        self._compile("subgroup", self._work, "plait", DRIVERS / "subgroup_main.cc")
+        self._compile("costs", self._work, "plait", DRIVERS / "costs_main.cc")
 
     def _compile(self, program: str, prefix: Path, library: str, *sources: str | Path) -> None:
         command: Command = ["g++", "-std=c++20", "-O2", "-I.", "-Icore/include", *sources]
@@ -100,9 +100,9 @@ class Libraries:
         command += ["--sizes=" + ",".join(map(str, sizes)), *flags]
         return lambda: _figures(command, operation)
 
-    def subgroup(self, ranks: int) -> Run:
+    def cost(self, name: str, ranks: int, *sizes: int) -> Run:
         command: Command = [self._work / "bin/plait", "run", "-n", str(ranks), "--"]
-        return lambda: _figures([*command, self._work / "subgroup"], "subgroup")
+        return lambda: _figures([*command, self._work / "costs", *map(str, sizes)], name)
 
     def _mpi(self, prefix: Path, launch: Command, operation: str, sizes: Sequence[int]) -> Run:
         command = ["env", "UCX_TLS=self,sm", *launch, self._work / prefix.name, operation]

@@ -1,10 +1,10 @@
-"""More ranks than cores, 16-bit floats, and making a subgroup."""
+"""More ranks than cores, 16-bit floats, very large buffers, and making a subgroup."""
 
 import os
 from collections.abc import Iterable
 
 from racing.collectives import SIZES
-from racing.libraries import Libraries, in_turns, on_processors, size_text, table
+from racing.libraries import MIB, Libraries, in_turns, on_processors, size_text, table
 
 ROUNDS = 3
 # The types differ by less than one of them does from round to round.
@@ -44,11 +44,22 @@ def _sixteen_bits(libraries: Libraries) -> str:
     return table(["Bytes a second, over float32's; target 0.7", *map(size_text, sizes)], rows)
 
 
+def _large(libraries: Libraries) -> str:
+    sizes = (64 * MIB, 640 * MIB)
+    times = in_turns({"": libraries.plait("allreduce", sizes)}, ROUNDS)[""]
+    growth = in_turns({str(size): libraries.cost("staging", 2, size) for size in sizes}, ROUNDS)
+    rows = [
+        ["Nanoseconds a byte", *(f"{times[size] * 1000 / size:.3f}" for size in sizes)],
+        ["Added to a rank's peak memory, KiB", *(f"{growth[str(n)][n]:.0f}" for n in sizes)],
+    ]
+    return table(["Large allreduces", *map(size_text, sizes)], rows)
+
+
 def _subgroups(libraries: Libraries) -> str:
-    times = in_turns({f"{n} ranks": libraries.subgroup(n) for n in (2, 4, 8)}, ROUNDS)
+    times = in_turns({f"{n} ranks": libraries.cost("subgroup", n) for n in (2, 4, 8)}, ROUNDS)
     row = ["Milliseconds; target under 5", *(f"{each[0]:.2f}" for each in times.values())]
     return table(["Creating a subgroup", *times], [row])
 
 
 def report(libraries: Libraries) -> str:
-    return "".join(part(libraries) for part in (_oversubscribed, _sixteen_bits, _subgroups))
+    return "".join(part(libraries) for part in (_oversubscribed, _sixteen_bits, _large, _subgroups))

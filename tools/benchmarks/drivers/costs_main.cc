@@ -1,8 +1,9 @@
-// For tools/race, under `plait run`: the time to create a subgroup, as a row of `plait bench
-// --csv`.
+// For tools/race, under `plait run`: the time to make a subgroup, and how much an allreduce of
+// each given size adds to a rank's peak memory.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <fstream>
 #include <numeric>
 #include <vector>
 
@@ -28,12 +29,32 @@ double SubgroupMilliseconds(const plait::Group& world) {
   return times[times.size() / 2];
 }
 
+double PeakResidentKiB() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  double kib = 0;
+  status >> kib;
+  return kib;
+}
+
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
   const auto world = plait::Group::Create({.backend = "shm"});
-  const double milliseconds = SubgroupMilliseconds(world);
-  if (world.rank() == 0) std::printf("subgroup,0,%.3f\n", milliseconds);
+  const auto report = [&](const char* what, uint64_t bytes, double value) {
+    if (world.rank() == 0) std::printf("%s,%lu,%.3f\n", what, bytes, value);
+  };
+  if (argc == 1) report("subgroup", 0, SubgroupMilliseconds(world));
+  for (int i = 1; i < argc; ++i) {
+    const uint64_t bytes = std::stoull(argv[i]);
+    std::vector<float> data(bytes / sizeof(float), 1);
+    const double before = PeakResidentKiB();
+    world.Run(plait::Allreduce(data.data(), data.data(), data.size()));
+    if (std::ranges::count(data, world.size()) != std::ssize(data)) return 1;
+    report("staging", bytes, PeakResidentKiB() - before);
+  }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
