@@ -51,24 +51,21 @@ void GatheredRows::Run(Communicator& comm, const Parameter& parameter, const Row
   counts_.assign(comm.size(), own.count);
   comm.PostAllgather(counts_);
   comm.AwaitAll();
-  total_ = std::accumulate(counts_.begin(), counts_.end(), uint64_t{0});
-  if (total_ == 0) return;
+  rows_.count = std::accumulate(counts_.begin(), counts_.end(), uint64_t{0});
+  if (rows_.count == 0) return;
   const auto gather = [&](const void* input, ScratchBuffer& output, plait_type type,
                           uint64_t each) {
     for (uint64_t& count : counts_) count *= each;
-    void* const whole = output.Reserve(comm.memory(), total_ * each * plait_type_size(type));
+    void* const whole = output.Reserve(comm.memory(), rows_.count * each * plait_type_size(type));
     comm.Post(Op(PLAIT_ALLGATHERV)
                   .Buffers(input, whole, own.count * each, type)
                   .OutputBlocks(counts_.data()),
               stream);
+    return whole;
   };
-  gather(own.indices, indices_, PLAIT_INT64, 1);
-  gather(own.values, values_, parameter.type, parameter.row);
+  rows_.indices = static_cast<int64_t*>(gather(own.indices, indices_, PLAIT_INT64, 1));
+  rows_.values = gather(own.values, values_, parameter.type, parameter.row);
   comm.AwaitAll();
-}
-
-Rows GatheredRows::rows() const {
-  return {total_, reinterpret_cast<const int64_t*>(indices_.data()), values_.data()};
 }
 
 }  // namespace plait::ddp

@@ -27,11 +27,11 @@ class CoalescedBroadcast {
 class GatheredRows {
  public:
   void Run(Communicator& comm, const Parameter& parameter, const Rows& own, void* stream);
-  Rows rows() const;
+  Rows rows() const { return rows_; }
 
  private:
   std::vector<uint64_t> counts_;
-  uint64_t total_ = 0;
+  Rows rows_;
   ScratchBuffer indices_;
   ScratchBuffer values_;
 };

@@ -97,8 +97,6 @@ void Communicator::Await(const Request& request) {
   }
 }
 
-void Communicator::AwaitFirst() { Await(pending_.front()); }
-
 void Communicator::AwaitAll() {
   for (const Request& request : pending_) Await(request);
   pending_.clear();

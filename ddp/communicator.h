@@ -38,7 +38,7 @@ class Communicator {
   void PostBarrier() { pending_.push_back(group_->Post(Op(PLAIT_BARRIER))); }
 
   // If these throw, nothing is pending any more.
-  void AwaitFirst();
+  void AwaitFirst() { Await(pending_.front()); }
   void AwaitAll();
 
   // Aborts the group, so that no other rank keeps waiting. Nothing is pending afterwards.

@@ -80,8 +80,4 @@ void Layout::Relocate(size_t bucket, std::span<const Parameter> parameters, cons
   has_holes = true;
 }
 
-bool Layout::HasBuckets(std::span<const Bucket> plan) const {
-  return std::ranges::equal(buckets, plan, {}, &Bucket::parameters, &Bucket::parameters);
-}
-
 }  // namespace plait::ddp

@@ -10,7 +10,11 @@
 
 namespace plait::ddp {
 
-bool IsFloat(plait_type type);
+inline bool IsFloat(plait_type type) {
+  return type == PLAIT_FLOAT16 || type == PLAIT_BFLOAT16 || type == PLAIT_FLOAT32 ||
+         type == PLAIT_FLOAT64;
+}
+
 inline uint64_t BytesOf(const Parameter& parameter) {
   return parameter.count * plait_type_size(parameter.type);
 }
@@ -34,7 +38,6 @@ struct Layout {
   static Layout Make(std::span<const Parameter> parameters, std::vector<Bucket> plan,
                      const Memory& memory);
 
-  bool HasBuckets(std::span<const Bucket> plan) const;
   // Copies one bucket to an allocation of its own.
   void Relocate(size_t bucket, std::span<const Parameter> parameters, const Memory& memory,
                 void* stream);

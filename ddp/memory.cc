@@ -113,7 +113,7 @@ std::byte* ScratchBuffer::Reserve(const Memory& memory, uint64_t bytes) {
     data_ = memory.Allocate(ample);
     bytes_ = ample;
   }
-  return data();
+  return static_cast<std::byte*>(data_.get());
 }
 
 }  // namespace plait::ddp

@@ -39,7 +39,6 @@ class Memory {
 class ScratchBuffer {
  public:
   std::byte* Reserve(const Memory& memory, uint64_t bytes);
-  std::byte* data() const { return static_cast<std::byte*>(data_.get()); }
 
  private:
   std::shared_ptr<void> data_;

@@ -19,10 +19,10 @@
 
 namespace plait::ddp {
 
+using Clock = std::chrono::steady_clock;
+
 class Reducer::State {
  public:
-  using Clock = std::chrono::steady_clock;
-
   // What this rank has been given for one parameter, in the step in progress.
   struct GradientState {
     uint32_t position = 0;  // In the order of Ready calls, from 1. 0 if it is not ready.

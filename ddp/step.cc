@@ -9,11 +9,10 @@ namespace {
 // A parameter that a rank did not use would hold up the buckets behind it, so it goes last.
 constexpr uint32_t kNeverReady = UINT32_MAX;
 
-void RecordEndTime(Op& op, std::chrono::steady_clock::time_point& end) {
+void RecordEndTime(Op& op, Clock::time_point& end) {
   op.callback_context = &end;
   op.callback = [](void* context, const plait_result* /*result*/) {
-    *static_cast<std::chrono::steady_clock::time_point*>(context) =
-        std::chrono::steady_clock::now();
+    *static_cast<Clock::time_point*>(context) = Clock::now();
   };
 }
 
@@ -179,7 +178,9 @@ void Reducer::State::RebuildBuckets(void* stream) {
   std::ranges::stable_sort(order, {}, [&](size_t i) { return reports[i].position; });
   std::vector<Bucket> plan = Layout::Plan(
       parameters, order, hook && hook->wants_pytorch_buckets() ? pytorch_rules : own_rules);
-  if (!layout.HasBuckets(plan)) MoveTo(std::move(plan), stream);
+  if (std::ranges::equal(layout.buckets, plan, {}, &Bucket::parameters, &Bucket::parameters))
+    return;
+  MoveTo(std::move(plan), stream);
 }
 
 void Reducer::State::MoveTo(std::vector<Bucket> plan, void* stream) {

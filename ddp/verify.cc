@@ -70,11 +70,6 @@ void Validate(const Parameter& parameter) {
 
 }  // namespace
 
-bool IsFloat(plait_type type) {
-  return type == PLAIT_FLOAT16 || type == PLAIT_BFLOAT16 || type == PLAIT_FLOAT32 ||
-         type == PLAIT_FLOAT64;
-}
-
 uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes) {
   std::string text;
   uint64_t hash = 0xcbf29ce484222325;

@@ -123,9 +123,9 @@ std::shared_ptr<const Value> Ref::LocalValue(Timeout timeout) const {
 
 bool Future::done() const {
   // Only a poller expires calls, and there may be none.
-  if (!call_->is_done && detail::Clock::now() >= call_->deadline) {
+  if (!call_->is_done && detail::Now() >= call_->deadline) {
     if (const std::shared_ptr<Worker> worker = call_->worker.lock()) {
-      worker->calls.Expire(detail::Clock::now());
+      worker->calls.Expire(detail::Now());
     }
   }
   return call_->is_done;
@@ -243,15 +243,15 @@ Context::Context(const Agent& agent) : worker_(agent.worker_) {
     throw Error(PLAIT_ERROR_INVALID, "this thread is already in an autograd context");
   }
   id_ = worker_->contexts.Create();
-  detail::ContextScope::Exchange(id_);
+  detail::current_context = id_;
 }
 
 Context::~Context() {
-  if (Current() == id_) detail::ContextScope::Exchange(0);
+  if (Current() == id_) detail::current_context = 0;
   worker_->contexts.Release(id_);
 }
 
-uint64_t Context::Current() { return detail::ContextScope::current(); }
+uint64_t Context::Current() { return detail::current_context; }
 
 void Context::Backward(const Agent& agent, uint64_t id, const std::vector<Variable>& losses,
                        bool retain_graph) {

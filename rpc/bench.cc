@@ -1,5 +1,4 @@
-// Prints the microseconds of a one-element echo between two workers. tools/race
-// starts it.
+// Prints the microseconds of a one-element echo between two workers. tools/race starts it.
 #include <algorithm>
 #include <cstdio>
 

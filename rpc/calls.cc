@@ -13,9 +13,9 @@ constexpr uint64_t kSmallBytes = 64 << 10;  // Smaller calls ignore kWindowBytes
 
 }  // namespace
 
-Failure Failure::Of(const std::exception_ptr& error) {
+Failure Failure::Current() {
   try {
-    std::rethrow_exception(error);
+    throw;
   } catch (const RemoteError& remote) {
     return {remote.status(), remote.kind(), remote.what()};
   } catch (const Error& known) {
@@ -74,7 +74,7 @@ bool Calls::Admit(const std::shared_ptr<Call>& call) {
                                 "it timed out behind earlier calls, and was not sent"));
       }
     } catch (...) {
-      reject(Failure::Of(std::current_exception()));
+      reject(Failure::Current());
       throw;
     }
     lock.lock();
@@ -97,7 +97,7 @@ bool Calls::Admit(const std::shared_ptr<Call>& call) {
     unanswered_.erase(call->id);
     deadlines_.erase({call->deadline, call->id});
     lock.unlock();
-    return reject(Failure::Of(std::current_exception()));
+    return reject(Failure::Current());
   }
   if (call->deadline == kNever) return true;
   lock.unlock();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <exception>
 #include <functional>
 #include <map>
 #include <set>
@@ -15,7 +14,7 @@ namespace plait::rpc::detail {
 
 // Plain data, so that threads share no exception.
 struct Failure {
-  static Failure Of(const std::exception_ptr& error);
+  static Failure Current();  // Of the exception that is being handled.
   // Reads a kFailure or kAbort frame.
   static Failure In(const Frame& frame);
 

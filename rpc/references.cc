@@ -5,17 +5,6 @@
 #include "rpc/worker.h"
 
 namespace plait::rpc::detail {
-namespace {
-
-// Runs `act` when the result's last copy is destroyed, if the worker still exists.
-template <typename Act>
-std::shared_ptr<void> OnLastRelease(Worker& worker, Act act) {
-  return {nullptr, [weak = worker.weak_from_this(), act](void* /*unused*/) {
-            if (const std::shared_ptr<Worker> alive = weak.lock()) act(*alive);
-          }};
-}
-
-}  // namespace
 
 // The time between two losses. An unconfirmed hold keeps its epoch alive, and an epoch the next. So
 // an epoch is destroyed, and sends kFlushed, once all holds up to its end are confirmed.
@@ -103,7 +92,7 @@ uint64_t References::Pin(int32_t receiver, Handles handles) {
 References::Handles References::Receive(int32_t sender, const Frame& frame) {
   if (frame.refs.empty()) return {};
   const std::shared_ptr<void> unpin =
-      OnLastRelease(worker_, [sender, pin = frame.pin](Worker& worker) {
+      worker_.OnLastRelease([sender, pin = frame.pin](Worker& worker) {
         worker.SendOneWay(sender, {Kind::kUnpin, {pin}});
       });
   MutexLock lock(mutex_);
@@ -163,7 +152,7 @@ void References::OnPeerLost(int32_t peer) {
   lost_.insert(peer);
   std::shared_ptr<Epoch> ended = epoch_ ? epoch_ : std::make_shared<Epoch>();
   epoch_ = ended->next = std::make_shared<Epoch>();
-  ended->announcement = OnLastRelease(worker_, [peer](Worker& worker) {
+  ended->announcement = worker_.OnLastRelease([peer](Worker& worker) {
     worker.SendToAll({Kind::kFlushed, {static_cast<uint64_t>(peer)}});
     worker.references.OnFlushed(worker.self, peer);
   });

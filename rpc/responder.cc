@@ -54,7 +54,7 @@ void Responder::Send(std::shared_ptr<const Value> result) {
     worker->Send(caller_, {.kind = Kind::kReply, .call = call_, .context = context_},
                  result->Encode());
   } catch (...) {
-    SendFailure(*worker, Failure::Of(std::current_exception()).On(worker->NameOf(worker->self)));
+    SendFailure(*worker, Failure::Current().On(worker->NameOf(worker->self)));
   }
 }
 

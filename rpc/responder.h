@@ -9,8 +9,7 @@ namespace plait::rpc::detail {
 
 class Responder {
  public:
-  // If `owned` is set, the result is stored there, and the response only says that the call is
-  // done.
+  // If `owned` is set, the result is stored there, and the response is empty.
   Responder(Worker& worker, int32_t caller, const Frame& request,
             std::shared_ptr<OwnedValue> owned = {});
   ~Responder();

@@ -21,7 +21,7 @@ struct Running {
 };
 thread_local Running running;
 
-Time Bounded(Time deadline) { return std::min<Time>(deadline, Clock::now() + kLongestSleep); }
+Time TimeUntil(Time deadline) { return std::min<Time>(deadline - Now(), kLongestSleep); }
 
 }  // namespace
 
@@ -102,8 +102,8 @@ void Scheduler::Submit(ThreadPool pool, uint64_t depth, Job job) {
   if (is_stopping_) return;
   ++jobs_;
   pools_[static_cast<size_t>(pool)].levels[depth].queue.emplace_back(++total_jobs_, std::move(job));
-  const bool will_look =
-      polling_thread_ == std::this_thread::get_id() && poller_->condition == nullptr;
+  const bool will_look = poller_ != nullptr && poller_->id == std::this_thread::get_id() &&
+                         poller_->condition == nullptr;
   if (!will_look) WakeThreadIfNeeded();
 }
 
@@ -146,20 +146,18 @@ void Scheduler::MarkBlocked() {
 void Scheduler::Poll(Lock& lock, Thread& self, Time deadline) {
   assert(poller_ == nullptr);
   poller_ = &self;
-  polling_thread_ = std::this_thread::get_id();
   if (!has_events_) {
-    const Time until = Bounded(std::min(deadline, due_));
-    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
+    const Time until = std::min(deadline, due_);
+    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(TimeUntil(until));
     is_poller_waiting_ = true;
     bool waited = false;
     WithoutLock(lock, [&] { waited = transport_.Wait(std::max<int64_t>(timeout.count(), 0)); });
-    if (!waited)
-      self.wake.wait_until(lock, until,
-                           [&]() PLAIT_REQUIRES(mutex_) { return !is_poller_waiting_; });
+    const auto is_interrupted = [&]() PLAIT_REQUIRES(mutex_) { return !is_poller_waiting_; };
+    if (!waited) self.wake.wait_for(lock, TimeUntil(until), is_interrupted);
     is_poller_waiting_ = false;
   }
   has_events_ = false;
-  const Time now = Clock::now();
+  const Time now = Now();
   const bool expires = now >= due_;
   if (expires) due_ = kNever;
   Time next = kNever;
@@ -172,7 +170,6 @@ void Scheduler::Poll(Lock& lock, Thread& self, Time deadline) {
     if (expires) sleeper->wake.notify_one();
   }
   poller_ = nullptr;
-  polling_thread_ = {};
   WakeWaiters();
 }
 
@@ -181,21 +178,21 @@ bool Scheduler::AwaitOnce(const Condition& condition, Time deadline, bool polls)
   Thread self{&condition};
   if (!polls) {
     sleepers_.push_back(&self);
-    while (!is_stopping_ && !condition() && Clock::now() < deadline) {
+    while (!is_stopping_ && !condition() && Now() < deadline) {
       // Brings a poller, which expires the calls that are due.
-      if (Clock::now() >= due_) has_events_ = true;
+      if (Now() >= due_) has_events_ = true;
       WakeThreadIfNeeded();
-      self.wake.wait_until(lock, Bounded(std::min(deadline, std::max(due_, Clock::now() + 1ms))));
+      self.wake.wait_for(lock, TimeUntil(std::min(deadline, std::max(due_, Now() + 1ms))));
     }
     std::erase(sleepers_, &self);
   }
   waiters_.push_back(&self);
   bool holds = false;
-  while (!(holds = condition()) && Clock::now() < deadline) {
+  while (!(holds = condition()) && Now() < deadline) {
     if (poller_ == nullptr) {
       Poll(lock, self, deadline);
     } else {
-      self.wake.wait_until(lock, Bounded(deadline));
+      self.wake.wait_for(lock, TimeUntil(deadline));
     }
   }
   std::erase(waiters_, &self);
@@ -207,13 +204,11 @@ bool Scheduler::Await(const Condition& condition, Time deadline, bool is_long) {
   if (condition()) return true;
   MarkBlocked();
   if (is_own_thread()) return AwaitOnce(condition, deadline, true);
-  const Clock::duration pause =
-      hooks_.while_waiting ? Clock::duration(kWhileWaitingInterval) : kLongestSleep;
+  const Time pause = hooks_.while_waiting ? Time(kWhileWaitingInterval) : kLongestSleep;
   // After one interval a pool thread takes over polling. Leaving the group's wait at every interval
   // would keep the core's progress thread awake.
-  for (; !AwaitOnce(condition, std::min(deadline, Clock::now() + pause), !is_long);
-       is_long = true) {
-    if (Clock::now() >= deadline) return false;
+  for (; !AwaitOnce(condition, std::min(deadline, Now() + pause), !is_long); is_long = true) {
+    if (Now() >= deadline) return false;
     if (hooks_.while_waiting) hooks_.while_waiting();
   }
   return true;

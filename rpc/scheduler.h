@@ -15,10 +15,14 @@
 #include <vector>
 
 #include "plait/mutex.hpp"
-#include "rpc/clock.h"
 #include "rpc/transport.h"
 
 namespace plait::rpc::detail {
+
+// On the core's clock, which stands still while the process is suspended.
+using Time = std::chrono::nanoseconds;
+constexpr Time kNever = Time::max();
+inline Time Now() { return Deadline(); }
 
 // Each has its own limit on running jobs, so the program's code cannot hold up the agent's.
 enum class ThreadPool : uint8_t { kFunctions, kContinuations, kSystem };
@@ -69,6 +73,7 @@ class Scheduler {
     const Condition* condition = nullptr;
     std::condition_variable wake{};
     bool is_called = false;
+    const std::thread::id id = std::this_thread::get_id();
   };
   // A job that waits for a deeper one must leave threads for that, so each depth has its own.
   struct Level {
@@ -110,7 +115,6 @@ class Scheduler {
   std::vector<Thread*> waiters_ PLAIT_GUARDED_BY(mutex_);
   std::vector<Thread*> sleepers_ PLAIT_GUARDED_BY(mutex_);  // Waiters that do not poll.
   Thread* poller_ PLAIT_GUARDED_BY(mutex_) = nullptr;
-  std::thread::id polling_thread_ PLAIT_GUARDED_BY(mutex_);
   bool is_poller_waiting_ PLAIT_GUARDED_BY(mutex_) = false;
   bool must_interrupt_ PLAIT_GUARDED_BY(mutex_) = false;
   bool has_events_ PLAIT_GUARDED_BY(mutex_) = false;

@@ -16,8 +16,7 @@ thread_local bool is_polling = false;
 
 Time DeadlineAfter(std::chrono::milliseconds timeout) {
   if (timeout.count() < 0) throw Error(PLAIT_ERROR_INVALID, "a timeout is negative; 0 means none");
-  return timeout.count() == 0 || timeout > std::chrono::years(100) ? kNever
-                                                                   : Time(Deadline(timeout));
+  return timeout.count() == 0 || timeout > std::chrono::years(100) ? kNever : Deadline(timeout);
 }
 
 Worker::Worker(std::vector<std::string> all_names, Group group, Options chosen)
@@ -82,7 +81,7 @@ std::shared_ptr<Call> Worker::NewCall(int32_t peer, std::string title, Timeout t
 void Worker::SendUserRequest(const std::shared_ptr<Call>& call, Frame frame, Message message) {
   scheduler.MarkBlocked();
   frame.depth = call->depth = scheduler.depth();
-  frame.context = call->context = ContextScope::current();
+  frame.context = call->context = current_context;
   frame.is_constant = frame.context != 0 && options.engine && !options.engine->IsRecording();
   call->is_limited = true;
   call->bytes = message.bytes.size();
@@ -96,7 +95,7 @@ void Worker::SendRequest(const std::shared_ptr<Call>& call, Frame frame, Message
   try {
     Send(call->peer, std::move(frame), std::move(message));
   } catch (...) {
-    calls.Settle(call->peer, call->id, {}, Failure::Of(std::current_exception()));
+    calls.Settle(call->peer, call->id, {}, Failure::Current());
   }
 }
 
@@ -197,7 +196,7 @@ void Worker::HandleRequest(int32_t peer, Frame frame) {
         return Run(frame, std::move(arguments), responder);
     }
   } catch (...) {
-    responder->Fail(Failure::Of(std::current_exception()));
+    responder->Fail(Failure::Current());
   }
 }
 
@@ -213,7 +212,7 @@ void Worker::Run(const Frame& frame, Message arguments, std::shared_ptr<Responde
                      try {
                        run(std::move(arguments), Reply(responder));
                      } catch (...) {
-                       responder->Fail(Failure::Of(std::current_exception()));
+                       responder->Fail(Failure::Current());
                      }
                    });
 }
@@ -226,7 +225,7 @@ void Worker::HandleOneWay(int32_t peer, Frame frame) {
       try {
         reply = Unpack(peer, frame);
       } catch (...) {
-        error = Failure::Of(std::current_exception());
+        error = Failure::Current();
       }
       return calls.Settle(peer, frame.call, std::move(reply), error);
     }

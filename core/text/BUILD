@@ -1,6 +1,9 @@
 load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
-package(default_visibility = ["//core:__subpackages__"])
+package(default_visibility = [
+    "//core:__subpackages__",
+    "//tools:__subpackages__",
+])
 
 plait_component(
     name = "text",

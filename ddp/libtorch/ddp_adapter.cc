@@ -6,11 +6,9 @@
 #include "autograd_reducer.cc"
 #include "backward_pass.cc"
 #include "bucket_allocator.cc"
-#include "compression.cc"
 #include "gradient.cc"
 #include "module.cc"
 #include "replica.cc"
-#include "step_policy.cc"
 #include "tensors.cc"
 #endif
 #endif

@@ -5,9 +5,17 @@
 #include <algorithm>
 #include <vector>
 
+#include "plait/libtorch/replica.hpp"
 #include "plait/plait.hpp"
 
-namespace plait::libtorch::detail {
+namespace plait::libtorch {
+
+at::Tensor TensorOf(const ddp::Bucket& bucket, c10::Device device) {
+  return detail::Wrap(bucket.data, {static_cast<int64_t>(bucket.count)}, {1},
+                      at::device(device).dtype(detail::ScalarTypeOf(bucket.type)));
+}
+
+namespace detail {
 
 constexpr std::pair<at::ScalarType, plait_type> kScalarTypes[] = {
     {at::kFloat, PLAIT_FLOAT32},  {at::kBFloat16, PLAIT_BFLOAT16}, {at::kHalf, PLAIT_FLOAT16},
@@ -66,4 +74,5 @@ bool IsDense(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-}  // namespace plait::libtorch::detail
+}  // namespace detail
+}  // namespace plait::libtorch

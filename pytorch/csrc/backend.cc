@@ -112,11 +112,6 @@ Group CreateOn(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
   });
 }
 
-c10::intrusive_ptr<Backend> Backend::Create(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                            int size, const Settings& settings) {
-  return c10::make_intrusive<Backend>(CreateOn(store, rank, size, settings), settings);
-}
-
 Backend::Backend(Group group, Settings settings)
     : c10d::Backend(group.rank(), group.size()),
       settings_(std::move(settings)),
@@ -254,9 +249,7 @@ WorkPointer Backend::endCoalescing() {
   return work;
 }
 
-WorkPointer Backend::Start(const Call& call, c10::function_ref<void(Operation&)> build) {
-  auto operation = std::make_shared<Operation>();
-  build(*operation);
+WorkPointer Backend::Start(const std::shared_ptr<Operation>& operation, const Call& call) {
   operation->SetTimeout(call.timeout >= 0ms ? call.timeout : timeout_.load());
   if (c10d::isP2POp(call.type)) operation->DeferTimeouts();
   MutexLock lock(mutex_);

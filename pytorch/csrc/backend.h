@@ -32,7 +32,9 @@ Group CreateOn(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
 class Backend final : public c10d::Backend {
  public:
   static c10::intrusive_ptr<Backend> Create(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                            int size, const Settings& settings);
+                                            int size, const Settings& settings) {
+    return c10::make_intrusive<Backend>(CreateOn(store, rank, size, settings), settings);
+  }
   Backend(Group group, Settings settings);
   ~Backend() override;
 
@@ -129,13 +131,13 @@ class Backend final : public c10d::Backend {
     bool async;
   };
 
-  // `build` fills the operation in.
-  WorkPointer Start(const Call& call, c10::function_ref<void(Operation&)> build);
+  // Posts the operation, or adds it to the batch that is being coalesced.
+  WorkPointer Start(const std::shared_ptr<Operation>& operation, const Call& call);
   void Post(const std::shared_ptr<Operation>& operation, bool async);
   void Track(const std::shared_ptr<Operation>& operation, bool is_on_device);
   // Waits for the device operations that were reported as done when they were only enqueued.
   void AwaitReportedDone(void (*while_waiting)());
-  WorkPointer Receive(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
+  WorkPointer StartP2p(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
 
   const Settings settings_;
   const std::string plugin_;

@@ -13,11 +13,6 @@ int32_t RankOf(int64_t rank) {
   return static_cast<int32_t>(std::clamp<int64_t>(rank, INT32_MIN, INT32_MAX));
 }
 
-uint32_t TagOf(int tag) {
-  TORCH_CHECK_VALUE(tag >= 0, "the tag is ", tag, "; use 0 or above");
-  return tag;
-}
-
 const Tensors& OnlyList(const std::vector<Tensors>& lists, int size, const at::Tensor& like) {
   TORCH_CHECK_VALUE(lists.size() == 1, "Plait takes one list a rank, not ", lists.size());
   CheckList(lists[0], size, like);
@@ -91,73 +86,70 @@ void AddAllgather(Operation& operation, const Tensors& outputs, const at::Tensor
 }  // namespace
 
 WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
-  return Start({OpType::BARRIER, "plait:barrier", {}, options}, [&](Operation& operation) {
-    // What a program does after a barrier may count on what every rank's device did before.
-    devices_.Synchronize(getBoundDeviceId());
-    operation.Add(Op(PLAIT_BARRIER));
-  });
+  const auto operation = std::make_shared<Operation>();
+  // What a program does after a barrier may count on what every rank's device did before.
+  devices_.Synchronize(getBoundDeviceId());
+  operation->Add(Op(PLAIT_BARRIER));
+  return Start(operation, {OpType::BARRIER, "plait:barrier", {}, options});
 }
 
 WorkPointer Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return Start({OpType::BROADCAST, "plait:broadcast", tensors, options}, [&](Operation& operation) {
-    const at::Tensor& tensor = OnlyTensor(tensors);
-    const at::Tensor data =
-        options.rootRank == rank_ ? operation.Input(tensor) : operation.Output(tensor);
-    operation.Add(OpOn(PLAIT_BROADCAST, data, data, data.numel()).Peer(RankOf(options.rootRank)));
-    operation.Returns(tensors);
-  });
+  const auto operation = std::make_shared<Operation>();
+  const at::Tensor& tensor = OnlyTensor(tensors);
+  const at::Tensor data =
+      options.rootRank == rank_ ? operation->Input(tensor) : operation->Output(tensor);
+  operation->Add(OpOn(PLAIT_BROADCAST, data, data, data.numel()).Peer(RankOf(options.rootRank)));
+  operation->Returns(tensors);
+  return Start(operation, {OpType::BROADCAST, "plait:broadcast", tensors, options});
 }
 
 WorkPointer Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (OnlyTensor(tensors).is_sparse()) return allreduce_sparse(tensors, options);
-  return Start({OpType::ALLREDUCE, "plait:all_reduce", tensors, options},
-               [&](Operation& operation) {
-                 AddReduction(operation, tensors[0], options.reduceOp, -1, rank_);
-               });
+  const auto operation = std::make_shared<Operation>();
+  AddReduction(*operation, tensors[0], options.reduceOp, -1, rank_);
+  return Start(operation, {OpType::ALLREDUCE, "plait:all_reduce", tensors, options});
 }
 
 WorkPointer Backend::allreduce_coalesced(Tensors& tensors,
                                          const c10d::AllreduceCoalescedOptions& options) {
-  return Start({OpType::ALLREDUCE_COALESCED, "plait:all_reduce", tensors, options},
-               [&](Operation& operation) {
-                 for (const at::Tensor& each : tensors)
-                   AddReduction(operation, each, options.reduceOp, -1, rank_);
-               });
+  const auto operation = std::make_shared<Operation>();
+  for (const at::Tensor& each : tensors)
+    AddReduction(*operation, each, options.reduceOp, -1, rank_);
+  return Start(operation, {OpType::ALLREDUCE_COALESCED, "plait:all_reduce", tensors, options});
 }
 
 WorkPointer Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return Start({OpType::REDUCE, "plait:reduce", tensors, options}, [&](Operation& operation) {
-    TORCH_CHECK_VALUE(options.rootRank >= 0, "the root is ", options.rootRank, "; use a rank");
-    AddReduction(operation, OnlyTensor(tensors), options.reduceOp, RankOf(options.rootRank), rank_);
-  });
+  const auto operation = std::make_shared<Operation>();
+  TORCH_CHECK_VALUE(options.rootRank >= 0, "the root is ", options.rootRank, "; use a rank");
+  AddReduction(*operation, OnlyTensor(tensors), options.reduceOp, RankOf(options.rootRank), rank_);
+  return Start(operation, {OpType::REDUCE, "plait:reduce", tensors, options});
 }
 
 WorkPointer Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                                const c10d::AllgatherOptions& options) {
-  return Start({OpType::ALLGATHER, "plait:all_gather", inputs, options}, [&](Operation& operation) {
-    const at::Tensor& input = OnlyTensor(inputs);
-    AddAllgather(operation, OnlyList(outputs, size_, input), input, rank_);
-    operation.Returns(outputs[0]);
-  });
+  const auto operation = std::make_shared<Operation>();
+  const at::Tensor& input = OnlyTensor(inputs);
+  AddAllgather(*operation, OnlyList(outputs, size_, input), input, rank_);
+  operation->Returns(outputs[0]);
+  return Start(operation, {OpType::ALLGATHER, "plait:all_gather", inputs, options});
 }
 
 // `outputs` has a list for each rank.
 WorkPointer Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                                          const c10d::AllgatherOptions& options) {
-  return Start({OpType::ALLGATHER_COALESCED, "plait:all_gather", inputs, options},
-               [&](Operation& operation) {
-                 for (const Tensors& list : outputs) {
-                   TORCH_CHECK_VALUE(list.size() == inputs.size(), "an output list has ",
-                                     list.size(), " tensors for ", inputs.size(), " inputs");
-                   operation.Returns(list);
-                 }
-                 for (size_t i = 0; i < inputs.size(); ++i) {
-                   Tensors column;
-                   for (const Tensors& list : outputs) column.push_back(list[i]);
-                   CheckList(column, size_, inputs[i]);
-                   AddAllgather(operation, column, inputs[i], rank_);
-                 }
-               });
+  const auto operation = std::make_shared<Operation>();
+  for (const Tensors& list : outputs) {
+    TORCH_CHECK_VALUE(list.size() == inputs.size(), "an output list has ", list.size(),
+                      " tensors for ", inputs.size(), " inputs");
+    operation->Returns(list);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Tensors column;
+    for (const Tensors& list : outputs) column.push_back(list[i]);
+    CheckList(column, size_, inputs[i]);
+    AddAllgather(*operation, column, inputs[i], rank_);
+  }
+  return Start(operation, {OpType::ALLGATHER_COALESCED, "plait:all_gather", inputs, options});
 }
 
 WorkPointer Backend::PLAIT_ALL_GATHER_SINGLE(at::Tensor& output, at::Tensor& input,
@@ -169,86 +161,84 @@ WorkPointer Backend::PLAIT_ALL_GATHER_SINGLE(at::Tensor& output, at::Tensor& inp
 
 WorkPointer Backend::PLAIT_ALL_GATHER_SINGLE_COALESCED(Tensors& outputs, Tensors& inputs,
                                                        const c10d::AllgatherOptions& options) {
-  return Start(
-      {OpType::_ALLGATHER_BASE, "plait:all_gather", inputs, options}, [&](Operation& operation) {
-        TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "each input takes one output");
-        for (size_t i = 0; i < inputs.size(); ++i) {
-          CheckFits(outputs[i], inputs[i].numel() * size_, inputs[i]);
-          const at::Tensor output = operation.Output(outputs[i]);
-          operation.Add(OpOn(PLAIT_ALLGATHER, UnaliasedInput(operation, inputs[i], output, rank_),
-                             output, inputs[i].numel()));
-        }
-        operation.Returns(outputs);
-      });
+  const auto operation = std::make_shared<Operation>();
+  TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "each input takes one output");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    CheckFits(outputs[i], inputs[i].numel() * size_, inputs[i]);
+    const at::Tensor output = operation->Output(outputs[i]);
+    operation->Add(OpOn(PLAIT_ALLGATHER, UnaliasedInput(*operation, inputs[i], output, rank_),
+                        output, inputs[i].numel()));
+  }
+  operation->Returns(outputs);
+  return Start(operation, {OpType::_ALLGATHER_BASE, "plait:all_gather", inputs, options});
 }
 
 WorkPointer Backend::gather(std::vector<Tensors>& outputs, Tensors& inputs,
                             const c10d::GatherOptions& options) {
-  return Start({OpType::GATHER, "plait:gather", inputs, options}, [&](Operation& operation) {
-    const at::Tensor& input = OnlyTensor(inputs);
-    at::Tensor output;
-    if (options.rootRank == rank_) {
-      for (const at::Tensor& each : OnlyList(outputs, size_, input))
-        CheckFits(each, input.numel(), input);
-      output = operation.FlatOutput(outputs[0]);
-      operation.Returns(outputs[0]);
-    }
-    operation.Add(OpOn(PLAIT_GATHER, operation.Input(input), output, input.numel())
-                      .Peer(RankOf(options.rootRank)));
-  });
+  const auto operation = std::make_shared<Operation>();
+  const at::Tensor& input = OnlyTensor(inputs);
+  at::Tensor output;
+  if (options.rootRank == rank_) {
+    for (const at::Tensor& each : OnlyList(outputs, size_, input))
+      CheckFits(each, input.numel(), input);
+    output = operation->FlatOutput(outputs[0]);
+    operation->Returns(outputs[0]);
+  }
+  operation->Add(OpOn(PLAIT_GATHER, operation->Input(input), output, input.numel())
+                     .Peer(RankOf(options.rootRank)));
+  return Start(operation, {OpType::GATHER, "plait:gather", inputs, options});
 }
 
 #if PLAIT_TORCH_AT_LEAST(2, 14)
 WorkPointer Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                    const c10d::GatherOptions& options) {
-  return Start({OpType::GATHER, "plait:gather", {input}, options}, [&](Operation& operation) {
-    at::Tensor whole;
-    if (options.rootRank == rank_) {
-      CheckFits(output, input.numel() * size_, input);
-      whole = operation.Output(output);
-      operation.Returns({output});
-    }
-    operation.Add(
-        OpOn(PLAIT_GATHER, UnaliasedInput(operation, input, whole, rank_), whole, input.numel())
-            .Peer(RankOf(options.rootRank)));
-  });
+  const auto operation = std::make_shared<Operation>();
+  at::Tensor whole;
+  if (options.rootRank == rank_) {
+    CheckFits(output, input.numel() * size_, input);
+    whole = operation->Output(output);
+    operation->Returns({output});
+  }
+  operation->Add(
+      OpOn(PLAIT_GATHER, UnaliasedInput(*operation, input, whole, rank_), whole, input.numel())
+          .Peer(RankOf(options.rootRank)));
+  return Start(operation, {OpType::GATHER, "plait:gather", {input}, options});
 }
 #endif
 
 WorkPointer Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                              const c10d::ScatterOptions& options) {
   const Tensors& shown = inputs.empty() ? outputs : inputs[0];
-  return Start({OpType::SCATTER, "plait:scatter", shown, options}, [&](Operation& operation) {
-    const at::Tensor& output = OnlyTensor(outputs);
-    at::Tensor input;
-    if (options.rootRank == rank_) {
-      for (const at::Tensor& each : OnlyList(inputs, size_, output))
-        CheckFits(each, output.numel(), output);
-      input = operation.FlatInput(inputs[0]);
-    }
-    operation.Add(OpOn(PLAIT_SCATTER, input, operation.Output(output), output.numel())
-                      .Peer(RankOf(options.rootRank)));
-    operation.Returns(outputs);
-  });
+  const auto operation = std::make_shared<Operation>();
+  const at::Tensor& output = OnlyTensor(outputs);
+  at::Tensor input;
+  if (options.rootRank == rank_) {
+    for (const at::Tensor& each : OnlyList(inputs, size_, output))
+      CheckFits(each, output.numel(), output);
+    input = operation->FlatInput(inputs[0]);
+  }
+  operation->Add(OpOn(PLAIT_SCATTER, input, operation->Output(output), output.numel())
+                     .Peer(RankOf(options.rootRank)));
+  operation->Returns(outputs);
+  return Start(operation, {OpType::SCATTER, "plait:scatter", shown, options});
 }
 
 WorkPointer Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                                     const c10d::ReduceScatterOptions& options) {
   const Tensors& shown = inputs.empty() ? outputs : inputs[0];
-  return Start({OpType::REDUCE_SCATTER, "plait:reduce_scatter", shown, options},
-               [&](Operation& operation) {
-                 const at::Tensor& output = OnlyTensor(outputs);
-                 const Tensors& list = OnlyList(inputs, size_, output);
-                 CheckFits(list[rank_], output.numel(), output);
-                 const bool even = AllHave(list, output.numel());
-                 const at::Tensor input =
-                     operation.Input(Premultiplied(operation.FlatInput(list), options.reduceOp));
-                 Op op = OpOn(even ? PLAIT_REDUCE_SCATTER : PLAIT_REDUCE_SCATTERV, input,
-                              operation.Output(output), output.numel())
-                             .Reduction(ReductionOf(options.reduceOp, output));
-                 operation.Add(even ? op : op.InputBlocks(CountsOf(operation, list)));
-                 operation.Returns(outputs);
-               });
+  const auto operation = std::make_shared<Operation>();
+  const at::Tensor& output = OnlyTensor(outputs);
+  const Tensors& list = OnlyList(inputs, size_, output);
+  CheckFits(list[rank_], output.numel(), output);
+  const bool even = AllHave(list, output.numel());
+  const at::Tensor input =
+      operation->Input(Premultiplied(operation->FlatInput(list), options.reduceOp));
+  Op op = OpOn(even ? PLAIT_REDUCE_SCATTER : PLAIT_REDUCE_SCATTERV, input,
+               operation->Output(output), output.numel())
+              .Reduction(ReductionOf(options.reduceOp, output));
+  operation->Add(even ? op : op.InputBlocks(CountsOf(*operation, list)));
+  operation->Returns(outputs);
+  return Start(operation, {OpType::REDUCE_SCATTER, "plait:reduce_scatter", shown, options});
 }
 
 WorkPointer Backend::PLAIT_REDUCE_SCATTER_SINGLE(at::Tensor& output, at::Tensor& input,
@@ -260,33 +250,32 @@ WorkPointer Backend::PLAIT_REDUCE_SCATTER_SINGLE(at::Tensor& output, at::Tensor&
 
 WorkPointer Backend::PLAIT_REDUCE_SCATTER_SINGLE_COALESCED(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  return Start({OpType::_REDUCE_SCATTER_BASE, "plait:reduce_scatter", inputs, options},
-               [&](Operation& operation) {
-                 TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "each input takes one output");
-                 for (size_t i = 0; i < inputs.size(); ++i) {
-                   CheckFits(inputs[i], outputs[i].numel() * size_, outputs[i]);
-                   const at::Tensor output = operation.Output(outputs[i]);
-                   const at::Tensor input = UnaliasedInput(
-                       operation, Premultiplied(inputs[i], options.reduceOp), output, rank_);
-                   operation.Add(OpOn(PLAIT_REDUCE_SCATTER, input, output, output.numel())
-                                     .Reduction(ReductionOf(options.reduceOp, output)));
-                 }
-                 operation.Returns(outputs);
-               });
+  const auto operation = std::make_shared<Operation>();
+  TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "each input takes one output");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    CheckFits(inputs[i], outputs[i].numel() * size_, outputs[i]);
+    const at::Tensor output = operation->Output(outputs[i]);
+    const at::Tensor input =
+        UnaliasedInput(*operation, Premultiplied(inputs[i], options.reduceOp), output, rank_);
+    operation->Add(OpOn(PLAIT_REDUCE_SCATTER, input, output, output.numel())
+                       .Reduction(ReductionOf(options.reduceOp, output)));
+  }
+  operation->Returns(outputs);
+  return Start(operation, {OpType::_REDUCE_SCATTER_BASE, "plait:reduce_scatter", inputs, options});
 }
 
 WorkPointer Backend::alltoall(Tensors& outputs, Tensors& inputs,
                               const c10d::AllToAllOptions& options) {
-  return Start({OpType::ALLTOALL, "plait:all_to_all", inputs, options}, [&](Operation& operation) {
-    TORCH_CHECK_VALUE(!inputs.empty(), "the list of inputs is empty");
-    CheckList(inputs, size_, inputs[0]);
-    CheckList(outputs, size_, inputs[0]);
-    operation.Add(
-        OpOn(PLAIT_ALLTOALLV, operation.FlatInput(inputs), operation.FlatOutput(outputs), 0)
-            .InputBlocks(CountsOf(operation, inputs))
-            .OutputBlocks(CountsOf(operation, outputs)));
-    operation.Returns(outputs);
-  });
+  const auto operation = std::make_shared<Operation>();
+  TORCH_CHECK_VALUE(!inputs.empty(), "the list of inputs is empty");
+  CheckList(inputs, size_, inputs[0]);
+  CheckList(outputs, size_, inputs[0]);
+  operation->Add(
+      OpOn(PLAIT_ALLTOALLV, operation->FlatInput(inputs), operation->FlatOutput(outputs), 0)
+          .InputBlocks(CountsOf(*operation, inputs))
+          .OutputBlocks(CountsOf(*operation, outputs)));
+  operation->Returns(outputs);
+  return Start(operation, {OpType::ALLTOALL, "plait:all_to_all", inputs, options});
 }
 
 // Always with counts, since a rank whose splits are equal cannot tell that the others' are.
@@ -294,40 +283,38 @@ WorkPointer Backend::PLAIT_ALL_TO_ALL_SINGLE(at::Tensor& output, at::Tensor& inp
                                              std::vector<int64_t>& output_splits,
                                              std::vector<int64_t>& input_splits,
                                              const c10d::AllToAllOptions& options) {
-  return Start(
-      {OpType::ALLTOALL_BASE, "plait:all_to_all", {input}, options}, [&](Operation& operation) {
-        CheckFits(output, output.numel(), input);
-        const at::Tensor whole = operation.Output(output);
-        operation.Add(OpOn(PLAIT_ALLTOALLV, UnaliasedInput(operation, input, whole, -1), whole, 0)
-                          .InputBlocks(CountsOf(operation, input, input_splits, size_))
-                          .OutputBlocks(CountsOf(operation, output, output_splits, size_)));
-        operation.Returns({output});
-      });
+  const auto operation = std::make_shared<Operation>();
+  CheckFits(output, output.numel(), input);
+  const at::Tensor whole = operation->Output(output);
+  operation->Add(OpOn(PLAIT_ALLTOALLV, UnaliasedInput(*operation, input, whole, -1), whole, 0)
+                     .InputBlocks(CountsOf(*operation, input, input_splits, size_))
+                     .OutputBlocks(CountsOf(*operation, output, output_splits, size_)));
+  operation->Returns({output});
+  return Start(operation, {OpType::ALLTOALL_BASE, "plait:all_to_all", {input}, options});
+}
+
+WorkPointer Backend::StartP2p(OpType type, const char* title, Tensors& tensors, int peer, int tag) {
+  const auto operation = std::make_shared<Operation>();
+  const at::Tensor& tensor = OnlyTensor(tensors);
+  Op op = type == OpType::SEND ? OpOn(PLAIT_SEND, operation->Input(tensor), {}, tensor.numel())
+                               : OpOn(PLAIT_RECV, {}, operation->Output(tensor), tensor.numel());
+  TORCH_CHECK_VALUE(tag >= 0, "the tag is ", tag, "; use 0 or above");
+  operation->Add(op.Peer(peer).Tag(tag));
+  operation->Returns(tensors);
+  return Start(operation, {type, title, tensors, kP2pOptions});
 }
 
 WorkPointer Backend::send(Tensors& tensors, int peer, int tag) {
-  return Start({OpType::SEND, "plait:send", tensors, kP2pOptions}, [&](Operation& operation) {
-    const at::Tensor data = operation.Input(OnlyTensor(tensors));
-    operation.Add(OpOn(PLAIT_SEND, data, {}, data.numel()).Peer(peer).Tag(TagOf(tag)));
-    operation.Returns(tensors);
-  });
-}
-
-WorkPointer Backend::Receive(OpType type, const char* title, Tensors& tensors, int peer, int tag) {
-  return Start({type, title, tensors, kP2pOptions}, [&](Operation& operation) {
-    const at::Tensor data = operation.Output(OnlyTensor(tensors));
-    operation.Add(OpOn(PLAIT_RECV, {}, data, data.numel()).Peer(peer).Tag(TagOf(tag)));
-    operation.Returns(tensors);
-  });
+  return StartP2p(OpType::SEND, "plait:send", tensors, peer, tag);
 }
 
 WorkPointer Backend::recv(Tensors& tensors, int peer, int tag) {
   TORCH_CHECK_VALUE(peer >= 0, "the source is ", peer, "; use a rank");
-  return Receive(OpType::RECV, "plait:recv", tensors, peer, tag);
+  return StartP2p(OpType::RECV, "plait:recv", tensors, peer, tag);
 }
 
 WorkPointer Backend::recvAnysource(Tensors& tensors, int tag) {
-  return Receive(OpType::RECVANYSOURCE, "plait:recvAnySource", tensors, PLAIT_ANY_SOURCE, tag);
+  return StartP2p(OpType::RECVANYSOURCE, "plait:recvAnySource", tensors, PLAIT_ANY_SOURCE, tag);
 }
 
 }  // namespace plait::pytorch

@@ -314,15 +314,15 @@ int Operation::source() const {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Operation::Future() {
-  MutexLock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (future_) return future_;
   std::vector<c10::Device> devices;
   if (const auto where = device(); where && !where->is_cpu()) devices.push_back(*where);
-  c10::intrusive_ptr<c10::ivalue::Future> future = future_ =
+  future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
   // Safe under the lock, since the new future has no callbacks.
-  if (delivered_) CompleteFuture(*future, error_);
-  return future;
+  if (delivered_) CompleteFuture(*future_, error_);
+  return future_;
 }
 
 void Operation::OnDelivery(std::function<void()> hook) {

@@ -115,33 +115,6 @@ struct PythonReply {
 };
 
 struct PythonAgent {
-  PythonAgent(const std::string& name, const c10::intrusive_ptr<c10d::Store>& store, int rank,
-              int size, const Settings& settings, uint32_t threads, int64_t timeout_ms,
-              py::object serve, py::object encoder)
-      : encode(Keep(std::move(encoder))) {
-    rpc::Options options{.threads = threads,
-                         .timeout = std::chrono::milliseconds(timeout_ms),
-                         .engine = std::make_shared<libtorch::Engine>(),
-                         .while_waiting = CheckSignals};
-    options.functions[""] = [serve = Keep(std::move(serve)), encode = encode](
-                                const rpc::Message& arguments, const rpc::Reply& reply) {
-      // So that a function which turns gradients off does not do so for its thread's next one.
-      const at::AutoGradMode with_gradients(true);
-      const py::gil_scoped_acquire gil;
-      auto [bytes, tensors, refs] = ToPython(arguments);
-      (*serve)(bytes, tensors, refs, PythonReply{reply, encode});
-    };
-    // Keeps one Python thread state for the thread's life. Otherwise each call would make its own.
-    options.around_thread = [](const std::function<void()>& life) {
-      const py::gil_scoped_acquire state;
-      const py::gil_scoped_release released;
-      life();
-    };
-    Blocking([&] {
-      agent = std::make_unique<rpc::Agent>(name, CreateOn(store, rank, size, settings),
-                                           std::move(options));
-    });
-  }
   // NOLINTNEXTLINE(bugprone-exception-escape): pybind11 throws only if Python is broken.
   ~PythonAgent() {
     WithoutGil([&] { agent.reset(); });
@@ -150,6 +123,44 @@ struct PythonAgent {
   Object encode;
   std::unique_ptr<rpc::Agent> agent;
 };
+
+std::unique_ptr<PythonAgent> MakeAgent(const std::string& name,
+                                       const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                       int size, const Settings& settings, uint32_t threads,
+                                       int64_t timeout_ms, py::object serve, py::object encoder) {
+  auto made = std::make_unique<PythonAgent>(Keep(std::move(encoder)));
+  rpc::Options options{.threads = threads,
+                       .timeout = std::chrono::milliseconds(timeout_ms),
+                       .engine = std::make_shared<libtorch::Engine>(),
+                       .while_waiting = CheckSignals};
+  options.functions[""] = [serve = Keep(std::move(serve)), encode = made->encode](
+                              const rpc::Message& arguments, const rpc::Reply& reply) {
+    // So that a function which turns gradients off does not do so for its thread's next one.
+    const at::AutoGradMode with_gradients(true);
+    const py::gil_scoped_acquire gil;
+    auto [bytes, tensors, refs] = ToPython(arguments);
+    (*serve)(bytes, tensors, refs, PythonReply{reply, encode});
+  };
+  // Keeps one Python thread state for the thread's life. Otherwise each call would make its own.
+  options.around_thread = [](const std::function<void()>& life) {
+    const py::gil_scoped_acquire state;
+    const py::gil_scoped_release released;
+    life();
+  };
+  Blocking([&] {
+    made->agent = std::make_unique<rpc::Agent>(name, CreateOn(store, rank, size, settings),
+                                               std::move(options));
+  });
+  return made;
+}
+
+// Agent::Call or Agent::Remote.
+template <auto Method>
+auto SendCall(PythonAgent& self, int32_t worker, const PythonMessage& given, Milliseconds timeout) {
+  return Blocking([&, message = FromPython(given)]() mutable {
+    return std::invoke(Method, *self.agent, worker, "", std::move(message), TimeoutOf(timeout));
+  });
+}
 
 struct PythonContext {
   std::unique_ptr<rpc::Context> context;
@@ -212,13 +223,7 @@ void BindRpc(py::module_& module) {
   module.def("fail_future", WithGil(FailFuture));
   BindHandles(module);
   py::class_<Self>(module, "Agent")
-      .def(
-          py::init(WithGil([](const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,
-                              int rank, int size, const Settings& settings, uint32_t threads,
-                              int64_t timeout_ms, py::object serve, py::object encode) {
-            return std::make_unique<Self>(name, store, rank, size, settings, threads, timeout_ms,
-                                          std::move(serve), std::move(encode));
-          })))
+      .def(py::init(WithGil(MakeAgent)))
       .def("shutdown", WithGil([](Self& self, bool is_graceful, int64_t timeout_ms) {
              Blocking([&] {
                is_graceful ? self.agent->Shutdown(std::chrono::milliseconds(timeout_ms))
@@ -231,18 +236,8 @@ void BindRpc(py::module_& module) {
              const rpc::Counts counts = self.agent->counts();
              return std::tuple(counts.calls, counts.values, counts.references, counts.contexts);
            }))
-      .def("call", WithGil([](Self& self, int32_t worker, const PythonMessage& given,
-                              Milliseconds timeout) {
-             return Blocking([&, message = FromPython(given)]() mutable {
-               return self.agent->Call(worker, "", std::move(message), TimeoutOf(timeout));
-             });
-           }))
-      .def("remote", WithGil([](Self& self, int32_t worker, const PythonMessage& given,
-                                Milliseconds timeout) {
-             return Blocking([&, message = FromPython(given)]() mutable {
-               return self.agent->Remote(worker, "", std::move(message), TimeoutOf(timeout));
-             });
-           }))
+      .def("call", WithGil(SendCall<&rpc::Agent::Call>))
+      .def("remote", WithGil(SendCall<&rpc::Agent::Remote>))
       .def("own", WithGil([](Self& self, py::object value) {
              return self.agent->Own(std::make_shared<PythonValue>(std::move(value), self.encode));
            }))

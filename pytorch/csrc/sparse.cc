@@ -47,25 +47,23 @@ WorkPointer Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOpt
                  " with ", index_width, " sparse dimensions, but rank ", rank, " has another")));
   }
 
-  return Start(
-      {c10d::OpType::_ALLREDUCE_SPARSE, "plait:sparse_all_reduce", tensors, options},
-      [&](Operation& operation) {
-        const int64_t total = c10::sum_integers(entries);
-        std::vector<int64_t> value_sizes = own._values().sizes().vec();
-        value_sizes[0] = total;
-        const at::Tensor indices =
-            GatherEntries(operation, own._indices().t(), entries, index_width)
-                .view({total, index_width});
-        const at::Tensor values =
-            GatherEntries(operation, own._values(), entries, value_width).view(value_sizes);
-        operation.AddEpilogue([=, divisor = size_] {
-          const at::Tensor sum =
-              at::_sparse_coo_tensor_unsafe(indices.t(), values, tensor.sizes(), tensor.options())
-                  .coalesce();
-          tensor.copy_(averages ? sum / divisor : sum);
-        });
-        operation.Returns(tensors);
-      });
+  const auto operation = std::make_shared<Operation>();
+  const int64_t total = c10::sum_integers(entries);
+  std::vector<int64_t> value_sizes = own._values().sizes().vec();
+  value_sizes[0] = total;
+  const at::Tensor indices = GatherEntries(*operation, own._indices().t(), entries, index_width)
+                                 .view({total, index_width});
+  const at::Tensor values =
+      GatherEntries(*operation, own._values(), entries, value_width).view(value_sizes);
+  operation->AddEpilogue([=, divisor = size_] {
+    const at::Tensor sum =
+        at::_sparse_coo_tensor_unsafe(indices.t(), values, tensor.sizes(), tensor.options())
+            .coalesce();
+    tensor.copy_(averages ? sum / divisor : sum);
+  });
+  operation->Returns(tensors);
+  return Start(operation,
+               {c10d::OpType::_ALLREDUCE_SPARSE, "plait:sparse_all_reduce", tensors, options});
 }
 
 }  // namespace plait::pytorch

@@ -6,10 +6,8 @@ import torch
 
 from plait import _built_for
 
-if (str(torch.__version__), torch.version.git_version) != (
-    _built_for.TORCH,
-    _built_for.TORCH_COMMIT,
-):
+_running = str(torch.__version__), torch.version.git_version
+if _running != (_built_for.TORCH, _built_for.TORCH_COMMIT):
     raise ImportError(
         f"plait was built for another PyTorch ({_built_for.TORCH}) than this one "
         f"({torch.__version__}). Reinstall it from its source: "

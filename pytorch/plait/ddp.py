@@ -337,10 +337,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """
         # Another model on the same group may have shrunk it already.
         self.process_group = latest_group(self.process_group or dist.group.WORLD)
-        if self._replica().is_on(_backend(self.process_group)):
-            self.process_group = shrink(
-                self.process_group, _backend(self.process_group), self.device
-            )
+        if self._replica().is_on(backend := _backend(self.process_group)):
+            self.process_group = shrink(self.process_group, backend, self.device)
         return self._replica().recover(_backend(self.process_group))
 
     @property

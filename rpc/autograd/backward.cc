@@ -57,8 +57,7 @@ struct Participant {
     try {
       work();
     } catch (...) {
-      FailEverywhere(worker, *pass,
-                     Failure::Of(std::current_exception()).On(worker.NameOf(worker.self)));
+      FailEverywhere(worker, *pass, Failure::Current().On(worker.NameOf(worker.self)));
     }
   }
 
@@ -223,9 +222,9 @@ class Execution final : Boundary, Participant {
 void RunWave(const Participant& root, const std::function<void(const Completion&)>& start) {
   const auto is_over = std::make_shared<std::atomic<bool>>(false);
   try {
-    start(Completion(nullptr, [is_over, weak = root.worker.weak_from_this()](void* /*unused*/) {
+    start(root.worker.OnLastRelease([is_over](Worker& worker) {
       *is_over = true;
-      if (const std::shared_ptr<Worker> alive = weak.lock()) alive->scheduler.Wake();
+      worker.scheduler.Wake();
     }));
     root.worker.scheduler.Await([&] { return is_over->load(); }, kNever);
   } catch (...) {

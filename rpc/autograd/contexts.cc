@@ -1,19 +1,10 @@
 #include "rpc/autograd/contexts.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "rpc/worker.h"
 
 namespace plait::rpc::detail {
-namespace {
-
-thread_local uint64_t current_context = 0;
-
-}  // namespace
-
-uint64_t ContextScope::current() { return current_context; }
-uint64_t ContextScope::Exchange(uint64_t id) { return std::exchange(current_context, id); }
 
 uint64_t Contexts::Create() {
   const MutexLock lock(mutex_);

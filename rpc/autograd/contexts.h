@@ -8,6 +8,7 @@
 #include <atomic>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "plait/autograd.hpp"
 #include "plait/mutex.hpp"
@@ -29,8 +30,7 @@ struct ContextState {
 
   Mutex mutex;
   uint64_t next_number PLAIT_GUARDED_BY(mutex) = 0;
-  std::map<uint64_t, std::vector<Variable>> sent
-      PLAIT_GUARDED_BY(mutex);  // By message, and then by index.
+  std::map<uint64_t, std::vector<Variable>> sent PLAIT_GUARDED_BY(mutex);  // By message and index.
   // A failed pass stays, to give its cause to requests that come late.
   std::map<uint64_t, std::shared_ptr<Pass>> passes PLAIT_GUARDED_BY(mutex);
 
@@ -39,16 +39,15 @@ struct ContextState {
   Gradients gradients PLAIT_GUARDED_BY(gradients_mutex);
 };
 
+inline thread_local uint64_t current_context = 0;
+
 // Sets this thread's context.
 class ContextScope {
  public:
-  explicit ContextScope(uint64_t id) : before_(Exchange(id)) {}
+  explicit ContextScope(uint64_t id) : before_(std::exchange(current_context, id)) {}
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
-  ~ContextScope() { Exchange(before_); }
-
-  static uint64_t current();
-  static uint64_t Exchange(uint64_t id);
+  ~ContextScope() { current_context = before_; }
 
  private:
   uint64_t before_;

@@ -4,9 +4,11 @@
 #include <atomic>
 #include <deque>
 #include <map>
+#include <utility>
 
 #include "plait/autograd.hpp"
 #include "plait/mutex.hpp"
+#include "rpc/autograd/contexts.h"
 #include "rpc/calls.h"
 
 namespace plait::rpc::detail {
@@ -29,25 +31,83 @@ class Pass {
   // Adds what `losses` and `sent` depend on to the subgraph. Returns the received tensors that this
   // newly reaches, by sender.
   std::map<int32_t, std::vector<Port>> Mark(Engine& engine, std::span<const Variable> losses,
-                                            const SentVariables& sent);
-  // Ends discovery. Only the first call gets the subgraph, and its caller must run the engine.
-  std::unique_ptr<Subgraph> Start();
+                                            const SentVariables& sent) {
+    std::vector<Variable> roots(losses.begin(), losses.end());
+    const MutexLock lock(mutex_);
+    ThrowIfFailed();
+    if (!subgraph_) throw Error(PLAIT_ERROR_INVALID, "the backward pass has started already");
+    if (!subgraph_->local) subgraph_->local = engine.BeginPass();
+    for (const auto& [message, variables] : sent) {
+      for (const auto& [index, variable] : variables) {
+        if (subgraph_->sent[message].emplace(index, variable).second) roots.push_back(variable);
+      }
+    }
+    std::map<int32_t, std::vector<Port>> fresh;
+    for (const Port& port : subgraph_->local->Reach(roots)) {
+      if (port.message == kConstantMessage) continue;
+      if (port.context != context) {
+        throw Error(PLAIT_ERROR_INVALID,
+                    "the loss depends on a tensor that was received in another autograd context; "
+                    "detach it");
+      }
+      ++subgraph_->received[{port.worker, port.message}];
+      fresh[port.worker].push_back(port);
+    }
+    return fresh;
+  }
 
-  void PutGradients(Frame frame);
+  // Ends discovery. Only the first call gets the subgraph, and its caller must run the engine.
+  std::unique_ptr<Subgraph> Start() {
+    const MutexLock lock(mutex_);
+    ThrowIfFailed();
+    if (subgraph_ && !subgraph_->local) {
+      throw Error(PLAIT_ERROR_INVALID, "a gradient came that nothing awaited");
+    }
+    return std::move(subgraph_);
+  }
+
+  void PutGradients(Frame frame) {
+    const MutexLock lock(mutex_);
+    if (!failure_) gradients_.push_back(std::move(frame));
+    has_input_ = true;
+  }
+
   // The oldest kGradient frame, if there is any.
-  std::optional<Frame> TakeGradients();
+  std::optional<Frame> TakeGradients() {
+    const MutexLock lock(mutex_);
+    ThrowIfFailed();
+    if (gradients_.empty()) return std::nullopt;
+    Frame frame = std::move(gradients_.front());
+    gradients_.pop_front();
+    has_input_ = !gradients_.empty();
+    return frame;
+  }
+
   // TakeGradients would return a frame, or throw.
   bool has_input() const { return has_input_; }
 
   // Only the first failure counts. It returns the pass's state, for the caller to free.
-  std::shared_ptr<void> Fail(const Failure& failure);
-  std::optional<Failure> failure() const;
+  std::shared_ptr<void> Fail(const Failure& failure) {
+    const MutexLock lock(mutex_);
+    if (failure_) return nullptr;
+    failure_ = failure;
+    has_input_ = true;
+    return std::make_shared<std::pair<std::unique_ptr<Subgraph>, std::deque<Frame>>>(
+        std::move(subgraph_), std::exchange(gradients_, {}));
+  }
+
+  std::optional<Failure> failure() const {
+    const MutexLock lock(mutex_);
+    return failure_;
+  }
 
   const uint64_t id;
   const uint64_t context;
 
  private:
-  void ThrowIfFailed() const PLAIT_REQUIRES(mutex_);
+  void ThrowIfFailed() const PLAIT_REQUIRES(mutex_) {
+    if (failure_) throw failure_->ToError();
+  }
 
   std::atomic<bool> has_input_ = false;
 

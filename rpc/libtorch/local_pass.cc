@@ -151,31 +151,28 @@ class LocalPass final : public rpc::LocalPass {
 
     if (!has_leaf_hooks_) return Accumulate(gradients, boundary);
     // Hooks expect to be called by the engine, which also takes over a Python hook's exception.
-    Execute(EdgeToNew<CallbackNode>(seed, EdgesOf({}),
-                                    [&](edge_list&) {
-                                      Accumulate(gradients, boundary);
-                                      return Tensors(1);
-                                    }),
-            seed, false, {});
+    const auto accumulate = [&](edge_list&) {
+      Accumulate(gradients, boundary);
+      return Tensors(1);
+    };
+    Execute(EdgeToNew<CallbackNode>(seed, EdgesOf({}), accumulate), seed, false, {});
   }
 
   void Finish(rpc::Gradients& gradients) override {
     // Every rank must average its models in the same order, whichever it met first.
     std::ranges::sort(replicas_, {}, [](const auto& replica) { return replica->index(); });
     for (const std::shared_ptr<Replica>& replica : replicas_) {
-      std::map<const void*, std::pair<at::Tensor, at::Tensor>> averages;
+      std::map<const void*, at::Tensor> averages;
       replica->Average([&](const at::Tensor& parameter) -> at::Tensor& {
-        const void* const key = parameter.unsafeGetTensorImpl();
-        const auto own = gradients.find(key);
-        return averages
-            .try_emplace(
-                key, parameter,
-                own != gradients.end() ? Unwrap(own->second.gradient).tensor : at::Tensor())
-            .first->second.second;
+        const auto [average, is_new] = averages.try_emplace(parameter.unsafeGetTensorImpl());
+        const auto own = gradients.find(average->first);
+        if (is_new && own != gradients.end()) average->second = Unwrap(own->second.gradient).tensor;
+        return average->second;
       });
-      for (const auto& [key, average] : averages) {
-        if (average.second.defined())
-          gradients[key] = {WithoutEdge(average.first), WithoutEdge(average.second)};
+      for (const at::Tensor& parameter : replica->parameters()) {
+        const void* const key = parameter.unsafeGetTensorImpl();
+        const at::Tensor& average = averages[key];
+        if (average.defined()) gradients[key] = {WithoutEdge(parameter), WithoutEdge(average)};
       }
     }
   }

@@ -58,7 +58,10 @@ plait_cc_library(
         "trace/timeline.cc",
     ],
     hdrs = ["trace/trace.h"],
-    deps = ["//third_party:json"],
+    deps = [
+        "//core/text",
+        "//third_party:json",
+    ],
 )
 
 plait_cc_library(

@@ -24,6 +24,7 @@ plait_cc_library(
     deps = [
         "//core:headers",
         "//core/rendezvous:launcher",
+        "//core/text",
         "//third_party:gflags",
     ],
 )

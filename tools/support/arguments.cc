@@ -91,21 +91,8 @@ int RunCommand(const std::function<int()>& body) {
   }
 }
 
-std::string Fold(std::string_view text) {
-  const size_t first = std::min(text.find_first_not_of(" \t\r\n"), text.size());
-  std::string folded(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
-  for (char& c : folded) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return folded;
-}
-
 std::vector<std::string> ParseList(const char* flag, std::string_view text) {
-  std::vector<std::string> items;
-  for (size_t start = 0, end = 0; start <= text.size(); start = end + 1) {
-    end = std::min(text.find(',', start), text.size());
-    if (std::string item = Fold(text.substr(start, end - start)); !item.empty()) {
-      items.push_back(std::move(item));
-    }
-  }
+  std::vector<std::string> items = core::Split(Fold(text), ',');
   if (items.empty()) throw CannotRun(Spelling(flag) + " is empty; list values with commas");
   return items;
 }
@@ -123,12 +110,10 @@ int ParseRankCount(const char* flag, const std::string& text) {
 }
 
 size_t ParseChoice(const char* flag, std::string_view text, std::span<const char* const> choices) {
-  std::string known;
-  for (size_t index = 0; index < choices.size(); ++index) {
-    if (Fold(text) == choices[index]) return index;
-    known.append(index == 0 ? "" : ", ").append(choices[index]);
-  }
-  throw CannotRun(Spelling(flag) + " has \"" + std::string(text) + "\"; choose from " + known);
+  const auto choice = std::ranges::find(choices, Fold(text));
+  if (choice != choices.end()) return choice - choices.begin();
+  throw CannotRun(
+      core::Cat(Spelling(flag), " has \"", text, "\"; choose from ", core::Join(choices)));
 }
 
 std::string Printable(std::string_view text) {

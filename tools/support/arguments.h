@@ -1,5 +1,4 @@
-// Reading a command line. Flags are defined with gflags; each subcommand names the ones that it
-// takes.
+// Reading a command line. Flags are defined with gflags, and each subcommand names those it takes.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +8,8 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "core/text/text.h"
 
 namespace plait::tools {
 
@@ -35,8 +36,7 @@ std::vector<std::string> ParseArguments(std::span<char* const> arguments, const 
 // Runs a program's body. If that throws, prints the error and returns kExitCannotRun.
 int RunCommand(const std::function<int()>& body);
 
-// Trimmed and in lower case.
-std::string Fold(std::string_view text);
+using core::Fold;
 // The folded items of a comma-separated flag; at least one.
 std::vector<std::string> ParseList(const char* flag, std::string_view text);
 int ParseRankCount(const char* flag, const std::string& text);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/text/text.h"
 #include "plait/plait.hpp"
 
 namespace plait::tools {
@@ -38,9 +39,7 @@ inline std::vector<std::string> KindNames(uint64_t kinds) {
 }
 
 inline std::string Listing(const std::vector<std::string>& items) {
-  std::string text;
-  for (const std::string& item : items) text.append(text.empty() ? "" : ", ").append(item);
-  return text.empty() ? "none" : text;
+  return items.empty() ? "none" : core::Join(items);
 }
 
 }  // namespace plait::tools

@@ -75,8 +75,7 @@ std::vector<pid_t> Children() {
   return children;
 }
 
-// Children that a shell started before it became this program, such as the reader of `> >(tee
-// log)`.
+// Children that a shell started before it became this program, as for `> >(tee log)`.
 std::vector<pid_t> inherited_children;
 
 }  // namespace
@@ -126,7 +125,8 @@ void Child::Watch(std::vector<pollfd>& watched) const {
   }
 }
 
-void Child::Drain(const Sink& sink) {
+void Child::Update(const Sink& sink) {
+  if (int status = 0; !status_ && waitpid(pid_, &status, WNOHANG) == pid_) status_ = status;
   std::array<char, 65536> buffer;  // All that a pipe holds.
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
     int& fd = pipes_[stream - 1];
@@ -136,11 +136,6 @@ void Child::Drain(const Sink& sink) {
     close(fd);
     fd = -1;
   }
-}
-
-void Child::Update(const Sink& sink) {
-  if (int status = 0; !status_ && waitpid(pid_, &status, WNOHANG) == pid_) status_ = status;
-  Drain(sink);
 }
 
 void Child::Await(int ms, const Sink& sink) {

@@ -45,8 +45,6 @@ class Child {
   std::optional<int> status() const { return status_; }
 
  private:
-  void Drain(const Sink& sink);
-
   pid_t pid_;
   int pidfd_ = -1;
   std::array<int, 2> pipes_{-1, -1};

@@ -24,8 +24,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// After a rank fails, the others get this long to report what they saw, and this long after
-// SIGTERM.
+// After a rank fails, how long the others get to report it, and then to obey SIGTERM.
 constexpr auto kReportGrace = 1s;
 constexpr auto kTerminateGrace = 5s;
 constexpr size_t kLongestLine = 65536;

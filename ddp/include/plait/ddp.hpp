@@ -39,8 +39,7 @@ struct Options {
   // Runs every 50 ms of a wait, and may throw to end it. That aborts the group.
   std::function<void()> while_waiting{};
   Observer observer{};
-  // A forked child gets a copy of the host's buckets, at the parent's cost. Otherwise it shares
-  // them.
+  // A forked child gets a copy of the host's buckets, at the parent's cost. Else it shares them.
   bool copy_on_fork = false;
 };
 

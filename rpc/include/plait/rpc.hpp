@@ -59,8 +59,7 @@ class Ref {
   int32_t owner() const;
   uint64_t id() const;  // The same for every copy.
   bool is_owner() const;
-  // The owner has counted this copy. If the copy came in a message, it waits for the owner's
-  // answer.
+  // The owner has counted this copy. For one that came in a message, waits for the owner's answer.
   bool is_confirmed() const;
   Future Fetch(Timeout timeout = {}) const;
   // Only on the owner. Waits until the value exists.

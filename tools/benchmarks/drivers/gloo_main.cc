@@ -18,15 +18,12 @@ using Reduction = void (*)(void*, const void*, const void*, size_t);
 class GlooLibrary final : public plait::bench::Library {
  public:
   GlooLibrary(int rank, int size, const char* directory)
-      : context_(std::make_shared<gloo::rendezvous::Context>(rank, size)) {
+      : Library(rank, size), context_(std::make_shared<gloo::rendezvous::Context>(rank, size)) {
     gloo::rendezvous::FileStore store(directory);
     std::shared_ptr<gloo::transport::Device> device =
         gloo::transport::tcp::CreateDevice("127.0.0.1");
     context_->connectFullMesh(store, device);
   }
-
-  int rank() const override { return context_->rank; }
-  int size() const override { return context_->size; }
 
   void Run(plait_kind kind, const float* /*in*/, float* out, uint64_t count,
            int /*peer*/) override {

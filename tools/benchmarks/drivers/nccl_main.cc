@@ -60,15 +60,13 @@ class BareNccl final : public DeviceLibrary {
 }  // namespace
 }  // namespace plait::bench
 
-int main(int argc, char** argv) {
-  try {
-    const plait::bench::Settings settings = plait::bench::PeerSettings({argv, argv + argc});
-    plait::bench::BareNccl library;
-    const bool right = plait::bench::RunBenchmark(library, settings);
-    library.Close();
-    return right ? 0 : 1;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+int main(int argc, char** argv) try {
+  const plait::bench::Settings settings = plait::bench::PeerSettings({argv, argv + argc});
+  plait::bench::BareNccl library;
+  const bool right = plait::bench::RunBenchmark(library, settings);
+  library.Close();
+  return right ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

@@ -1,6 +1,5 @@
 // The benchmark's round trip over bare UCP, between two ranks, in the plugin's error mode.
-// tools/benchmarks/compare_engines runs it under `plait run`. A Plait store carries the addresses,
-// and no more.
+// tools/benchmarks/compare_engines runs it under `plait run`. Plait only exchanges the addresses.
 #include <ucp/api/ucp.h>
 
 #include <cstdio>
@@ -19,7 +18,7 @@ void Check(ucs_status_t status) {
 
 class UcxLibrary final : public plait::bench::Library {
  public:
-  UcxLibrary(int rank, plait::Store store) : rank_(rank) {
+  UcxLibrary(int rank, plait::Store store) : Library(rank, 2) {
     const ucp_params_t features{.field_mask = UCP_PARAM_FIELD_FEATURES,
                                 .features = UCP_FEATURE_TAG};
     ucp_context_h context = nullptr;
@@ -40,9 +39,6 @@ class UcxLibrary final : public plait::bench::Library {
         .err_handler = {[](void* /*self*/, ucp_ep_h /*endpoint*/, ucs_status_t /*status*/) {}}};
     Check(ucp_ep_create(worker_, &peer, &endpoint_));
   }
-
-  int rank() const override { return rank_; }
-  int size() const override { return 2; }
 
   void Run(plait_kind kind, const float* in, float* out, uint64_t count, int /*peer*/) override {
     if (kind == PLAIT_SEND) return Wait(Send(in, count * sizeof(float)));
@@ -72,7 +68,6 @@ class UcxLibrary final : public plait::bench::Library {
     ucp_request_free(request);
   }
 
-  int rank_;
   ucp_request_param_t plain_{};
   ucp_worker_h worker_ = nullptr;
   ucp_ep_h endpoint_ = nullptr;

@@ -123,11 +123,6 @@ class Libraries:
 
     def intel(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
         launch: Command = [f"I_MPI_ROOT={_prefix('intel')}", "I_MPI_FABRICS=shm"]
-        launch += [
-            _prefix("intel") / "bin/mpiexec.hydra",
-            "-hosts",
-            "127.0.0.1",
-            "-bootstrap",
-            "fork",
-        ]
+        launch += [_prefix("intel") / "bin/mpiexec.hydra", "-hosts", "127.0.0.1"]
+        launch += ["-bootstrap", "fork"]
         return self._mpi(_prefix("intel"), [*launch, *flags.split()], operation, sizes)

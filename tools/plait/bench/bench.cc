@@ -40,10 +40,9 @@ plait_type ChosenType() {
 
 class PlaitLibrary final : public bench::Library {
  public:
-  PlaitLibrary(Group group, bool shared) : group_(std::move(group)), shared_(shared) {}
+  PlaitLibrary(Group group, bool shared)
+      : Library(group.rank(), group.size()), group_(std::move(group)), shared_(shared) {}
 
-  int rank() const override { return group_.rank(); }
-  int size() const override { return group_.size(); }
   plait_type type() const override { return type_; }
 
   std::shared_ptr<float[]> Allocate(uint64_t count) override {

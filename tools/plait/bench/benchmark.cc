@@ -94,8 +94,7 @@ class Trial {
     double in_calls;
   };
 
-  // The sum of element `index` over some ranks. In 16 bits each element is 0 or 1, to keep sums
-  // exact.
+  // The sum of element `index` over some ranks. 16-bit elements are 0 or 1, so sums are exact.
   float Value(int first_rank, uint64_t index, int ranks = 1) const {
     const plait_type type = library_.type();
     std::array<uint32_t, 2> sums{};

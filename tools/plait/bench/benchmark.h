@@ -13,10 +13,11 @@ namespace plait::bench {
 
 class Library {
  public:
+  Library(int rank, int size) : rank_(rank), size_(size) {}
   virtual ~Library() = default;
 
-  virtual int rank() const = 0;
-  virtual int size() const = 0;
+  int rank() const { return rank_; }
+  int size() const { return size_; }
   // Ordinary memory, aligned to a page, unless overridden.
   virtual std::shared_ptr<float[]> Allocate(uint64_t count);
   // With a 16-bit type, each of these floats holds two elements.
@@ -32,6 +33,10 @@ class Library {
                    int peer) = 0;
   // The largest of the ranks' values.
   virtual double Max(double value) = 0;
+
+ private:
+  int rank_;
+  int size_;
 };
 
 struct Settings {

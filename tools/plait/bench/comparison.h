@@ -15,8 +15,7 @@ struct Comparison {
   std::string report;  // Optional.
 };
 
-// Runs each backend in its own process, so that plugins cannot interfere. Returns the worst exit
-// code.
+// Runs each backend in its own process, to keep plugins apart. Returns the worst exit code.
 int Compare(const Comparison& comparison);
 
 }  // namespace plait::tools

@@ -10,10 +10,10 @@ class DeviceLibrary : public Library {
  public:
   // `group` also gathers the results.
   DeviceLibrary(Group group, const plait_memory_provider* provider)
-      : group_(std::move(group)), device_(provider, group_.Device(provider)) {}
+      : Library(group.rank(), group.size()),
+        group_(std::move(group)),
+        device_(provider, group_.Device(provider)) {}
 
-  int rank() const override { return group_.rank(); }
-  int size() const override { return group_.size(); }
   bool on_device() const override { return true; }
 
   std::shared_ptr<float[]> Allocate(uint64_t count) override {

@@ -1,6 +1,5 @@
 #include "tools/plait/bench/plot.h"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <set>

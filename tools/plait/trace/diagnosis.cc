@@ -3,25 +3,15 @@
 #include <set>
 #include <sstream>
 
+#include "core/text/text.h"
 #include "tools/plait/trace/trace.h"
 
 namespace plait::trace {
 namespace {
 
 using Group = std::map<int, const Dump*>;  // By rank.
-using Ranks = std::set<int>;
-
-std::string Name(const Ranks& ranks) {
-  std::string text;
-  for (auto run = ranks.begin(); run != ranks.end();) {
-    const int first = *run;
-    int last = first;
-    for (++run; run != ranks.end() && *run == last + 1; ++run) ++last;
-    text += (text.empty() ? "" : ", ") + std::to_string(first);
-    if (last > first) text += (last == first + 1 ? ", " : "-") + std::to_string(last);
-  }
-  return (ranks.size() == 1 ? "rank " : "ranks ") + text;
-}
+using Ranks = std::vector<int>;            // In ascending order.
+using core::NameRanks;
 
 const Operation* FindCollective(const Dump& dump, int64_t sequence) {
   const auto found = std::ranges::find(dump.operations, sequence, &Operation::sequence);
@@ -58,29 +48,31 @@ void DescribeDivergence(const Group& group, int64_t sequence, const Ranks& missi
                : operation->status == "pending" ? ""
                                                 : ", which failed (" + operation->status + ")");
     } else if (dump->last_called < sequence) {
-      behind.insert(rank);
+      behind.push_back(rank);
       state = dump->last_called == 0
                   ? "had called no collective"
                   : "had got only as far as #" + std::to_string(dump->last_called);
     } else if (dump->complete || std::ranges::any_of(dump->operations, earlier)) {
-      refused.insert(rank);
+      refused.push_back(rank);
       state = "used up that number with a call that was refused";
     } else {
       state = "reached it, but the record is lost";
     }
-    by_state[state].insert(rank);
+    by_state[state].push_back(rank);
   }
   out << "  The ranks parted at collective #" << sequence << ":\n";
-  for (const auto& [state, ranks] : by_state) out << "    " << Name(ranks) << " " << state << "\n";
+  for (const auto& [state, ranks] : by_state)
+    out << "    " << NameRanks(ranks) << " " << state << "\n";
   out << "  Likely cause: ";
   if (calls.size() > 1) {
     out << "they made different calls. Every rank must make the same, in the same order.\n";
   } else if (!refused.empty()) {
-    out << Name(refused) << " passed bad arguments, and went on.\n";
+    out << NameRanks(refused) << " passed bad arguments, and went on.\n";
   } else if (!behind.empty()) {
-    out << Name(behind) << " did not make the call, being stuck elsewhere, slow, or finished.\n";
+    out << NameRanks(behind)
+        << " did not make the call, being stuck elsewhere, slow, or finished.\n";
   } else if (!missing.empty()) {
-    out << Name(missing) << ", with no dump, died or stopped.\n";
+    out << NameRanks(missing) << ", with no dump, died or stopped.\n";
   } else {
     out << "every rank made the same call, so look at the errors, the backend or the deadline.\n";
   }
@@ -108,14 +100,14 @@ void DescribeGroup(const Group& group, std::ostream& out) {
   Ranks truncated;
   std::map<std::string, Ranks> by_failure;
   for (int rank = 0; rank < any.size; ++rank) {
-    if (!group.contains(rank)) missing.insert(rank);
+    if (!group.contains(rank)) missing.push_back(rank);
   }
   for (const auto& [rank, dump] : group) {
-    if (dump->truncated) truncated.insert(rank);
-    if (!dump->failure.empty()) by_failure[dump->failure].insert(rank);
+    if (dump->truncated) truncated.push_back(rank);
+    if (!dump->failure.empty()) by_failure[dump->failure].push_back(rank);
   }
-  if (!missing.empty()) out << "  No dump from " << Name(missing) << ".\n";
-  if (!truncated.empty()) out << "  Cut short, but readable: " << Name(truncated) << ".\n";
+  if (!missing.empty()) out << "  No dump from " << NameRanks(missing) << ".\n";
+  if (!truncated.empty()) out << "  Cut short, but readable: " << NameRanks(truncated) << ".\n";
   if (const std::optional<int64_t> sequence = FirstUnfinished(group)) {
     DescribeDivergence(group, *sequence, missing, out);
   } else {
@@ -123,7 +115,7 @@ void DescribeGroup(const Group& group, std::ostream& out) {
   }
   DescribeP2p(group, out);
   for (const auto& [failure, ranks] : by_failure) {
-    out << "  Error on " << Name(ranks) << ": " << failure << "\n";
+    out << "  Error on " << NameRanks(ranks) << ": " << failure << "\n";
   }
 }
 
