@@ -37,7 +37,7 @@ class Worker final : public std::enable_shared_from_this<Worker>, Transport::Lis
   void SendToAll(const Frame& frame) noexcept;
   void DestroyOffPoller(std::shared_ptr<void> garbage) override;
   // Runs `act` on this worker, if it still exists, when the result's last copy is destroyed.
-  std::shared_ptr<void> OnLastRelease(auto act) {
+  std::shared_ptr<void> OnLastRelease(const auto& act) {
     return {nullptr, [weak = weak_from_this(), act](void* /*unused*/) {
               if (const std::shared_ptr<Worker> alive = weak.lock()) act(*alive);
             }};
