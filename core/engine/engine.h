@@ -1,6 +1,6 @@
 // Runs one group's operations. It holds the group's lock and its parts, and passes requests between
-// them. Thread-safe, and only Run and Close block. engine.cc takes requests from their call to
-// their result, fast_path.cc has the blocking calls, and shutdown.cc ends the group.
+// them. Thread-safe, and only Run and Close block. submit.cc accepts requests, engine.cc advances
+// them, results.cc ends them, fast_path.cc has the blocking calls, and shutdown.cc ends the group.
 //
 // Once a request is accepted, nothing throws past it: a lack of memory fails the request instead.
 #pragma once
@@ -100,7 +100,12 @@ class Engine final : public ProgressSource {
     kExited,
   };
 
-  // engine.cc
+  // Only the lock's holder writes a counter, so this needs no atomic addition.
+  static void AddTo(std::atomic<uint64_t>& counter, int change) {
+    counter.store(counter.load(std::memory_order_relaxed) + change, std::memory_order_relaxed);
+  }
+
+  // submit.cc
   void PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests)
       PLAIT_REQUIRES(mutex_);
   void Prepare(const plait_op* given, Request& request) PLAIT_REQUIRES(mutex_);
@@ -111,10 +116,14 @@ class Engine final : public ProgressSource {
   void Number(Request& request) PLAIT_REQUIRES(mutex_);
   void AddPending(Request& request) PLAIT_REQUIRES(mutex_);
   void StartClock(Request& request) PLAIT_REQUIRES(mutex_);
+
+  // engine.cc
   void PollBriefly(Transports::Load load) PLAIT_REQUIRES(mutex_);
   void OnEvent(Event::Kind kind);
   [[gnu::noinline]] void Review(Request* first, bool data_arriving) PLAIT_REQUIRES(mutex_);
   [[gnu::noinline]] void OpenRequestedDevice() PLAIT_REQUIRES(mutex_);
+
+  // results.cc
   bool Collect() PLAIT_REQUIRES(mutex_);
   [[gnu::noinline]] void CollectFault(Request& request) PLAIT_REQUIRES(mutex_);
   [[gnu::noinline]] bool FinishFailed() PLAIT_REQUIRES(mutex_);

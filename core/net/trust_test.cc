@@ -34,7 +34,7 @@ std::vector<Address> Listeners() {
   return addresses;
 }
 
-Descriptor Say(const Address& address, std::string_view bytes) {
+Descriptor Set(const Address& address, std::string_view bytes) {
   Descriptor socket = address.Dial();
   EXPECT_TRUE(AwaitReady(socket.get(), POLLOUT, After(30000)));
   EXPECT_EQ(send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
@@ -61,16 +61,16 @@ TEST(Trust, StrangersAreDroppedAndTheJobGoesOn) {
     std::vector<Descriptor> silent;
     for (const Address& address : listeners) {
       ASSERT_TRUE(address.loopback()) << address.ToString();
-      EXPECT_TRUE(IsDropped(Say(address, "GET / HTTP/1.0\r\n\r\n").get()));
-      EXPECT_TRUE(IsDropped(Say(address, "PLAIT\n\2d" + std::string(500, '\xff')).get()));
+      EXPECT_TRUE(IsDropped(Set(address, "GET / HTTP/1.0\r\n\r\n").get()));
+      EXPECT_TRUE(IsDropped(Set(address, "PLAIT\n\2d" + std::string(500, '\xff')).get()));
       for (const Credentials& other_job : {Credentials{"store", theirs, {}, true}, {"mesh 1"}}) {
         Link link(address, other_job);
         EXPECT_FALSE(link.AwaitHandshake(After(30000)));
         EXPECT_TRUE(IsMismatch(link.close_reason()));
       }
       // More than a listener keeps, so the oldest goes without waiting out its time.
-      const Descriptor oldest = Say(address, "");
-      for (int i = 0; i < 300; ++i) silent.push_back(Say(address, ""));
+      const Descriptor oldest = Set(address, "");
+      for (int i = 0; i < 300; ++i) silent.push_back(Set(address, ""));
       EXPECT_TRUE(AwaitReady(oldest.get(), POLLRDHUP, After(9000)));
     }
     Store::Open(store.url()).Set("still", "serving");
@@ -148,7 +148,7 @@ class Relay {
     thread_ = std::jthread([this, target] {
       ASSERT_TRUE(AwaitReady(listener_.get(), POLLIN, After(30000)));
       const Descriptor near([&] { return accept(listener_.get(), nullptr, nullptr); });
-      const Descriptor far = Say(target, "");
+      const Descriptor far = Set(target, "");
       std::array<pollfd, 2> ends{{{near.get(), POLLIN, 0}, {far.get(), POLLIN, 0}}};
       std::array<char, 256> bytes{};
       while (poll(ends.data(), ends.size(), 30000) > 0) {

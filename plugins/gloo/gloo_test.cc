@@ -77,7 +77,7 @@ TEST(Gloo, TimeoutWithOnePeerSparesTheOthers) {
   EXPECT_TRUE(RunGloo(3, "", [&](const Group& world) {
     const int self = world.rank();
     EXPECT_TRUE(PassesAround(world, 1));
-    if (self == 2) return void(signals.Hear("over"));
+    if (self == 2) return void(signals.Wait("over"));
     if (self == 1) {
       EXPECT_TRUE(FailsWith([&] { world.Run(Message::To(1, 2, kMiB).op().Timeout(50ms)); },
                             PLAIT_ERROR_TIMEOUT));
@@ -85,7 +85,7 @@ TEST(Gloo, TimeoutWithOnePeerSparesTheOthers) {
     const Message message = self == 1 ? Message::To(1, 0, kMiB) : Message::From(0, 1, kMiB);
     world.Run(message.op());
     EXPECT_TRUE(message.Verify());
-    signals.Say("over");
+    signals.Set("over");
   }));
 }
 
@@ -98,11 +98,11 @@ TEST(Gloo, MessageBehindALostOneIsNotReceived) {
       const Request large = world.Post(Send(data.data(), data.size(), 1));
       world.Run(Send(data.data(), 1, 1));
       world.Run(Send(data.data(), 1, 1, 1));
-      signals.Hear("arrived");
+      signals.Wait("arrived");
       _exit(0);
     }
     world.Run(Recv(data.data(), 1, 0, 1));
-    signals.Say("arrived");
+    signals.Set("arrived");
     for (const uint32_t tag : {2, 0}) {
       EXPECT_TRUE(FailsWith([&] { world.Run(Recv(data.data(), data.size(), 0, tag)); },
                             PLAIT_ERROR_PEER_LOST));

@@ -45,14 +45,14 @@ TEST(Nccl, EnqueuesWithoutWaitingForTheStreamOrAnotherRank) {
       // The core reduces a reduce_scatterv on the host, so it cannot be enqueued at once.
       if (kind != PLAIT_REDUCE_SCATTERV) exercises.emplace_back(world, conformance::Spec{kind});
     }
-    if (world.rank() == 1) signals.Hear("enqueued");
+    if (world.rank() == 1) signals.Wait("enqueued");
     Gate gate(*accelerator, accelerator->stream());
     std::vector<Request> requests;
     for (const Exercise& each : exercises) requests.push_back(world.Post(each.op()));
     requests.push_back(world.Post(accelerator->Place(Op(PLAIT_BARRIER))));
     requests.back().WaitEnqueued();
     for (const Request& request : requests) EXPECT_EQ(StateOf(request), PLAIT_ENQUEUED);
-    signals.Say("enqueued");
+    signals.Set("enqueued");
     gate.Open();
     conformance::WaitAll(std::move(requests));
     for (const Exercise& each : exercises) EXPECT_TRUE(each.Verify());
@@ -96,7 +96,7 @@ TEST(Nccl, SeveralCommunicatorsAbortInTurn) {
   const Signals signals;
   EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
     const Group other = world.Subgroup({0, 1});
-    if (world.rank() == 1) return void(signals.Hear("aborted"));
+    if (world.rank() == 1) return void(signals.Wait("aborted"));
     const Exercise exercise(world, {});
     const tools::Accelerator::Handle stream = accelerator->MakeStream();
     Op beside = exercise.op();
@@ -107,7 +107,7 @@ TEST(Nccl, SeveralCommunicatorsAbortInTurn) {
     EXPECT_TRUE(FailsWith([&] { requests[0].Wait(); }, PLAIT_ERROR_ABORTED));
     other.Abort();
     EXPECT_TRUE(FailsWith([&] { requests[1].Wait(); }, PLAIT_ERROR_ABORTED));
-    signals.Say("aborted");
+    signals.Set("aborted");
   }));
 }
 
@@ -145,26 +145,26 @@ TEST(Nccl, KernelThatAPeersAbortReleasedIsNoSuccess) {
       if (world.rank() == 1) {
         Request request = world.Post(op);
         request.WaitEnqueued();
-        signals.Say("enqueued");
-        signals.Hear("posted");
+        signals.Set("enqueued");
+        signals.Wait("posted");
         plait_request_wait_for(request.get(), 10, nullptr);
         signals.Stop();
         accelerator->Finish(accelerator->stream());
         EXPECT_TRUE(FailsWith([&] { request.Wait(); }, PLAIT_ERROR_SYSTEM, {"rank 0"}));
-        return signals.Say("failed");
+        return signals.Set("failed");
       }
-      signals.Hear("enqueued");
+      signals.Wait("enqueued");
       Gate gate(*accelerator, accelerator->stream());
       Nccl().kernel_result = ncclSystemError;
       Request request = world.Post(op);
       request.WaitEnqueued();
-      signals.Say("posted");
+      signals.Set("posted");
       const pid_t stopped = signals.AwaitStopped();
       gate.Open();
       // This rank tells nobody until it has looked for a better cause.
       while (Nccl().communicators != 0) plait_request_test(request.get(), nullptr);
       kill(stopped, SIGCONT);
-      signals.Hear("failed");
+      signals.Wait("failed");
     }));
   }
 }
@@ -293,12 +293,12 @@ TEST(Auto, OpensNcclForTheFirstCudaBufferAndNoSooner) {
 TEST(Auto, FirstSendNeedsNoCallFromTheOtherRanks) {
   const Signals signals;
   EXPECT_TRUE(RunOn("auto", 3, [&](const Group& world) {
-    if (world.rank() == 2) return void(signals.Hear("received"));
+    if (world.rank() == 2) return void(signals.Wait("received"));
     const Message message = world.rank() == 0 ? Message::To(0, 1, 999) : Message::From(1, 0, 999);
     world.Run(message.op());
     EXPECT_TRUE(message.Verify());
     EXPECT_EQ(Nccl().launches, 1);
-    world.rank() == 1 ? signals.Say("received") : void(signals.Hear("received"));
+    world.rank() == 1 ? signals.Set("received") : void(signals.Wait("received"));
   }));
 }
 

@@ -108,21 +108,21 @@ TEST_P(Ucx, StoppedSenderCannotKeepOrWriteAReceiversBuffer) {
       const Message message =
           world.rank() == 0 ? Message::To(0, 1, bytes) : Message::From(1, 0, bytes);
       if (world.rank() == 0) {
-        signals.Hear("ready");
+        signals.Wait("ready");
         // More than any queue holds, so that it stops between the fragments of one.
         std::vector<Request> sends = world.PostBatch(std::vector(1000, message.op().Timeout(2s)));
         signals.Stop();
         plait_request_wait_for(sends.back().get(), 100, nullptr);
         world.Abort("");
         for (Request& send : sends) plait_request_wait(send.get(), nullptr);
-        return signals.Say("resumed");
+        return signals.Set("resumed");
       }
-      signals.Say("ready");
+      signals.Set("ready");
       const pid_t sender = signals.AwaitStopped();
       RepeatUntilTimeout(world, message.op().Timeout(100ms));
       std::fill_n(message.buffer().data(), bytes, std::byte{7});
       kill(sender, SIGCONT);
-      signals.Hear("resumed");
+      signals.Wait("resumed");
       EXPECT_EQ(std::count(message.buffer().at(0), message.buffer().at(bytes), std::byte{7}),
                 bytes);
     }));
@@ -137,19 +137,19 @@ TEST_P(Ucx, AbortWithManyUnansweredSends) {
     int word = 0;
     if (world.rank() == 1) {
       world.Run(Recv(&word, 1, 0, 1));
-      signals.Say("heard");
-      signals.Hear("aborted");
+      signals.Set("heard");
+      signals.Wait("aborted");
       return;
     }
     const Message message = Message::To(0, 1, kMiB);
     std::vector<Request> sends = world.PostBatch(std::vector(1000, message.op()));
     world.Run(Send(&word, 1, 1, 1));
-    signals.Hear("heard");
+    signals.Wait("heard");
     world.Abort("");
     for (Request& send : sends) {
       EXPECT_EQ(plait_request_wait(send.get(), nullptr), PLAIT_ERROR_ABORTED);
     }
-    signals.Say("aborted");
+    signals.Set("aborted");
   }));
 }
 
@@ -187,7 +187,7 @@ TEST_P(Ucx, SurvivorOutlivesAConnectionCutAtBothEnds) {
       exchange_with(2);
       signals[0].Stop();
       exchange_with(2);
-      signals[0].Say("survived");
+      signals[0].Set("survived");
     } else if (world.rank() == 1) {
       exchange_with(0);
       const Message unanswered = Message::To(1, 0, kMiB);
@@ -195,7 +195,7 @@ TEST_P(Ucx, SurvivorOutlivesAConnectionCutAtBothEnds) {
       signals[1].Stop();
       EXPECT_NE(plait_request_wait(send.get(), nullptr), PLAIT_OK);
       exchange_with(2);
-      signals[0].Hear("survived");
+      signals[0].Wait("survived");
     } else {
       exchange_with(0);
       const pid_t survivor = signals[0].AwaitStopped();
@@ -288,19 +288,19 @@ TEST(UcxWorkers, DeathDuringFirstContactBlocksNobodyElses) {
       const Group world = Group::Create(config);
       std::array<char, 1000> data{};
       if (world.rank() == 2) {
-        signals.Hear("0");
-        signals.Hear("1");
+        signals.Wait("0");
+        signals.Wait("1");
         attachments_until_death = step;
-        signals.Say("counting");
+        signals.Set("counting");
         world.Run(Send(data.data(), data.size(), 0));
         FAIL() << "it did not die";
       }
-      signals.Say(std::to_string(world.rank()));
+      signals.Set(std::to_string(world.rank()));
       // Rank 2 answers any contact at once, so an earlier one would upset its count.
-      signals.Hear(world.rank() == 0 ? "counting" : "dead");
+      signals.Wait(world.rank() == 0 ? "counting" : "dead");
       EXPECT_TRUE(FailsWith([&] { world.Run(Recv(data.data(), data.size(), 2)); },
                             PLAIT_ERROR_PEER_LOST, {"rank 2 died"}));
-      if (world.rank() == 0) signals.Say("dead");
+      if (world.rank() == 0) signals.Set("dead");
       ExchangeWith(world, 1 - world.rank(), 8);
     }));
   }
@@ -323,9 +323,9 @@ TEST(UcxWorkers, ManyRanksMayMakeFirstContactAtOnce) {
     } else {
       const pid_t listener = signals.AwaitStopped();
       Request sent = world.Post(Send(&word, 1, 0).Timeout(20s));
-      signals.Say(std::to_string(world.rank()));
+      signals.Set(std::to_string(world.rank()));
       if (world.rank() == 1) {
-        for (int other = 2; other < kRanks; ++other) signals.Hear(std::to_string(other));
+        for (int other = 2; other < kRanks; ++other) signals.Wait(std::to_string(other));
         kill(listener, SIGCONT);
       }
       sent.Wait();
@@ -372,15 +372,15 @@ TEST(UcxWorkers, SenderHearsThatAnIdlePeerCannotMakeOne) {
     config.backend = "ucx";
     const Group world = Group::Create(config);
     if (world.rank() == 0) {
-      signals.Hear("cramped");
+      signals.Wait("cramped");
       EXPECT_TRUE(FailsWith([&] { world.Run(Message::To(0, 1, 8).op().Timeout(20s)); },
                             PLAIT_ERROR_PEER_LOST, {"rank 1", "could not make a UCX worker"}));
-      return signals.Say("told");
+      return signals.Set("told");
     }
     // UCX reads this for each worker, and refuses it.
     setenv("UCX_SYSV_FIFO_RELEASE_FACTOR", "2", 1);
-    signals.Say("cramped");
-    signals.Hear("told");
+    signals.Set("cramped");
+    signals.Wait("told");
   }));
 }
 

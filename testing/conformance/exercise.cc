@@ -185,7 +185,7 @@ void Exercise::Post(const Group& group) {
   return output ? Explain("input", input_->Holds(input_contents_)) : output;
 }
 
-::testing::AssertionResult Exercise::SpoilInputAndVerify() const {
+::testing::AssertionResult Exercise::OverwriteInputAndVerify() const {
   input_->Fill(std::byte{0xff});
   return Explain("output", output_->Holds(output_contents_));
 }

@@ -32,7 +32,7 @@ class Exercise {
   // Checks the output, and that the input and the guards are as they were.
   ::testing::AssertionResult Verify() const;
   // First overwrites the input, which no peer may still be reading. Not for a call in place.
-  ::testing::AssertionResult SpoilInputAndVerify() const;
+  ::testing::AssertionResult OverwriteInputAndVerify() const;
   std::string OutputBytes() const;
   std::vector<std::span<std::byte>> buffers() const;
   const Buffer& input() const { return *input_; }

@@ -23,21 +23,21 @@ inline std::string ReadFile(const std::filesystem::path& path) {
 // Lets forked ranks wait for each other, without the group under test.
 class Signals {
  public:
-  void Say(const std::string& word, const std::string& value = "") const {
+  void Set(const std::string& word, const std::string& value = "") const {
     Store::Open(url_).Set(word, value);
   }
-  std::string Hear(const std::string& word) const {
+  std::string Wait(const std::string& word) const {
     Store store = Store::Open(url_);
     store.Wait(word, std::chrono::seconds(60));
     return store.Get(word).value_or("");
   }
   // For one rank, once.
   void Stop() const {
-    Say("stopping", std::to_string(getpid()));
+    Set("stopping", std::to_string(getpid()));
     raise(SIGSTOP);
   }
   pid_t AwaitStopped() const {
-    const std::string pid = Hear("stopping");
+    const std::string pid = Wait("stopping");
     while (ReadFile("/proc/" + pid + "/stat").find(") T ") == std::string::npos) sched_yield();
     return std::stoi(pid);
   }

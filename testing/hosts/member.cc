@@ -24,7 +24,7 @@ DEFINE_string(ready, "",
 namespace plait::conformance {
 namespace {
 
-void Say(const std::string& line) {
+void Set(const std::string& line) {
   std::printf("%s\n", line.c_str());
   std::fflush(stdout);
 }
@@ -49,13 +49,13 @@ void WorkUntilFailure(const Group& world, const std::string& name) {
       if (!exercise.Verify()) throw std::runtime_error("a result is wrong");
     }
   } catch (const Error& error) {
-    Say(name + " ended with " + plait_name_format(PLAIT_STATUSES, error.status()) + ": " +
+    Set(name + " ended with " + plait_name_format(PLAIT_STATUSES, error.status()) + ": " +
         error.what());
   }
   if (!FLAGS_shrink_after.empty()) std::ifstream(FLAGS_shrink_after).get();
   const Group shrunk = world.Shrink({.timeout = kTimeout});
   Work(shrunk);
-  Say(name + " went on among " + std::to_string(shrunk.size()) + " with " + shrunk.backend());
+  Set(name + " went on among " + std::to_string(shrunk.size()) + " with " + shrunk.backend());
   if (!FLAGS_exit_after.empty()) std::ifstream(FLAGS_exit_after).get();
 }
 
@@ -77,17 +77,17 @@ int Main() {
                                        .rendezvous = FLAGS_rendezvous});
     const std::string name = "rank " + std::to_string(world.rank());
     Work(world);
-    Say(name + " of " + std::to_string(world.size()) + " works with " + world.backend() + ".");
+    Set(name + " of " + std::to_string(world.size()) + " works with " + world.backend() + ".");
     if (!FLAGS_split.empty()) {
       const Group part = world.Split(FLAGS_split.at(world.rank()), 0);
       Work(part);
-      Say(name + "'s part works with " + part.backend() + ".");
+      Set(name + "'s part works with " + part.backend() + ".");
     }
     Burst(world);
     if (!FLAGS_ready.empty()) WorkUntilFailure(world, name);
     return 0;
   } catch (const std::exception& error) {
-    Say(std::string("error: ") + error.what());
+    Set(std::string("error: ") + error.what());
     return 1;
   }
 }

@@ -48,7 +48,7 @@ void AddMessages(Workload& work, const Depth& depth, plait_kind kind, int peer, 
 }
 
 // All of the `early` kind are posted before any of the other. With tags that is so in both
-// directions at once. Without, a rank's transfers run in order, so it has only one kind.
+// directions at once. Without, a rank's messages run in order, so it has only one kind.
 void GoDeep(Rank& rank, plait_kind early) {
   const Group& world = rank.world();
   const plait_kind late = early == PLAIT_SEND ? PLAIT_RECV : PLAIT_SEND;

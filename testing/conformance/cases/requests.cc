@@ -82,7 +82,7 @@ CONFORMANCE_TEST(REQ_3, BuffersAreFreeOnCompletion, .fewest_ranks = 2) {
     const Exercise exercise(
         world, {.kind = kind, .count = 40009, .type = PLAIT_INT32, .memory = Memory::kShared});
     world.Run(exercise.op());
-    ASSERT_TRUE(exercise.SpoilInputAndVerify());
+    ASSERT_TRUE(exercise.OverwriteInputAndVerify());
   }
 }
 

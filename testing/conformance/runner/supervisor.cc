@@ -30,7 +30,7 @@ constexpr size_t kMostOutput = 16384;
 // Output is cut only after its secrets are hidden, since half a secret would not be recognized.
 constexpr size_t kMostRawOutput = 16 * kMostOutput;
 
-std::string Judge(int status, const std::string& verdict, bool gave_a_reason) {
+std::string DescribeExit(int status, const std::string& verdict, bool gave_a_reason) {
   if (verdict == kFinished && status == 0) return "";
   if (verdict == kDying && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) return "";
   if (status == 0) return "exited before the end of the test";
@@ -86,8 +86,8 @@ Result Supervise(tools::Launch launch, const Assignment& assignment, Store& stor
     result.failure = Decode<FirstFailure>(*failure);
   }
   if (const std::optional<int> status = child.status()) {
-    result.problem = Judge(*status, store.Get(RankKey(kVerdictKey, rank)).value_or(""),
-                           result.failure.number != 0 || assignment.test == kDescribeTest);
+    result.problem = DescribeExit(*status, store.Get(RankKey(kVerdictKey, rank)).value_or(""),
+                                  result.failure.number != 0 || assignment.test == kDescribeTest);
     result.signal = WIFSIGNALED(*status) ? WTERMSIG(*status) : 0;
     result.bystander = false;
   } else {
