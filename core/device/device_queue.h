@@ -38,6 +38,7 @@ class DeviceQueue final : Transport {
       : owner_(owner), transport_(transport), abortable_(transport) {}
 
   void SetOpening(std::unique_ptr<Opening> opening) { opening_ = std::move(opening); }
+  std::unique_ptr<Opening> TakeOpening() { return std::move(opening_); }
   // A `tagged` plugin's sends and receives are independent of all else. Any other plugin's kernels
   // block their streams, so they are launched in the order of their calls, even across groups.
   void Add(DeviceOp& op, bool tagged);

@@ -35,6 +35,7 @@ void Engine::Abort(const Cause& cause) {
 void Engine::Close() {
   const Cause cause{PLAIT_ERROR_ABORTED,
                     Cat("rank ", group_.rank, " destroyed the group with operations pending")};
+  std::unique_ptr<Opening> opening;  // Its destructor joins a thread, so it must outlive the lock.
   LightLock lock(mutex_);
   if (phase_ == Phase::kExited) return membership_->Listen(nullptr);
   requests_.ForEachPending([&](Request& request) {
@@ -56,7 +57,7 @@ void Engine::Close() {
   if (incomplete_ == 0) return Release();
 
   membership_->Leave("left the group");
-  devices_.queue().SetOpening(nullptr);
+  opening = devices_.queue().TakeOpening();
   if (devices_.queue().busy() && !in_callback) {
     // The stream is busy with the caller's own work. The background thread keeps the engine,
     // and Advance releases the rest once the last request has ended.
