@@ -338,26 +338,31 @@ TEST(Auto, MemberThatLeftBeforeTheOpeningIsNamed) {
 
 TEST(Nccl, RequestOutlivesAGroupThatWasDestroyedOnABusyStream) {
   EXPECT_TRUE(RunNccl(1, [](const Group& world) {
-    const auto descriptors = [] {
-      return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+    // Each group has a segment of shm's, for its mismatch checks.
+    const auto segments = [] {
+      std::ifstream maps("/proc/self/maps");
+      int count = 0;
+      for (std::string line; std::getline(maps, line);) {
+        if (line.find("memfd:plait-shm") != std::string::npos) ++count;
+      }
+      return count;
     };
     const Exercise exercise(world, {});
-    world.Post(exercise.op()).Wait();              // Starts the background thread.
-    const auto without_group = descriptors() + 1;  // This thread's doorbell may be yet to come.
+    const int without_group = segments();
     Gate gate(*accelerator, accelerator->stream());
     std::optional<Group> group = world.Subgroup({0});
     Request request = group->Post(exercise.op());
     request.WaitEnqueued();
     group.reset();
-    ASSERT_GT(descriptors(), without_group);
+    ASSERT_GT(segments(), without_group);
     gate.Open();
     EXPECT_EQ(plait_request_wait_for(request.get(), 20000, nullptr), PLAIT_ERROR_ABORTED);
     // The background thread may be the one that releases the group.
     const auto deadline = std::chrono::steady_clock::now() + 20s;
-    while (descriptors() > without_group && std::chrono::steady_clock::now() < deadline) {
+    while (segments() > without_group && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::yield();
     }
-    EXPECT_LE(descriptors(), without_group) << "the group was never released";
+    EXPECT_EQ(segments(), without_group) << "the group was never released";
   }));
 }
 
