@@ -18,8 +18,9 @@ Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* con
     AddPending(*request);
   }
   if (!failures_.healthy() || new_events_.load(std::memory_order_relaxed)) [[unlikely]] {
+    const Time posted = Clock::now();
     for (Request* request : requests) {
-      request->posted = Clock::now();
+      request->posted = posted;
       failures_.ApplyEarlierFailure(*request);
     }
     Review(requests.front(), true);

@@ -16,13 +16,9 @@ namespace plait::core {
 
 class PLAIT_THREAD_SAFETY(capability("mutex")) LightMutex {
  public:
-  bool try_lock() PLAIT_THREAD_SAFETY(try_acquire_capability(true)) {
-    State free = kFree;
-    return state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire);
-  }
+  bool try_lock() PLAIT_THREAD_SAFETY(try_acquire_capability(true)) { return TakeIfFree(); }
   void lock() PLAIT_ACQUIRES() {
-    if (State free = kFree; state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire))
-        [[likely]] {
+    if (TakeIfFree()) [[likely]] {
       return;
     }
     while (state_.exchange(kWanted, std::memory_order_acquire) != kFree) {
@@ -38,6 +34,10 @@ class PLAIT_THREAD_SAFETY(capability("mutex")) LightMutex {
   // NOLINTNEXTLINE(performance-enum-size): the kernel reads 32 bits.
   enum State : uint32_t { kFree, kHeld, kWanted };
 
+  bool TakeIfFree() {
+    State free = kFree;
+    return state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire);
+  }
   [[gnu::cold, gnu::noinline]] void Futex(int operation, uint32_t value) {
     syscall(SYS_futex, &state_, operation, value, nullptr);
   }
