@@ -15,5 +15,7 @@ plait_component(
 
 plait_unit_test(
     name = "requests_test",
+    # The state machine is inline, so this turns its assertions on in every build.
+    copts = ["-UNDEBUG"],
     deps = [":request"],
 )

@@ -33,10 +33,7 @@ TEST(States, AreAllReachableAndAllLeadToComplete) {
   }
 }
 
-TEST(States, AnIllegalMoveIsCaughtInADebugBuild) {
-#ifdef NDEBUG
-  GTEST_SKIP() << "assertions are off; the sanitizers' builds have them";
-#endif
+TEST(States, AnIllegalMoveFailsAnAssertion) {
   Requests requests(0);
   Request request;
   EXPECT_DEATH(requests.Move(request, kComplete), "CanMove");
