@@ -5,7 +5,7 @@ package(default_visibility = ["//core:__subpackages__"])
 exports_files(
     glob(["include/plait/*"]),
     visibility = [
-        "//pytorch:__pkg__",
+        "//python:__subpackages__",
         "//testing/harness:__pkg__",
         "//tools:__pkg__",
     ],

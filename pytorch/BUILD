@@ -1,6 +1,5 @@
 load("@plait_torch//:found.bzl", "MISSING")
 load("//tools/build:cc.bzl", "plait_installed_binary")
-load("//tools/build:installed.bzl", "INSTALLED")
 load("//tools/build:tree.bzl", "installed_tree")
 
 TAGS = ["manual"] if MISSING else []
@@ -23,17 +22,14 @@ plait_installed_binary(
     ],
 )
 
-# What pip installs.
+# The Python package with its adapter built, for tests and benchmarks.
 installed_tree(
     name = "package",
-    files = {file: "plait/_native/" + place for file, place in INSTALLED.items()} | {
+    base = "//python:package",
+    files = {
         ":_C.so": "plait/",
-        "_plait_command.py": "_plait_command.py",
         "@plait_torch//:_built_for.py": "plait/",
-    } | {file: file for file in glob(
-        ["plait/**"],
-        exclude = ["**/__pycache__/**"],
-    )},
+    },
     main = "plait/_native/bin/plait",
     tags = TAGS,
     visibility = [

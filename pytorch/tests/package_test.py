@@ -34,7 +34,7 @@ def python(*arguments):
 
 
 def command(*arguments):
-    return python("-c", "import _plait_command; _plait_command.main()", *arguments)
+    return python("-m", "plait", *arguments)
 
 
 class Package(unittest.TestCase):

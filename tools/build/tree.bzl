@@ -6,12 +6,14 @@ def copy_file(ctx, source, path):
     ctx.actions.run_shell(inputs = [source], outputs = [copy], arguments = [source.path, copy.path], command = 'cp -L "$1" "$2"', mnemonic = "CopyFile")
     return copy
 
+_SourcesInfo = provider("What a tree is made of.", fields = {"by_path": "The file for each path in the tree."})
+
 def _installed_tree_impl(ctx):
-    outputs = {}
+    sources = dict(ctx.attr.base[_SourcesInfo].by_path) if ctx.attr.base else {}
     for target, destination in ctx.attr.files.items():
         for source in target.files.to_list():
-            path = destination + source.basename if destination.endswith("/") else destination
-            outputs[path] = copy_file(ctx, source, "%s.tree/%s" % (ctx.label.name, path))
+            sources[destination + source.basename if destination.endswith("/") else destination] = source
+    outputs = {path: copy_file(ctx, source, "%s.tree/%s" % (ctx.label.name, path)) for path, source in sources.items()}
 
     # Not the bare name, which for //tools:plait is also a package's directory.
     launcher = ctx.actions.declare_file(ctx.label.name + ".main")
@@ -19,12 +21,14 @@ def _installed_tree_impl(ctx):
     return [
         DefaultInfo(executable = launcher, runfiles = ctx.runfiles(outputs.values())),
         OutputGroupInfo(tree = outputs.values()),
+        _SourcesInfo(by_path = sources),
     ]
 
 installed_tree = rule(
     implementation = _installed_tree_impl,
     executable = True,
     attrs = {
+        "base": attr.label(providers = [_SourcesInfo], doc = "Another tree, whose files this one has too."),
         "files": attr.label_keyed_string_dict(
             allow_files = True,
             doc = "Each file's path in the tree, or its directory if that ends in a slash.",

@@ -22,7 +22,7 @@ plait_installed_binary(
     ) + ["trace/trace.cc"],
     library_directory = "../lib",
     visibility = [
-        "//pytorch:__pkg__",
+        "//python:__subpackages__",
         "//tools:__pkg__",
     ],
     deps = [

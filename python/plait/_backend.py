@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from plait._errors import add_lost_ranks
 from plait._extension import native
 
 NAME = "plait"
@@ -97,3 +98,7 @@ def _create(request: Any, options: object) -> "native.Backend":
     if parent is not None:
         return parent.subgroup(ranks, settings)
     return native.Backend.create(request.store, request.group_rank, request.group_size, settings)
+
+
+register()
+add_lost_ranks()
