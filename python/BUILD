@@ -1,5 +1,21 @@
+load("@plait_python//:found.bzl", "MISSING")
+load("//tools/build:cc.bzl", "plait_installed_binary")
 load("//tools/build:installed.bzl", "INSTALLED")
 load("//tools/build:tree.bzl", "installed_tree")
+
+TAGS = ["manual"] if MISSING else []
+
+plait_installed_binary(
+    name = "_core.abi3.so",
+    srcs = glob(["csrc/*"]),
+    library_directory = "_native/lib",
+    linkshared = True,
+    tags = TAGS,
+    deps = [
+        "//core:headers",
+        "@plait_python//:headers",
+    ],
+)
 
 # What the wheel holds. Building it needs no PyTorch.
 installed_tree(
@@ -7,7 +23,8 @@ installed_tree(
     files = {file: "plait/_native/" + place for file, place in INSTALLED.items()} | {file: file for file in glob(
         ["plait/**"],
         exclude = ["**/__pycache__/**"],
-    )},
+    )} | {":_core.abi3.so": "plait/"},
     main = "plait/_native/bin/plait",
+    tags = TAGS,
     visibility = ["//tools:all_but_testing"],
 )

@@ -6,9 +6,11 @@ Importing this package does not import PyTorch. The names that need PyTorch do, 
 import importlib
 from typing import TYPE_CHECKING
 
+from plait import _core
 from plait._import_hook import when_imported
 
 __all__ = ["Options", "autograd", "ddp", "empty", "nn", "optim", "plugin", "register", "rpc"]
+__version__ = _core.version()
 
 if TYPE_CHECKING:
     from plait import autograd, ddp, nn, optim, rpc
