@@ -3,7 +3,10 @@ load("//tools/build:cc.bzl", "plait_archive", "plait_cc_library")
 
 package(default_visibility = ["//:project"])
 
-exports_files(["include/plait/ddp.hpp"])
+exports_files([
+    "fork_copies.h",
+    "include/plait/ddp.hpp",
+])
 
 # A program adds //core:plait, or links libplait.so in its own way.
 plait_cc_library(
@@ -21,11 +24,11 @@ plait_cc_library(
     deps = ["//core:headers"],
 )
 
-# Not installed. The PyTorch backend has the same need, for stock DDP's buckets.
+# Not a public header. The PyTorch backend has the same need, for stock DDP's buckets.
 plait_cc_library(
     name = "fork_copies",
     hdrs = ["fork_copies.h"],
-    visibility = ["//pytorch:__pkg__"],
+    visibility = ["//pytorch/csrc:__pkg__"],
     deps = [":ddp"],
 )
 

@@ -23,7 +23,12 @@ installed_tree(
     files = {file: "plait/_native/" + place for file, place in INSTALLED.items()} | {file: file for file in glob(
         ["plait/**"],
         exclude = ["**/__pycache__/**"],
-    )} | {":_core.abi3.so": "plait/"},
+    )} | {
+        ":_core.abi3.so": "plait/",
+        "//ddp:fork_copies.h": "plait/_adapter/sources/ddp/",
+        "//ddp/libtorch:tensors.h": "plait/_adapter/sources/ddp/libtorch/",
+        "//pytorch/csrc:sources": "plait/_adapter/sources/pytorch/csrc/",
+    },
     main = "plait/_native/bin/plait",
     tags = TAGS,
     visibility = ["//tools:all_but_testing"],

@@ -1,35 +1,31 @@
 load("@plait_torch//:found.bzl", "MISSING")
 load("//tools/build:cc.bzl", "plait_installed_binary")
 load("//tools/build:tree.bzl", "installed_tree")
+load(":rules.bzl", "installed_adapter")
 
 TAGS = ["manual"] if MISSING else []
 
+# Users get this from python/plait/_adapter. Bazel's build of it has warnings on, and is incremental.
 plait_installed_binary(
     name = "_C.so",
-    srcs = glob(["csrc/*"]),
-    library_directory = "_native/lib",
+    library_directory = "../plait/_native/lib",
     linkshared = True,
     tags = TAGS,
-    deps = [
-        "//core:headers",
-        "//core:plugin_header",
-        "//ddp",
-        "//ddp:fork_copies",
-        "//ddp/libtorch",
-        "//rpc",
-        "//rpc/libtorch",
-        "@plait_torch//:library",
-    ],
+    deps = ["//pytorch/csrc"],
 )
 
-# The Python package with its adapter built, for tests and benchmarks.
+installed_adapter(
+    name = "adapter",
+    adapter = ":_C.so",
+    package = "//python:package",
+    tags = TAGS,
+)
+
+# The Python package as `plait build-adapter` leaves it, for tests and benchmarks.
 installed_tree(
     name = "package",
     base = "//python:package",
-    files = {
-        ":_C.so": "plait/",
-        "@plait_torch//:_built_for.py": "plait/",
-    },
+    files = {":adapter": "plait.adapters"},
     main = "plait/_native/bin/plait",
     tags = TAGS,
     visibility = [

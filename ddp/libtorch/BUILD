@@ -11,6 +11,11 @@ label_flag(
 
 plait_cc_library(name = "no_torch")
 
+exports_files(
+    ["tensors.h"],
+    visibility = ["//python:__pkg__"],
+)
+
 SOURCES = glob(["*.cc"]) + glob(["*.h"])
 
 filegroup(

@@ -1,6 +1,8 @@
 #include "tensors.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <vector>
@@ -59,9 +61,24 @@ std::pair<std::string, const plait_memory_provider*> FindProvider(c10::Device de
       "no backend provides " + type + " memory; see `plait info`, or add one to PLAIT_PLUGIN_PATH");
 }
 
+void* StreamHandle(const c10::Stream& stream) {
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 211
+  return stream.native_handle();
+#else
+  // 2.10 has only CUDAStream::stream(), whose header needs a CUDA toolkit. That class is a Stream.
+  static void* const kCudaStream = [] {
+    void* const library = dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return library != nullptr ? dlsym(library, "_ZNK3c104cuda10CUDAStream6streamEv") : nullptr;
+  }();
+  TORCH_CHECK(stream.device().is_cuda() && kCudaStream != nullptr,
+              "Plait needs PyTorch 2.11 or later for tensors on ", stream.device());
+  return reinterpret_cast<void* (*)(const c10::Stream*)>(kCudaStream)(&stream);
+#endif
+}
+
 void* CurrentStreamHandle(c10::Device device) {
   if (device.is_cpu()) return nullptr;
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+  return StreamHandle(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
 at::Tensor Wrap(const std::shared_ptr<void>& data, at::IntArrayRef sizes, at::IntArrayRef strides,

@@ -25,6 +25,7 @@ at::ScalarType ScalarTypeOf(plait_type type);
 // The backend whose memory provider is named as the device's type. `preferred` is asked first.
 std::pair<std::string, const plait_memory_provider*> FindProvider(c10::Device device,
                                                                   const std::string& preferred);
+void* StreamHandle(const c10::Stream& stream);
 void* CurrentStreamHandle(c10::Device device);
 
 // A tensor that keeps `data` alive.

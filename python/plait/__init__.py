@@ -33,10 +33,4 @@ else:
         raise AttributeError(f"module 'plait' has no attribute {name!r}")
 
 
-def _register_if_usable() -> None:
-    # This runs within the program's `import torch`, which must not fail for Plait's sake.
-    if importlib.import_module("torch.distributed").is_available():
-        importlib.import_module("plait._backend")
-
-
-when_imported("torch", _register_if_usable)
+when_imported("torch", lambda: importlib.import_module("plait._extension").offer_backend())

@@ -6,6 +6,10 @@ import sys
 
 
 def main() -> None:
+    if [name.strip().lower() for name in sys.argv[1:2]] == ["build-adapter"]:
+        from plait._adapter import command
+
+        sys.exit(command.main(sys.argv[2:]))
     program = os.path.join(os.path.dirname(__file__), "_native", "bin", "plait")
     # Python ignores these, and the CLI's children would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):

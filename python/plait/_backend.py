@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from plait._errors import add_lost_ranks
-from plait._extension import native
+from plait._extension import is_loaded, load_for_job, native
 
 NAME = "plait"
 
@@ -44,7 +44,7 @@ def plugin(group: dist.ProcessGroup | None = None) -> str:
 
 
 def backend_of(group: dist.ProcessGroup | None) -> "native.Backend | None":
-    for device in group._device_types if group is not None else []:
+    for device in group._device_types if group is not None and is_loaded() else []:
         assert group is not None
         backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
@@ -77,6 +77,8 @@ def _create(request: Any, options: object) -> "native.Backend":
         raise TypeError(f"pg_options is a {type(options).__name__}; pass a plait.Options")
     ranks = list(request.global_ranks_in_group)
     parent = backend_of(dist.group.WORLD) if ranks else None
+    if parent is None:
+        load_for_job(request.store, request.group_rank, request.group_size, request.timeout)
     backend = options.backend
     if parent is None and not backend:
         backend = os.environ.get("PLAIT_BACKEND", "").strip() or "auto"

@@ -111,7 +111,8 @@ void Operation::Post(const std::shared_ptr<const Group>& group,
       inputs_ready.record(current);
       inputs_ready.block(stream);
     }
-    for (Op& op : ops_) op.On(placement->provider, stream.device_index(), stream.native_handle());
+    void* const handle = libtorch::detail::StreamHandle(stream);
+    for (Op& op : ops_) op.On(placement->provider, stream.device_index(), handle);
   }
   in_order_ = std::ranges::none_of(ops_, IsP2p);
   has_epilogue_ = !epilogues_.empty();

@@ -11,6 +11,8 @@ python_test(name = "groups_test")
 
 python_test(name = "package_test")
 
+python_test(name = "adapter_test")
+
 python_test(name = "ddp_test")
 
 python_test(

@@ -38,11 +38,6 @@ def command(*arguments):
 
 
 class Package(unittest.TestCase):
-    def test_another_pytorch_is_told_to_reinstall(self):
-        code, output = python("-c", "import torch; torch.__version__ = '9.0'; import plait")
-        self.assertEqual(code, 1)
-        self.assertRegex(output, r"ImportError: .* than this one \(9.0\). Reinstall")
-
     def test_the_command_has_the_plugins(self):
         code, output = command("info")
         self.assertEqual(code, 0)

@@ -2,8 +2,8 @@
 
 def copy_file(ctx, source, path):
     """A copy and not a link, since programs and the core find their libraries from their real path."""
-    copy = ctx.actions.declare_file(path)
-    ctx.actions.run_shell(inputs = [source], outputs = [copy], arguments = [source.path, copy.path], command = 'cp -L "$1" "$2"', mnemonic = "CopyFile")
+    copy = ctx.actions.declare_directory(path) if source.is_directory else ctx.actions.declare_file(path)
+    ctx.actions.run_shell(inputs = [source], outputs = [copy], arguments = [source.path, copy.path], command = 'cp -rLT "$1" "$2"', mnemonic = "CopyFile")
     return copy
 
 _SourcesInfo = provider("What a tree is made of.", fields = {"by_path": "The file for each path in the tree."})

@@ -17,6 +17,11 @@ struct Subcommand {
   const char* summary;
 };
 
+// The Python package's `plait` runs this itself, and passes the other subcommands here.
+int BuildAdapter(Arguments /*arguments*/) {
+  throw CannotRun("build-adapter belongs to the Python package: python -m plait build-adapter");
+}
+
 constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"info", Info, "show the backends, their capabilities and their options"},
     {"run", Run, "start the ranks of a job on this host"},
@@ -24,12 +29,13 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"bench", Bench, "time a backend's collectives"},
     {"new", New, "start a plugin project"},
     {"trace", Trace, "explain a hang or a mismatch from flight-recorder dumps"},
+    {"build-adapter", BuildAdapter, "build the Python package's adapter for its PyTorch"},
 });
 
 void PrintOverview(std::FILE* file) {
   std::fprintf(file, "Usage: plait COMMAND [ARGUMENTS]\n\n");
   for (const Subcommand& command : kSubcommands) {
-    std::fprintf(file, "  %-9s %s\n", command.name, command.summary);
+    std::fprintf(file, "  %-14s %s\n", command.name, command.summary);
   }
   std::fprintf(file, "\n`plait COMMAND --help` gives the details.\n");
 }

@@ -5,7 +5,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from plait._extension import native
+from plait._extension import load_for_job, native
 from plait._store import open_store, require_env
 from plait.rpc import _agent
 from plait.rpc._calls import serve
@@ -49,6 +49,7 @@ def init_rpc(
         store = PrefixStore(
             "plait_rpc", open_store(options.init_method, rank, world_size, start_timeout)
         )
+        load_for_job(store, rank, world_size, start_timeout)
         settings = native.Settings("rpc", options.backend, options.options, start_timeout, False)
         decoder = Decoder(options.allow, wrap)
         threads = options.num_worker_threads

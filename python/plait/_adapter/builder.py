@@ -1,0 +1,148 @@
+"""Has the adapter compiled once, however many processes want it, and whichever of them is killed.
+
+A build holds a lock on NAME.lock, which the system releases if the build dies. It works in a folder
+of its own, and its last step is a rename, so a file with the final name is always whole.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from plait._adapter import AdapterError
+
+_COMPILER = [sys.executable, "-m", "plait._adapter.compiler"]
+_POLL_SECONDS = 0.25
+# Far longer than a build takes. Its process may have been stopped.
+_LIMIT_SECONDS = 30 * 60
+_ELSEWHERE = "or run `plait build-adapter` on a machine that has it; see docs/pytorch.md"
+
+
+def say(text: str) -> None:
+    print(f"plait: {text}\n", end="", file=sys.stderr, flush=True)
+
+
+def _environment() -> dict[str, str]:
+    """For the compiler's process. Raises if a tool is missing."""
+    # pip's ninja lies beside this Python's scripts, which need not be on PATH.
+    scripts = [sysconfig.get_path("scripts", x) for x in ("posix_prefix", "posix_user")]
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), *scripts])
+    compiler = os.environ.get("CXX", "").strip() or "c++"
+    headers = sysconfig.get_path("include", "posix_prefix")
+    needs = {
+        f"a C++20 compiler, and there is no {compiler}. Install g++ 11 or later, name one in CXX": (
+            shutil.which(compiler.split()[0], path=path)
+        ),
+        f"Python's headers, and {headers} has no Python.h. Install python3-dev or python3-devel": (
+            os.path.exists(f"{headers}/Python.h")
+        ),
+        "ninja. Install it with pip": shutil.which("ninja", path=path),
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise AdapterError(f"building Plait's PyTorch adapter needs {need}, {_ELSEWHERE}")
+    # The program may have found PyTorch or Plait through a path that it added itself.
+    imports = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return os.environ | {"PATH": path, "CXX": compiler, "PYTHONPATH": imports}
+
+
+def _poll(is_done: Callable[[], bool], while_waiting: Callable[[], object], what: str) -> None:
+    for _ in range(int(_LIMIT_SECONDS / _POLL_SECONDS)):
+        if is_done():
+            return
+        while_waiting()
+        time.sleep(_POLL_SECONDS)
+    raise AdapterError(f"gave up after {_LIMIT_SECONDS // 60} minutes on {what}")
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _scratch(target: Path) -> Iterator[str]:
+    """A new folder. Compilers that outlived a killed build may still be writing to an old one."""
+    prefix = f"{target.stem}.build-"
+    for abandoned in target.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    folder = tempfile.mkdtemp(prefix=prefix, dir=target.parent)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _failure(target: Path, reason: str) -> AdapterError:
+    return AdapterError(
+        f"Plait's PyTorch adapter did not build: {reason}\n"
+        f"It needs g++ 11 or later, or clang 16, and 4 GB of memory. CXX names the compiler, and "
+        f"MAX_JOBS=1 halves the memory. The whole output is in {target.with_suffix('.log')}"
+    )
+
+
+def _compile(target: Path, lock: BinaryIO, while_waiting: Callable[[], object]) -> None:
+    environment = _environment()
+    say(f"building the PyTorch adapter, which takes about a minute, once: {target}")
+    started, log = time.monotonic(), target.with_suffix(".log")
+    with _scratch(target) as folder, log.open("wb") as output:
+        # It shares the lock, so that it finishes the build if only this process is killed.
+        child = subprocess.Popen(
+            [*_COMPILER, target],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[lock.fileno()],
+        )
+        try:
+            _poll(lambda: child.poll() is not None, while_waiting, f"the compiler; see {log}")
+        finally:
+            child.kill()
+            child.wait()
+    if not target.exists():
+        lines = log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if "error:" in line] or lines[-1:]
+        reason = errors[0][:1000] if errors else f"its process ended with {child.returncode}"
+        # Those that wait for the lock would only fail in turn, each after a minute.
+        lock.write(reason.encode())
+        raise _failure(target, reason)
+    log.unlink()
+    say(f"built the PyTorch adapter in {time.monotonic() - started:.0f} s")
+
+
+def build(target: Path, while_waiting: Callable[[], object], reports_waiting: bool) -> None:
+    """Returns once `target` exists. Until then it calls `while_waiting` four times a second."""
+    path = target.with_suffix(".lock")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b", buffering=0) as lock:
+            has_waited = not _try_lock(lock)
+            if has_waited and reports_waiting:
+                say(f"waiting while another process builds the PyTorch adapter: {target}")
+            what = f"the process that builds Plait's PyTorch adapter, and has locked {path}"
+            _poll(lambda: target.exists() or _try_lock(lock), while_waiting, what)
+            if target.exists():
+                return
+            lock.seek(0)
+            if has_waited and (reason := lock.read()):
+                raise _failure(target, reason.decode(errors="replace"))
+            lock.truncate(0)
+            _compile(target, lock, while_waiting)
+    except OSError as error:
+        raise AdapterError(
+            f"cannot build Plait's PyTorch adapter in {target.parent}: {error}. "
+            "Set PLAIT_CACHE to a folder in which you can write and lock files"
+        ) from error

@@ -1,0 +1,64 @@
+"""Keeps the adapter's build out of a job's timeout.
+
+Hosts that share no cache are ready at different times. So the ranks meet in the store before they
+create a group, and a rank that is waiting for a build shows a heartbeat there.
+"""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from plait._adapter.builder import say
+
+# A machine that is compiling may be slow to send a heartbeat.
+_HEARTBEAT_TIMEOUT_SECONDS = 10.0
+_MOST_RANKS_NAMED = 16
+
+
+def _timeout_error(store: Store, size: int, timeout: timedelta) -> dist.DistBackendError:
+    missing = [str(rank) for rank in range(size) if not store.check([f"ready/{rank}"])]
+    named = ", ".join(missing[:_MOST_RANKS_NAMED])
+    if len(missing) > _MOST_RANKS_NAMED:
+        named += f" and {len(missing) - _MOST_RANKS_NAMED} more"
+    return dist.DistBackendError(
+        f"Plait timeout error: timed out after {timeout // timedelta(milliseconds=1)} ms: "
+        f"rank{'s' if len(missing) > 1 else ''} {named} of {size} did not join. "
+        "Check that each was started, and see its output"
+    )
+
+
+def meet(
+    store: Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    load: Callable[[Callable[[], object]], None],
+) -> None:
+    """Calls `load` with the heartbeat, and returns once every rank has.
+
+    If the store was used before, or the ranks disagree about their numbers, it returns early and
+    leaves the rest to the group's creation.
+    """
+    store = PrefixStore("plait_adapter", store)
+    load(lambda: store.add("heartbeats", 1))
+    store.set(f"ready/{rank}", "")
+    ready = store.add("ready", 1)
+    heartbeats = store.add("heartbeats", 0)
+    limit, waited, pause, has_reported = timeout.total_seconds(), 0.0, 0.0002, False
+    while ready < size and not store.check(["over"]):
+        if waited >= limit:
+            raise _timeout_error(store, size, timeout)
+        # The clock is not read, so that time in which the job was suspended does not count.
+        time.sleep(pause)
+        waited += pause
+        pause = min(pause * 1.125, 0.2)
+        ready, earlier, heartbeats = store.add("ready", 0), heartbeats, store.add("heartbeats", 0)
+        if heartbeats != earlier:
+            limit, waited = max(limit, _HEARTBEAT_TIMEOUT_SECONDS), 0.0
+            if rank == 0 and not has_reported:
+                say("waiting while other ranks build the PyTorch adapter")
+            has_reported = True
+    store.set("over", "")

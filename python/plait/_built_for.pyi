@@ -1,2 +1,0 @@
-TORCH: str
-TORCH_COMMIT: str
