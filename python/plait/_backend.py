@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from plait._errors import add_lost_ranks
 from plait._extension import is_loaded, load_for_job, native
@@ -22,6 +23,9 @@ class Options:
     options: str = ""
     """As `plait info` lists them: "key=value,key=value"."""
 
+    # A device mesh reads this of any options.
+    _timeout = None
+
 
 def register() -> None:
     """Makes the backend known to torch.distributed. Importing this package does so."""
@@ -33,13 +37,18 @@ def register() -> None:
     if accelerator is not None and accelerator.type not in devices:
         devices.append(accelerator.type)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+    _keep_shrunk_groups_custom()
 
 
 def plugin(group: dist.ProcessGroup | None = None) -> str:
     """The plugin that a group runs on, such as "shm"; for `auto`, that of its host tensors."""
+    if not dist.is_initialized():
+        raise ValueError("there is no process group; call init_process_group first")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError("this rank is not a member of the process group")
     backend = backend_of(group or dist.group.WORLD)
     if backend is None:
-        raise ValueError("the process group does not exist, or is not Plait's")
+        raise ValueError(f"the process group runs on {dist.get_backend(group)}, and not on Plait")
     return backend.plugin
 
 
@@ -100,6 +109,21 @@ def _create(request: Any, options: object) -> "native.Backend":
     if parent is not None:
         return parent.subgroup(ranks, settings)
     return native.Backend.create(request.store, request.group_rank, request.group_size, settings)
+
+
+def _keep_shrunk_groups_custom() -> None:
+    """shrink_group labels any backend as Gloo or NCCL. Stock DDP then casts it, and crashes."""
+    create = c10d._create_shrunk_process_group
+
+    def create_shrunk_group(*args: Any, **kwargs: Any) -> dist.ProcessGroup:
+        group = create(*args, **kwargs)
+        if backend := backend_of(group):
+            custom = dist.ProcessGroup.BackendType.CUSTOM
+            group._register_backend(group._device_types[0], custom, backend)
+            group._set_default_backend(custom)
+        return group
+
+    c10d._create_shrunk_process_group = create_shrunk_group
 
 
 register()
