@@ -24,6 +24,8 @@ installed_tree(
         ["plait/**"],
         exclude = ["**/__pycache__/**"],
     )} | {
+        "_plait_startup.py": "_plait_startup.py",
+        "plait.pth": "plait.pth",
         ":_core.abi3.so": "plait/",
         "//ddp:fork_copies.h": "plait/_adapter/sources/ddp/",
         "//ddp/libtorch:tensors.h": "plait/_adapter/sources/ddp/libtorch/",

@@ -1,63 +1,81 @@
-"""Runs an unmodified program on Plait, whichever backend it asks for.
+"""Runs an unmodified program on Plait, with every Python process that it starts.
 
+python -m plait.launch SCRIPT [ARGUMENTS]
+python -m plait.launch -m MODULE [ARGUMENTS]
+python -m plait.launch COMMAND [ARGUMENTS]      such as accelerate, deepspeed or torchrun
 torchrun --nproc-per-node=2 -m plait.launch SCRIPT [ARGUMENTS]
-torchrun --nproc-per-node=2 -m plait.launch -m MODULE [ARGUMENTS]
 """
 
-import functools
-import inspect
 import os
-import runpy
+import shutil
+import signal
 import sys
-from collections.abc import Callable
-from typing import Any
+import sysconfig
+from typing import NoReturn
 
-import torch.distributed as dist
-
-from plait._backend import NAME, Options, share_stock_ddp_buckets
+import _plait_startup
 
 
-def _redirect(original: Callable[..., Any], replaces_none: bool) -> None:
-    signature = inspect.signature(original)
+def _refuse(message: str) -> NoReturn:
+    print(f"plait.launch: {message}", file=sys.stderr)
+    sys.exit(2)
 
-    @functools.wraps(original)
-    def on_plait(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        asked = call.arguments.get("backend")
-        if asked != "fake" and (asked is not None or replaces_none):
-            call.arguments["backend"] = NAME
-        if not isinstance(call.arguments.get("pg_options"), Options):
-            call.arguments.pop("pg_options", None)
-        return original(*call.args, **call.kwargs)
 
-    # Several of PyTorch's modules have imported it by name.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.") and vars(module).get(original.__name__) is original:
-            setattr(module, original.__name__, on_plait)
+def _python() -> list[str]:
+    """This interpreter, with the options that it was given."""
+    if sys.flags.no_site:
+        _refuse("Python's option -S turns off the start-up hook that Plait needs")
+    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    # Python also takes "-um plait.launch" and "-mplait.launch".
+    last = (module.removesuffix("plait.launch") or options.pop()).removesuffix("m")
+    return [sys.executable, *options, *([] if last == "-" else [last])]
+
+
+def _is_for_python(path: str) -> bool:
+    if os.path.isdir(path):
+        return os.path.exists(os.path.join(path, "__main__.py"))
+    if not os.path.isfile(path) or not os.access(path, os.X_OK):
+        return os.path.exists(path)
+    with open(path, "rb") as file:
+        line = file.readline(256)
+    is_command = line.startswith(b"\x7fELF") or (line.startswith(b"#!") and b"python" not in line)
+    return path.endswith(".py") or not is_command
+
+
+def _command(name: str) -> list[str]:
+    if _is_for_python(name):
+        return [*_python(), name]
+    if os.path.isfile(name):
+        return [os.path.abspath(name)]
+    # This Python's own commands come first, since its environment may not be activated.
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    return [found or _refuse(f"there is no script or command {name!r}")]
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    # Launchers may put this ahead of the script.
+    # Launchers may put --local-rank=N ahead of the script.
     ahead = [arguments.pop(0)] if arguments and arguments[0].startswith("--local") else []
-    is_module = arguments[:1] == ["-m"]
-    arguments = arguments[is_module:]
-    if not arguments or arguments[0].startswith("-"):
-        print(__doc__, file=sys.stderr)
-        sys.exit(0 if arguments[:1] in (["-h"], ["--help"]) else 2)
-    if not is_module and not os.path.exists(arguments[0]):
-        print(f"plait.launch: there is no script {arguments[0]!r}", file=sys.stderr)
+    if len(arguments) >= 2 and arguments[0] in ("-m", "-c"):
+        command = [*_python(), *arguments[:2], *ahead, *arguments[2:]]
+    elif arguments and not arguments[0].startswith("-"):
+        command = [*_command(arguments[0]), *ahead, *arguments[1:]]
+    elif arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__, end="")
+        return
+    else:
+        print(__doc__, end="", file=sys.stderr)
         sys.exit(2)
 
-    share_stock_ddp_buckets()
-    _redirect(dist.init_process_group, replaces_none=True)
-    _redirect(dist.new_group, replaces_none=False)
-    sys.argv = arguments[:1] + ahead + arguments[1:]
-    if is_module:
-        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(arguments[0]))
-        runpy.run_path(arguments[0], run_name="__main__")
+    _plait_startup.export()
+    # Python ignores these, and a command would inherit that.
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    # Only a new interpreter gives the program the same __main__ and sys.path as plain Python does.
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        _refuse(f"cannot run {command[0]}: {error.strerror}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,10 @@ python_test(name = "package_test")
 
 python_test(name = "adapter_test")
 
+python_test(name = "launch_test")
+
+python_test(name = "replacing_test")
+
 python_test(name = "ddp_test")
 
 python_test(

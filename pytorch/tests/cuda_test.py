@@ -5,6 +5,7 @@ Run it with the installed package: python3 pytorch/tests/cuda_test.py
 
 import copy
 import os
+import runpy
 import signal
 import sys
 import tempfile
@@ -19,7 +20,7 @@ from ranks import RanksTest, fork_ranks, import_before_forking, on_ranks, reserv
 from torch import nn
 
 import plait
-import plait.launch
+from plait._replacing import replace_backends
 
 # About 20 ms, in the GPU's cycles.
 A_WHILE = 40_000_000
@@ -215,8 +216,9 @@ class Parallelisms(unittest.TestCase):
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
             os.environ.update(RANK=str(rank), WORLD_SIZE="2")
             script = os.path.join(os.path.dirname(__file__), "parallelisms.py")
-            sys.argv[1:] = [script, directory, str(take_gpu(rank))]
-            plait.launch.main()
+            sys.argv[1:] = [directory, str(take_gpu(rank))]
+            replace_backends()
+            runpy.run_path(script, run_name="__main__")
 
         with tempfile.TemporaryDirectory() as directory, reserved_port() as port:
             self.assertEqual(fork_ranks(2, body), [0, 0])

@@ -12,6 +12,7 @@ from ranks import RanksTest, import_before_forking, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
 import plait
+from plait._replacing import replace_backends
 
 
 def install_device():
@@ -139,6 +140,35 @@ class Streams(RanksTest):
         del os.environ["PLAIT_PLUGIN_PATH"]
         with self.assertRaisesRegex(dist.DistBackendError, "no backend provides imaginary memory"):
             dist.all_reduce(tensor)
+
+
+class InPlaceOfAnother(RanksTest):
+    def prepare(self, rank):
+        replace_backends()
+        self.device = torch.device("imaginary", rank)
+        return {"device_id": self.device}
+
+    def check_sum(self, device, group=None):
+        tensor = torch.ones(3).to(device)
+        dist.all_reduce(tensor, group=group)
+        self.same(tensor, torch.full((3,), 2.0))
+
+    @on_ranks(2, backend="imaginary:nccl", pg_options=plait.Options("imaginary"))
+    def test_a_group_for_the_device_alone_keeps_objects_there(self, rank):
+        self.assertEqual((dist.get_backend(), dist.group.WORLD.name()), ("imaginary:nccl", "nccl"))
+        self.assertEqual(dist.distributed_c10d._get_object_coll_device(), "imaginary")
+        self.check_sum(self.device)
+        dist.barrier()
+        self.check_sum(self.device, dist.new_group())
+
+    @on_ranks(2, backend="cpu:gloo,imaginary:nccl")
+    def test_a_backend_for_each_device(self, rank):
+        split = dist.split_group(split_ranks=[[0, 1]])
+        for group in (None, split, init_device_mesh("imaginary", (2, 1)).get_group(0)):
+            self.assertEqual(dist.get_backend_config(group), "cpu:gloo,imaginary:nccl")
+            self.assertEqual(plait.plugin(group), "shm")
+            self.check_sum(self.device, group)
+            self.check_sum("cpu", group)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Package(unittest.TestCase):
             launch = [sys.executable, "-m", "plait.launch", script, "--rate", "1"]
             code, output = command("run", "-n", "2", "--", *launch)
         self.assertEqual(code, 0, output)
-        self.assertEqual(output.count("plait plait 2.0 ['--rate', '1'] __main__"), 2, output)
+        self.assertEqual(output.count("undefined gloo 2.0 ['--rate', '1'] __main__"), 2, output)
         self.assertEqual(output.count("the bucket is rw-s"), 2, output)
 
 

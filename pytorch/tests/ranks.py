@@ -93,12 +93,10 @@ def on_ranks(size, killed=(), **arguments):
             def body(rank):
                 self.store = dist.FileStore(f"{directory}/signals")
                 self.store.set("size", str(size))
+                defaults = {"backend": "plait", "timeout": timedelta(seconds=40)}
+                chosen = {**defaults, **self.prepare(rank), **arguments}
                 dist.init_process_group(
-                    "plait",
-                    init_method=f"file://{directory}/store",
-                    rank=rank,
-                    world_size=size,
-                    **{"timeout": timedelta(seconds=40), **self.prepare(rank), **arguments},
+                    init_method=f"file://{directory}/store", rank=rank, world_size=size, **chosen
                 )
                 test(self, rank)
                 if dist.is_initialized():

@@ -25,7 +25,7 @@ class Training(unittest.TestCase):
             ]
             output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         for name in ("DDP", "FSDP2", "tensor parallelism", "pipelining", "checkpoint"):
-            self.assertEqual(output.count(f"{name} matches on plait"), 2, output)
+            self.assertEqual(output.count(f"{name} matches on gloo, over shm"), 2, output)
 
 
 if __name__ == "__main__":

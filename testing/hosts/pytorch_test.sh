@@ -13,7 +13,7 @@ by_torchrun() {
 
 test_each_matches_a_single_process() {
   run 0 by_torchrun -m plait.launch "$script" "$TEST_TMPDIR/checkpoint"
-  says_times 10 'matches on plait, over shm+ucx'
+  says_times 10 'matches on gloo, over shm+ucx'
 }
 
 run_tests

@@ -16,17 +16,25 @@ from plait._adapter.builder import say
 # A machine that is compiling may be slow to send a heartbeat.
 _HEARTBEAT_TIMEOUT_SECONDS = 10.0
 _MOST_RANKS_NAMED = 16
+# A rank that is on another backend never comes, and the timeout is often half an hour.
+_SECONDS_BEFORE_NOTICE = 30.0
 
 
-def _timeout_error(store: Store, size: int, timeout: timedelta) -> dist.DistBackendError:
+def _absence(store: Store, size: int) -> str:
     missing = [str(rank) for rank in range(size) if not store.check([f"ready/{rank}"])]
     named = ", ".join(missing[:_MOST_RANKS_NAMED])
     if len(missing) > _MOST_RANKS_NAMED:
         named += f" and {len(missing) - _MOST_RANKS_NAMED} more"
+    return (
+        f"rank{'s' if len(missing) > 1 else ''} {named} of {size} did not join. "
+        "Check that each was started, on Plait and not another backend, and see its output"
+    )
+
+
+def _timeout_error(store: Store, size: int, timeout: timedelta) -> dist.DistBackendError:
     return dist.DistBackendError(
         f"Plait timeout error: timed out after {timeout // timedelta(milliseconds=1)} ms: "
-        f"rank{'s' if len(missing) > 1 else ''} {named} of {size} did not join. "
-        "Check that each was started, and see its output"
+        + _absence(store, size)
     )
 
 
@@ -46,11 +54,15 @@ def meet(
     load(lambda: store.add("heartbeats", 1))
     store.set(f"ready/{rank}", "")
     ready = store.add("ready", 1)
+    is_first = ready == 1
     heartbeats = store.add("heartbeats", 0)
     limit, waited, pause, has_reported = timeout.total_seconds(), 0.0, 0.0002, False
     while ready < size and not store.check(["over"]):
         if waited >= limit:
             raise _timeout_error(store, size, timeout)
+        if waited >= _SECONDS_BEFORE_NOTICE and is_first:
+            say(f"still waiting: {_absence(store, size)}")
+            is_first = False
         # The clock is not read, so that time in which the job was suspended does not count.
         time.sleep(pause)
         waited += pause
