@@ -14,6 +14,15 @@ test_the_plugin_guide() {
   says '["mine",["allreduce","send","recv"]]'
 }
 
+# The page's other sections need the frameworks, which tools/checks/frameworks installs.
+test_the_first_program_for_frameworks() {
+  sed '/^## /,$d' "$docs/frameworks.md" >opening.md
+  fragments text opening.md
+  PATH=${python%/*}:$PATH GLOO_SOCKET_IFNAME=lo docs=$PWD follow opening.md
+  mapfile -t shown <opening.md.1
+  says "${shown[@]}"
+}
+
 test_python_fragments() {
   fragments python "$docs"/{ddp,pytorch,rpc}.md
   run 0 "$plait" run -n 2 --keep-going -- "$python" "$frame"
