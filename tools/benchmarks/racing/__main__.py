@@ -13,7 +13,7 @@ from racing.libraries import Libraries
 from racing.quiet import quietly
 
 PAGE = Path("docs/performance.md")
-PARTS = ("collectives", "cores", "pytorch", "rpc", "engines")
+PARTS = ("collectives", "cores", "pytorch", "rpc", "python", "engines")
 
 
 def publish(name: str, text: str) -> None:
@@ -35,7 +35,7 @@ def machine() -> str:
 
 
 def compare(part: str, rounds: int) -> str:
-    script = ["compare_engines"] if part == "engines" else ["compare_pytorch", part]
+    script = ["compare_pytorch", part] if part in ("pytorch", "rpc") else [f"compare_{part}"]
     command = [f"tools/benchmarks/{script[0]}", *script[1:], str(rounds)]
     text, stolen = quietly(lambda: subprocess.check_output(command, text=True), tries=1)
     return f"{machine()} From {rounds} rounds, of whose time the host took {stolen:.0%}.\n\n{text}"

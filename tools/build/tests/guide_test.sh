@@ -23,6 +23,11 @@ test_the_first_program_for_frameworks() {
   says "${shown[@]}"
 }
 
+test_python_without_pytorch() {
+  PATH=${python%/*}:$PATH follow python.md
+  says 'rank 3 of 4 has [10. 10. 10.]' '[0 0 1 0 1 2]' '[2] is left of [0], among [3.]' 'rank 1 died' '2 ranks go on'
+}
+
 test_python_fragments() {
   fragments python "$docs"/{ddp,pytorch,rpc}.md
   run 0 "$plait" run -n 2 --keep-going -- "$python" "$frame"

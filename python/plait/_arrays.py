@@ -1,0 +1,73 @@
+"""What a `Group` takes as an array, and arrays that the ranks of a host can map."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
+
+from plait import _core
+from plait._exceptions import InvalidError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+class _HasBuffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+class _HasDlpack(Protocol):
+    def __dlpack__(self) -> object: ...
+
+
+Array: TypeAlias = _HasBuffer | _HasDlpack
+
+
+def to_capsule(array: Any) -> object:
+    """For the extension, when the buffer protocol has failed it."""
+    kind = type(array).__name__
+    if not hasattr(array, "__dlpack__"):
+        try:
+            memoryview(array)  # Raises the reason, if it has a buffer and refused it.
+        except TypeError:
+            raise TypeError(
+                f"expected an array, with the buffer protocol or DLPack, but got {kind}; "
+                "numpy.array() makes one"
+            ) from None
+    # PyTorch exports such a tensor's memory without its sign.
+    if hasattr(array, "is_neg") and array.is_neg():
+        raise InvalidError("the tensor is lazily negated; use tensor.resolve_neg()")
+    try:
+        try:
+            return array.__dlpack__(max_version=(1, 0), copy=False)
+        except TypeError:  # It is from before DLPack 1.0.
+            return array.__dlpack__()
+    except BufferError as error:
+        elements = f" of {array.dtype}" if hasattr(array, "dtype") else ""
+        raise InvalidError(f"this {kind}{elements} does not export its memory: {error}") from error
+
+
+def shared_buffer(size: int) -> memoryview:
+    """`size` zero bytes, as `shared_array` has them. It needs no NumPy."""
+    return memoryview(_core.allocate(size))
+
+
+def shared_array(
+    shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike = float
+) -> NDArray[Any]:
+    """As `numpy.zeros`. If every rank passes such an array, shm copies nothing.
+
+    It takes whole pages and a mapping of its own, so use it for large, lasting arrays. The memory
+    is freed with the last view of it.
+    """
+    import numpy
+
+    lengths = [operator.index(each) for each in (shape if numpy.iterable(shape) else [shape])]
+    element = numpy.dtype(dtype)
+    if min(lengths, default=0) < 0:
+        raise InvalidError(f"the shape {tuple(lengths)} has a negative length")
+    if element.hasobject:
+        raise InvalidError("Python objects cannot be shared; use a numeric dtype")
+    return numpy.ndarray(lengths, element, _core.allocate(math.prod(lengths) * element.itemsize))
