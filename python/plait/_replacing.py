@@ -13,7 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 # Not its names, since this may run within its `import torch`.
 from plait import _backend
 from plait._adapter.builder import say
-from plait._translating import translate
+from plait._translating import describe, translate
 
 # Any other backend, such as "fake" or a program's own, does more than carry tensors.
 _TRANSPORTS = ("gloo", "nccl", "mpi", "ucc", "xccl", "ccl", "plait")
@@ -26,9 +26,14 @@ def _unsaid(things: list[str]) -> list[str]:
     return new
 
 
-def _is_transport(name: str) -> bool:
-    vendors = set(dist.Backend.default_device_backend_map.values()) - {"fake"}
-    return name in _TRANSPORTS or name.startswith("nccl") or name in vendors
+def _name_ignored(settings: list[str]) -> None:
+    if new := _unsaid(settings):
+        say(f"ignoring another backend's settings: {', '.join(new)}")
+
+
+def _is_transport(name: str, devices: dict[str, str]) -> bool:
+    defaults = [dist.Backend.default_device_backend_map.get(each) for each in devices]
+    return name in _TRANSPORTS or name.startswith("nccl") or (name in defaults and name != "fake")
 
 
 def _present_device(devices: dict[str, str]) -> str | None:
@@ -88,7 +93,7 @@ def _on_plait(make_group: Callable[..., Any]) -> Callable[..., Any]:
         config = c10d.BackendConfig(name)
         asked = config.get_device_backend_map()
         names = list(dict.fromkeys(asked.values()))
-        if not all(map(_is_transport, names)):
+        if not all(_is_transport(each, asked) for each in names):
             made = make_group(*args, **kwargs)
             if speaks and _unsaid([name]):
                 say(f'groups that ask for "{name}" do not run on Plait')
@@ -105,11 +110,24 @@ def _on_plait(make_group: Callable[..., Any]) -> Callable[..., Any]:
             _show_as(group, name, config)
         if speaks and is_default:
             _announce(group, names, settings.has_nccl)
-        if speaks and (ignored := _unsaid(settings.ignored)):
-            say(f"ignoring another backend's settings: {', '.join(ignored)}")
+        if speaks:
+            _name_ignored(settings.ignored)
         return group, store
 
     return make_plait_group
+
+
+def _naming_ignored_options(split: Callable[..., Any]) -> Callable[..., Any]:
+    """A split stays on its parent's backend, and is the one group that is made in C++."""
+
+    def split_group(parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        options = kwargs.get("opts")
+        is_foreign = getattr(options, "backend", _backend.NAME) != _backend.NAME
+        if is_foreign and _backend.backend_of(parent) is not None and dist.get_rank() == 0:
+            _name_ignored([describe(options)])
+        return split(parent, *args, **kwargs)
+
+    return split_group
 
 
 def _with_store_for_mpi(init: Callable[..., None]) -> Callable[..., None]:
@@ -133,9 +151,13 @@ def _with_store_for_mpi(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def replace_backends() -> None:
-    # Every way to make a group goes through this one function.
+    # init_process_group, new_group and device meshes all call this.
     c10d._new_process_group_helper = _on_plait(c10d._new_process_group_helper)
     init = _with_store_for_mpi(c10d.init_process_group)
     dist.init_process_group = c10d.init_process_group = init
-    for method in ("name", "_get_backend_name"):
-        setattr(dist.ProcessGroup, method, _as_asked(getattr(dist.ProcessGroup, method)))
+    for method, wrap in (
+        ("name", _as_asked),
+        ("_get_backend_name", _as_asked),
+        ("split_group", _naming_ignored_options),
+    ):
+        setattr(dist.ProcessGroup, method, wrap(getattr(dist.ProcessGroup, method)))

@@ -41,6 +41,10 @@ def _is_honored(variable: str, has_nccl: bool) -> bool:
     return has_nccl and variable.startswith("NCCL_") and not _FOR_PYTORCHS_NCCL.fullmatch(variable)
 
 
+def describe(pg_options: object) -> str:
+    return f"pg_options ({type(pg_options).__qualname__})"
+
+
 def translate(
     pg_options: object, backends: list[str], on_cuda: bool, is_default: bool
 ) -> Translation:
@@ -48,7 +52,7 @@ def translate(
     ignored = []
     options = pg_options if isinstance(pg_options, _backend.Options) else _backend.Options()
     if pg_options is not None and pg_options is not options:
-        ignored.append(f"pg_options ({type(pg_options).__qualname__})")
+        ignored.append(describe(pg_options))
 
     # A rank listens on one address, which the default group chooses.
     if is_default:

@@ -23,9 +23,9 @@ def _refuse(message: str) -> NoReturn:
 
 def _python() -> list[str]:
     """This interpreter, with the options that it was given."""
-    if sys.flags.no_site:
-        _refuse("Python's option -S turns off the start-up hook that Plait needs")
-    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1] or [""]
+    if not module.endswith("plait.launch"):
+        return [sys.executable]
     # Python also takes "-um plait.launch" and "-mplait.launch".
     last = (module.removesuffix("plait.launch") or options.pop()).removesuffix("m")
     return [sys.executable, *options, *([] if last == "-" else [last])]
@@ -63,10 +63,14 @@ def main() -> None:
     elif arguments[:1] in (["-h"], ["--help"]):
         print(__doc__, end="")
         return
+    elif len(arguments) >= 2 and not arguments[0].startswith("--") and not ahead:
+        command = [*_python(), *arguments]
     else:
         print(__doc__, end="", file=sys.stderr)
         sys.exit(2)
 
+    if sys.flags.no_site or arguments[0] == "-S":
+        _refuse("Python's option -S turns off the start-up hook that Plait needs")
     _plait_startup.export()
     # Python ignores these, and a command would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):

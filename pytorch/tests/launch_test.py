@@ -138,6 +138,13 @@ class OnPythonPath(LaunchTest):
             self.launch("--local_rank=1", "script.py", "x"), "script.py --local_rank=1 x\n"
         )
 
+    def test_pythons_options_may_follow(self):
+        self.assertEqual(self.launch("-O", "-c", f"assert False; {PROBE}"), "True\n")
+
+    def test_a_program_may_call_it(self):
+        caller = "import plait.launch; plait.launch.main()"
+        self.assertEqual(self.run_python("-c", caller, "probe.py"), "True\n")
+
     def test_children_and_their_children(self):
         self.assertEqual(self.child("[python, 'probe.py']"), "True")
         self.assertEqual(self.child("f'{python} probe.py', shell=True"), "True")
@@ -182,6 +189,7 @@ class OnPythonPath(LaunchTest):
             (["trian.py"], "there is no script or command 'trian.py'"),
             (["broken.sh"], "cannot run"),
             (["-m"], "-m MODULE"),
+            (["--nproc-per-node=2", "probe.py"], "torchrun --nproc-per-node"),
             ([], "SCRIPT"),
         ):
             self.launch(*arguments, code=2)

@@ -74,6 +74,8 @@ class BesideGloo(unittest.TestCase):
             with self.subTest(backend):
                 expected = self.observed(backend, on_plait=False)
                 self.assertEqual(expected.count("gloo:all_reduce"), 6)
+                # Once any plugin is registered, PyTorch 2.10 leaves some of its groups unnamed.
+                expected = expected.replace("'undefined', 'cpu',", "'gloo', 'cpu',")
                 expected = expected.replace("gloo:all_reduce", "plait:all_reduce")
                 self.assertEqual(self.observed(backend, on_plait=True), expected)
 
@@ -180,6 +182,17 @@ class Ignored(Replaced):
             "ignoring another backend's settings: pg_options (ProcessGroupGloo._Options), "
             "GLOO_DEVICE_TRANSPORT",
             "ignoring another backend's settings: NCCL_DEBUG, TORCH_NCCL_NAN_CHECK",
+        )
+
+    @on_ranks(2, backend="ucc")
+    def test_a_splits_options(self, rank):
+        options = dist.ProcessGroupGloo._Options()
+        split = dist.group.WORLD.split_group([0, 1], opts=options, group_name="split")
+        self.assertEqual(carriers(split), ["plait:all_reduce"])
+        self.expect_said(
+            rank,
+            "this job of 2 ranks runs on shm, in place of ucc",
+            "ignoring another backend's settings: pg_options (ProcessGroupGloo._Options)",
         )
 
 

@@ -4,6 +4,7 @@ import os
 
 import experiment
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.distributed import DistributedConfig
 
@@ -21,5 +22,7 @@ profile = experiment.start_recording()
 output = split(tokens, labels=tokens)
 output.loss.backward()
 torch.testing.assert_close(output.logits, whole(tokens).logits)
-experiment.save_evidence(profile, [output.logits.detach(), split.model.embed_tokens.weight.grad])
+gradients = [each.grad for each in split.parameters()]
+shards = [each.to_local() if isinstance(each, DTensor) else each for each in gradients]
+experiment.save_evidence(profile, [output.logits.detach(), *shards])
 torch.distributed.destroy_process_group()
