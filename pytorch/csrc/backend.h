@@ -52,6 +52,10 @@ class Backend final : public c10d::Backend {
   const std::string getBackendName() const override { return "plait"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
+#if !PLAIT_TORCH_AT_LEAST(2, 14)
+  // They start at 0. Without this, TORCH_DISTRIBUTED_DEBUG=DETAIL refuses the backend.
+  void setSequenceNumberForGroup() override {}
+#endif
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
   void abort() override;
   void shutdown() override;

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import plait  # noqa: F401
 
-# PyTorch 2.11 has only their earlier names.
+# An older PyTorch has only their earlier names.
 vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
 vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
 

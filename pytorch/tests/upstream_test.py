@@ -13,12 +13,16 @@ import unittest
 from concurrent import futures
 from unittest import mock
 
+import torch
 from ranks import fork_ranks
 
 SIZE = 3
-FEWEST_PASSES = 89
 # These match Gloo's name, or its wording for a timeout of zero.
 GLOOS_OWN = {"test_ddp_logging_data_cpu", "test_monitored_barrier_gloo_rank_0_timeout"}
+if torch.__version__ < "2.14":
+    # Its monitored_barrier refuses every other backend by name.
+    GLOOS_OWN |= {"test_monitored_barrier_gloo", "test_monitored_barrier_gloo_subgroup"}
+FEWEST_PASSES = 91 - len(GLOOS_OWN)
 
 
 class LikeGloo(str):

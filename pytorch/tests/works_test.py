@@ -199,7 +199,6 @@ class Failures(RanksTest):
         dist.all_reduce(tensor)
         self.assertEqual((dist.get_rank(), dist.get_world_size(), tensor.item()), (rank // 2, 2, 4))
 
-    @needs_newer_barriers
     @on_ranks(3, killed=[2])
     def test_every_kind_of_call_tells_the_lost_ranks(self, rank):
         pair = dist.new_group([1, 2])
@@ -221,7 +220,7 @@ class Failures(RanksTest):
         for call in (
             lambda: dist.recv(torch.ones(1), 2),
             lambda: dist.barrier(groups[2], async_op=True).get_future().wait(),
-            lambda: dist.monitored_barrier(),
+            lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=40)),
             lambda: dist.new_group(),
             *(loss.backward for loss in losses),
         ):
