@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
-from plait._extension import native
+from plait._arrays import shared_buffer
+from plait._exceptions import LimitError
 
 
 def empty(
@@ -16,4 +18,12 @@ def empty(
     """
     # PyTorch reads the arguments, so that they mean the same.
     like = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
-    return native.shared_tensor(list(like.shape), like.dtype).requires_grad_(requires_grad)
+    if like.nbytes == 0:
+        return torch.empty_like(like, device="cpu", requires_grad=requires_grad)
+    # Not through the adapter, whose build would then come before the ranks have met.
+    try:
+        flat = torch.frombuffer(shared_buffer(like.nbytes), dtype=like.dtype)
+    except LimitError as error:
+        raise dist.DistBackendError(f"Plait limit error: {error}") from None
+    # Unlike view(), this leaves a tensor that is no view.
+    return flat.resize_(like.shape).requires_grad_(requires_grad)

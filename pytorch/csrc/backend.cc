@@ -1,10 +1,12 @@
 #include "pytorch/csrc/backend.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/record_function.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "pytorch/csrc/tensors.h"
+#include "ddp/fork_copies.h"
+#include "ddp/libtorch/tensors.h"
 
 namespace plait::pytorch {
 namespace {
@@ -228,9 +230,12 @@ void Backend::shutdown() {
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
-  if (!options.device().is_cpu()) return at::empty({size}, options);
-  // Stock DDP may make its gradients views of this.
-  return SharedTensor({size}, c10::typeMetaToScalarType(options.dtype()), /*copy_on_fork=*/true);
+  if (!options.device().is_cpu() || size <= 0) return at::empty({size}, options);
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(size, options.dtype().itemsize());
+  std::shared_ptr<void> memory = Translated([&] { return Allocate<std::byte>(bytes); });
+  // Stock DDP may make its gradients views of this, which a forked child must not share.
+  return libtorch::detail::Wrap(ddp::CopyOnFork(std::move(memory), bytes), size, 1,
+                                options.dtype());
 }
 
 void Backend::startCoalescing() {

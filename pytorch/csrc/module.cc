@@ -5,7 +5,6 @@
 
 #include "pytorch/csrc/backend.h"
 #include "pytorch/csrc/bindings.h"
-#include "pytorch/csrc/tensors.h"
 
 // NOLINTNEXTLINE(misc-use-internal-linkage)
 PYBIND11_MODULE(_C, module) {
@@ -24,12 +23,8 @@ PYBIND11_MODULE(_C, module) {
            }))
       // PyTorch asks this of the ranks that a new group leaves out. They have no part to play.
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
-  module.def("shared_tensor", WithGil([](const std::vector<int64_t>& sizes, at::ScalarType type) {
-               return SharedTensor(sizes, type);
-             }));
   BindReplica(module);
   BindRpc(module);
   module.def("stop_completion_threads", &CompletionThread::StopAll,
              py::call_guard<py::gil_scoped_release>());
-  module.def("version", plait_version);
 }

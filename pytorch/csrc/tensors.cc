@@ -1,10 +1,6 @@
 #include "pytorch/csrc/tensors.h"
 
-#include <ATen/EmptyTensor.h>
-#include <c10/util/strides.h>
-
-#include "ddp/fork_copies.h"
-#include "pytorch/csrc/interpreter.h"
+#include <array>
 
 namespace plait::pytorch {
 
@@ -64,15 +60,6 @@ void CheckFits(const at::Tensor& tensor, int64_t elements, const at::Tensor& lik
                     " but another is ", like.scalar_type(), " on ", like.device());
   TORCH_CHECK_VALUE(tensor.numel() == elements, "a tensor has ", tensor.numel(),
                     " elements, but this call takes ", elements);
-}
-
-at::Tensor SharedTensor(at::IntArrayRef sizes, at::ScalarType type, bool copy_on_fork) {
-  at::detail::check_size_nonnegative(sizes);
-  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(type));
-  if (bytes == 0) return at::empty(sizes, type);
-  std::shared_ptr<void> memory = Translated([&] { return Allocate<std::byte>(bytes); });
-  if (copy_on_fork) memory = ddp::CopyOnFork(std::move(memory), bytes);
-  return libtorch::detail::Wrap(memory, sizes, c10::contiguous_strides(sizes), type);
 }
 
 }  // namespace plait::pytorch

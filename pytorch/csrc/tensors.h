@@ -30,7 +30,4 @@ void CheckList(const std::vector<at::Tensor>& tensors, size_t count, const at::T
 // `tensor` has `elements`, with the type and device of `like`.
 void CheckFits(const at::Tensor& tensor, int64_t elements, const at::Tensor& like);
 
-// In memory from plait_alloc. A forked child shares that, unless it gets a copy.
-at::Tensor SharedTensor(at::IntArrayRef sizes, at::ScalarType type, bool copy_on_fork = false);
-
 }  // namespace plait::pytorch

@@ -179,6 +179,7 @@ class Timeouts(AdapterTest):
             # None of these may build it, since rank 0 waits for the others to connect.
             from plait import autograd, ddp, nn, optim, rpc  # noqa: F401
 
+            plait.empty(1)
             locations.INSTALLED = locations.INSTALLED if rank == 1 else BUILT.parent
             meeting._HEARTBEAT_TIMEOUT_SECONDS = 0
             (self.folder / f"imported{rank}").touch()

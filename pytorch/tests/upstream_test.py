@@ -22,7 +22,8 @@ GLOOS_OWN = {"test_ddp_logging_data_cpu", "test_monitored_barrier_gloo_rank_0_ti
 if torch.__version__ < "2.14":
     # Its monitored_barrier refuses every other backend by name.
     GLOOS_OWN |= {"test_monitored_barrier_gloo", "test_monitored_barrier_gloo_subgroup"}
-FEWEST_PASSES = 91 - len(GLOOS_OWN)
+    GLOOS_OWN.add("test_barrier_timeout_arg")
+FEWEST_PASSES = 87 if torch.__version__ < "2.14" else 89
 
 
 class LikeGloo(str):

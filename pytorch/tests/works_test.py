@@ -170,6 +170,9 @@ class Works(RanksTest):
         self.same(tensor, torch.full((300, 1000), 3, dtype=torch.bfloat16))
         with open("/proc/self/maps") as maps:
             self.assertRegex(maps.read(), rf"(?m)^{tensor.data_ptr():x}-.*plait")
+        self.assertEqual(
+            (tensor.shape, tensor._base, plait.empty(()).dim()), ((300, 1000), None, 0)
+        )
         self.assertEqual(plait.empty((0, 2)).shape, (0, 2))
         self.assertTrue(plait.empty([2], requires_grad=True).requires_grad)
         with self.assertRaisesRegex(dist.DistBackendError, "limit"):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from plait._adapter import AdapterError
+from plait._adapter import AdapterError, locations
 
 _COMPILER = [sys.executable, "-m", "plait._adapter.compiler"]
 _POLL_SECONDS = 0.25
@@ -34,6 +34,7 @@ def _environment() -> dict[str, str]:
     """For the compiler's process. Raises if a tool is missing."""
     # pip's ninja lies beside this Python's scripts, which need not be on PATH.
     scripts = [sysconfig.get_path("scripts", x) for x in ("posix_prefix", "posix_user")]
+    scripts.append(str(locations.PACKAGE.with_name("bin")))  # After `pip install --target`.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), *scripts])
     compiler = os.environ.get("CXX", "").strip() or "c++"
     headers = sysconfig.get_path("include", "posix_prefix")
