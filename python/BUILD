@@ -9,6 +9,9 @@ plait_installed_binary(
     name = "_core.abi3.so",
     srcs = glob(["csrc/*"]),
     library_directory = "_native/lib",
+    # With an RPATH, the loader also searches the interpreter's. Otherwise a conda Python would get
+    # the system's libstdc++ here, and then could not import a PyTorch that needs its own.
+    linkopts = ["-Wl,--disable-new-dtags"],
     linkshared = True,
     tags = TAGS,
     deps = [
