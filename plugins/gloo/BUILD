@@ -1,4 +1,4 @@
-load("@plait_gloo//:found.bzl", "MISSING")
+load("@plait_gloo//:found.bzl", "MISSING", "STATIC")
 load("//plugins/boundary:rules.bzl", "optional_plugin")
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test", "plait_shell_test", "unless_missing")
@@ -6,6 +6,7 @@ load("//testing/harness:rules.bzl", "plait_api_test", "plait_shell_test", "unles
 optional_plugin(
     name = "gloo",
     srcs = ["loader.cc"],
+    copts = ["-DPLAIT_STATIC_GLOO"] if STATIC else [],
     data = [":gloo_engine.so"],
     missing = MISSING,
     visibility = ["//visibility:public"],

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "plugins/boundary/host.h"
+#include "plugins/boundary/own_directory.h"
 
 namespace plait::gloo_plugin {
 namespace {
@@ -13,12 +14,18 @@ namespace {
 constexpr const char* kEngineFile = "gloo_engine.so";
 // gloo::Context::~Context(), which every Gloo has.
 constexpr const char* kGlooSymbol = "_ZN4gloo7ContextD2Ev";
+// A Gloo that is linked into the engine is hidden there, so no other can take its place.
+#ifdef PLAIT_STATIC_GLOO
+constexpr bool kIsStatic = true;
+#else
+constexpr bool kIsStatic = false;
+#endif
 
 bool InProcess(const char* symbol) { return dlsym(RTLD_DEFAULT, symbol) != nullptr; }
 
 // Deep binding has its own costs, so it is used only where another Gloo would come first.
 int BindingFlags() {
-  if (!InProcess(kGlooSymbol)) return 0;
+  if (kIsStatic || !InProcess(kGlooSymbol)) return 0;
   if (InProcess("__asan_init") || InProcess("__tsan_init")) {
     throw Error(PLAIT_ERROR_UNAVAILABLE,
                 "this process has another Gloo, probably libtorch's, and its sanitizer forbids "
@@ -32,10 +39,7 @@ int BindingFlags() {
 }
 
 plait_plugin_entry_function LoadEngine() {
-  Dl_info own{};
-  dladdr(kEngineFile, &own);
-  std::string path = own.dli_fname;
-  path = path.substr(0, path.rfind('/') + 1) + kEngineFile;
+  const std::string path = plugin::OwnDirectory() + kEngineFile;
   void* const engine = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE | BindingFlags());
   void* const entry = engine != nullptr ? dlsym(engine, "plait_plugin_entry") : nullptr;
   if (entry != nullptr) return reinterpret_cast<plait_plugin_entry_function>(entry);

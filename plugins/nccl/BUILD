@@ -15,6 +15,7 @@ plait_cc_library(
     visibility = ["//tools/benchmarks/drivers:__pkg__"],
     deps = [
         "//core:plugin_header",
+        "//plugins/boundary",
         "@plait_cuda//:library",
         "@plait_nccl//:library",
     ],

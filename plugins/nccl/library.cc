@@ -1,11 +1,13 @@
 #include "plugins/nccl/library.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <vector>
 
 #include "plait/error.hpp"
+#include "plugins/boundary/own_directory.h"
 
 namespace plait::nccl {
 namespace {
@@ -13,16 +15,32 @@ namespace {
 // Before this, a call in progress belongs to its thread, which may end or call another group.
 constexpr int kOldestNccl = 22703;
 constexpr int kFlags = RTLD_NOW | RTLD_LOCAL;
+constexpr const char* kName = "libnccl.so.2";
 
-// A copy that is in the process comes first, since two NCCLs on one device can deadlock.
+// If Plait is a Python package: the copies that pip and conda install for its environment.
+std::vector<std::string> PythonsCopies() {
+  const std::string own = plugin::OwnDirectory();
+  const size_t package = own.rfind("/plait/_native/");
+  if (package == std::string::npos) return {};
+  const std::string site = own.substr(0, package);
+  std::vector<std::string> paths{site + "/nvidia/nccl/lib/" + kName};
+  if (site.ends_with("/site-packages")) paths.push_back(site + "/../../" + kName);
+  return paths;
+}
+
+// A copy that is in the process comes first, since two NCCLs on one device can deadlock. Python's
+// comes before the system's, since a PyTorch that is imported later must take the same one.
 void* OpenNccl() {
-  constexpr const char* kName = "libnccl.so.2";
   if (void* loaded = dlopen(kName, kFlags | RTLD_NOLOAD)) return loaded;
   const char* const given = std::getenv("PLAIT_NCCL_ROOT");
   const bool chosen = given != nullptr && *given == '/';
   const std::string root = chosen ? given : PLAIT_NCCL_ROOT;
   std::vector<std::string> paths;
-  if (!chosen) paths.emplace_back(kName);
+  if (!chosen) {
+    paths = PythonsCopies();
+    std::erase_if(paths, [](const std::string& path) { return access(path.c_str(), F_OK) != 0; });
+    paths.emplace_back(kName);
+  }
   if (!root.empty()) paths.insert(paths.end(), {root + "/lib/" + kName, root + "/lib64/" + kName});
   std::string first_problem;
   for (const std::string& path : paths) {

@@ -35,6 +35,17 @@ test_staging_needs_no_nccl() {
   PLAIT_NCCL_ROOT=/absent run 0 with_driver_alone "$plait" conform shm --provider=nccl --ranks=2 --level=smoke --filter=COL-3
 }
 
+test_a_python_package_takes_the_nccl_of_its_environment() {
+  local place site=env/lib/python3.12/site-packages
+  mkdir -p $site/{plait,nvidia/nccl/lib} && cp -rL "$tree" $site/plait/_native
+  for place in env/lib $site/nvidia/nccl/lib; do
+    cp "$gpu/libnccl.so.2" "$place"
+    LD_DEBUG=libs run 0 with_driver_alone $site/plait/_native/bin/plait info nccl
+    [[ $(sed -n 's/.*calling init: \(.*libnccl.*\)/\1/p' <<<"$output") -ef $place/libnccl.so.2 ]] ||
+      fail "it did not load the one in $place"
+  done
+}
+
 test_the_real_nccl_has_what_is_looked_up() { run 0 with_driver_alone "$plait" info nccl; }
 
 # The toolkit's stub of the driver has every symbol, and fails only when it is started.

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "plugins/boundary/host.h"
+#include "plugins/boundary/own_directory.h"
 #include "plugins/ucx/devices.h"
 #include "plugins/ucx/listener.h"
 #include "plugins/ucx/resources.h"
@@ -23,7 +24,7 @@ constexpr unsigned kOldestMinor = 13;
 
 // Settings that UCX reads only while it loads. They are shown to UCX in a copy of the environment,
 // since setenv could crash another thread's getenv.
-char** LoadTimeEnvironment() {
+char** LoadTimeEnvironment(bool uses_fabric) {
   static auto* const entries = new std::vector<const char*>;
   entries->clear();
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
@@ -40,26 +41,66 @@ char** LoadTimeEnvironment() {
   // It would let every process of this user trace this one, and the plugin never uses it.
   suggest("UCX_MODULES", "UCX_MODULES=^cma");
   // The hooks patch libc's code, which only a fabric's registration cache is worth.
-  if (FabricPorts().empty()) suggest("UCX_MEM_EVENTS", "UCX_MEM_EVENTS=no");
+  if (!uses_fabric) suggest("UCX_MEM_EVENTS", "UCX_MEM_EVENTS=no");
   entries->push_back(nullptr);
   return const_cast<char**>(entries->data());
 }
 
-void* OpenLibrary() {
-  const char* chosen = std::getenv("PLAIT_UCX_ROOT");
-  const std::string root = chosen != nullptr && *chosen != '\0' ? chosen : PLAIT_UCX_ROOT;
-  std::string path = "libucp.so.0";
-  if (!root.empty()) {
-    const std::string wide = root + "/lib64/" + path;
-    path = access(wide.c_str(), F_OK) == 0 ? wide : root + "/lib/" + path;
-  }
-  char** const original = std::exchange(environ, LoadTimeEnvironment());
+template <typename Function>
+void Find(void* handle, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(handle, name));
+  if (function != nullptr) return;
+  throw Error(PLAIT_ERROR_UNAVAILABLE,
+              std::string("this UCX has no ") + name + "; install UCX 1.13 or later");
+}
+
+// Fills in `lib`. Throws if the library is missing or too old.
+void Open(const std::string& path, bool uses_fabric) {
+  char** const original = std::exchange(environ, LoadTimeEnvironment(uses_fabric));
   void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   environ = original;
-  if (handle != nullptr) return handle;
-  throw Error(
-      PLAIT_ERROR_UNAVAILABLE,
-      std::string(dlerror()) + "; install UCX (libucx0), or set PLAIT_UCX_ROOT to its prefix");
+  if (handle == nullptr) {
+    throw Error(
+        PLAIT_ERROR_UNAVAILABLE,
+        std::string(dlerror()) + "; install UCX (libucx0), or set PLAIT_UCX_ROOT to its prefix");
+  }
+#define PLAIT_FIND(name) Find(handle, #name, lib.name);
+  PLAIT_UCP_FUNCTIONS(PLAIT_FIND)
+#undef PLAIT_FIND
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  lib.ucp_get_version(&major, &minor, &release);
+  const std::string version = "UCX " + std::to_string(major) + "." + std::to_string(minor);
+  if (major == 1 && minor < kOldestMinor) {
+    throw Error(PLAIT_ERROR_UNAVAILABLE, "this is " + version + "; install UCX 1.13 or later");
+  }
+  plugin::host->log(PLAIT_LOG_DEBUG, ("loaded " + version + " as " + path).c_str());
+  lib.minor_version = major == 1 ? minor : UINT_MAX;
+}
+
+// The machine's own UCX comes before the bundled one, which has no RDMA.
+void OpenBest() {
+  const std::string name = "libucp.so.0";
+  const bool has_fabric = !FabricPorts().empty();
+  const char* chosen = std::getenv("PLAIT_UCX_ROOT");
+  const std::string root = chosen != nullptr && *chosen != '\0' ? chosen : PLAIT_UCX_ROOT;
+  if (!root.empty()) {
+    const std::string wide = root + "/lib64/" + name;
+    return Open(access(wide.c_str(), F_OK) == 0 ? wide : root + "/lib/" + name, has_fabric);
+  }
+  try {
+    Open(name, has_fabric);
+  } catch (const Error& error) {
+    const std::string bundled = plugin::OwnDirectory() + "ucx/libucp-plait.so.0";
+    // The bundled libraries would call into a UCX that the program links, in place of each other.
+    if (access(bundled.c_str(), F_OK) != 0 || dlsym(RTLD_DEFAULT, "ucs_status_string") != nullptr) {
+      throw;
+    }
+    plugin::host->log(PLAIT_LOG_DEBUG, error.what());
+    Open(bundled, false);
+    lib.is_bundled = true;
+  }
 }
 
 thread_local LogCapture* innermost_capture = nullptr;
@@ -87,30 +128,9 @@ ucs_log_func_rc_t Log(const char* /*file*/, unsigned /*line*/, const char* /*fun
   return innermost_capture != nullptr ? UCS_LOG_FUNC_RC_STOP : UCS_LOG_FUNC_RC_CONTINUE;
 }
 
-template <typename Function>
-void Find(void* handle, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(handle, name));
-  if (function != nullptr) return;
-  throw Error(PLAIT_ERROR_UNAVAILABLE,
-              std::string("this UCX has no ") + name + "; install UCX 1.13 or later");
-}
-
 void Load() {
   RequireRoom();
-  void* const handle = OpenLibrary();
-#define PLAIT_FIND(name) Find(handle, #name, lib.name);
-  PLAIT_UCP_FUNCTIONS(PLAIT_FIND)
-#undef PLAIT_FIND
-  unsigned major = 0;
-  unsigned minor = 0;
-  unsigned release = 0;
-  lib.ucp_get_version(&major, &minor, &release);
-  const std::string version = "UCX " + std::to_string(major) + "." + std::to_string(minor);
-  if (major == 1 && minor < kOldestMinor) {
-    throw Error(PLAIT_ERROR_UNAVAILABLE, "this is " + version + "; install UCX 1.13 or later");
-  }
-  plugin::host->log(PLAIT_LOG_DEBUG, ("loaded " + version).c_str());
-  lib.minor_version = major == 1 ? minor : UINT_MAX;
+  OpenBest();
   lib.ucs_log_push_handler(Log);
 }
 

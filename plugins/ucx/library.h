@@ -41,6 +41,7 @@ namespace plait::ucx {
 
 struct Library {
   unsigned minor_version;
+  bool is_bundled;
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a name.
 #define PLAIT_DECLARE(name) decltype(&::name) name;
   PLAIT_UCP_FUNCTIONS(PLAIT_DECLARE)

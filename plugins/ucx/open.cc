@@ -140,7 +140,9 @@ void Transport::Connect(const plait_setup& setup, const std::function<ucp_contex
   std::vector<std::string> workers = AllgatherOrFail(setup, [&] {
     if (context() == nullptr) {
       throw Error(PLAIT_ERROR_UNAVAILABLE,
-                  "UCX cannot open the port, or its settings leave it out");
+                  lib.is_bundled ? "Plait's own UCX has no RDMA; install UCX 1.13 or later, or set "
+                                   "PLAIT_UCX_ROOT to the cluster's"
+                                 : "UCX cannot open the port, or its settings leave it out");
     }
     shared_.main = std::make_unique<Worker>(context(), shared_.epoll, shared_.on_packet);
     listener_.emplace(shared_.main->descriptors(), timer_);

@@ -67,7 +67,9 @@ exports_files(["plugin.lds"])
 exports_files(
     [
         "install.sh",
+        "portable.sh",
         "setup.sh",
+        "wheel.sh",
     ],
     visibility = ["//tools:__subpackages__"],
 )

@@ -44,4 +44,6 @@ INSTALLED = SDK | {
     "//tools/plait/new/templates:ccl": "share/plait/templates/ccl/",
     "//testing/devices:for_template": "share/plait/templates/ccl/testing/devices/",
     "//plugins/example:example.c": "share/plait/templates/p2p/plugin.c",
+    "@plait_bundled//:notices": "share/plait/licenses/",
+    "@plait_bundled//:ucx": "lib/plait/ucx/",
 }

@@ -16,6 +16,9 @@
 namespace plait::tools {
 namespace {
 
+// SYS_pidfd_open, which the headers of Linux before 5.3 lack.
+constexpr int kPidfdOpen = 434;
+
 std::array<int, 2> Pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {
@@ -106,7 +109,7 @@ Child::Child(const Launch& launch) {
     throw std::system_error(failure, std::generic_category(), "cannot run " + arguments[0]);
   }
   for (const int fd : pipes_) fcntl(fd, F_SETFL, O_NONBLOCK);
-  pidfd_ = static_cast<int>(syscall(SYS_pidfd_open, pid_, 0));
+  pidfd_ = static_cast<int>(syscall(kPidfdOpen, pid_, 0));
 }
 
 Child::~Child() {
@@ -149,9 +152,19 @@ void Child::Signal(int signal) const {
   if (!status_) kill(pid_, signal);
 }
 
+// glibc has sigabbrev_np only from 2.32 on. x86-64 and aarch64 number their signals alike.
+const char* SignalName(int signal) {
+  constexpr std::array kNames{"HUP",  "INT",    "QUIT", "ILL",   "TRAP", "ABRT", "BUS",  "FPE",
+                              "KILL", "USR1",   "SEGV", "USR2",  "PIPE", "ALRM", "TERM", "STKFLT",
+                              "CHLD", "CONT",   "STOP", "TSTP",  "TTIN", "TTOU", "URG",  "XCPU",
+                              "XFSZ", "VTALRM", "PROF", "WINCH", "POLL", "PWR",  "SYS"};
+  static_assert(kNames.size() == SIGSYS);
+  return signal >= 1 && signal <= SIGSYS ? kNames[signal - 1] : nullptr;
+}
+
 std::string DescribeStatus(int status) {
   if (WIFEXITED(status)) return "exited with code " + std::to_string(WEXITSTATUS(status));
-  const char* name = sigabbrev_np(WTERMSIG(status));
+  const char* name = SignalName(WTERMSIG(status));
   return name != nullptr ? std::string("was killed by SIG") + name
                          : "was killed by signal " + std::to_string(WTERMSIG(status));
 }

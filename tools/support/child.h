@@ -51,6 +51,9 @@ class Child {
   std::optional<int> status_;
 };
 
+// "SEGV" for SIGSEGV, and null for a real-time signal.
+const char* SignalName(int signal);
+
 // "exited with code 3" or "was killed by SIGSEGV".
 std::string DescribeStatus(int status);
 // As a shell would report it.

@@ -11,7 +11,10 @@ plait_cc_library(
         "thread_state.h",
     ],
     visibility = ["//testing/conformance:__subpackages__"],
-    deps = ["//third_party:gtest"],
+    deps = [
+        "//third_party:gtest",
+        "//tools/support:process",
+    ],
 )
 
 plait_cc_library(

@@ -15,6 +15,19 @@
 #include "testing/conformance/process/facts.h"
 #include "testing/conformance/process/usage.h"
 
+// The portable build has the headers of Linux 4.18, and runs on later kernels too.
+#ifndef FAN_REPORT_DFID_NAME
+#define FAN_REPORT_DFID_NAME 0xc00
+#endif
+#ifndef FAN_CREATE
+#define FAN_MOVED_TO 0x80
+#define FAN_CREATE 0x100
+struct fanotify_event_info_fid {
+  uint32_t header;
+  __kernel_fsid_t fsid;
+};
+#endif
+
 namespace plait::conformance {
 namespace {
 

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <sstream>
 
+#include "tools/support/child.h"
+
 namespace plait::conformance {
 namespace {
 
@@ -120,7 +122,7 @@ std::string SignalNames(uint64_t signals) {
   std::string names;
   for (int signal = 1; signal <= 64; ++signal) {
     if ((signals >> (signal - 1) & 1) == 0) continue;
-    const char* const name = sigabbrev_np(signal);
+    const char* const name = tools::SignalName(signal);
     names += names.empty() ? "SIG" : ", SIG";
     names += name != nullptr ? name : "RTMIN+" + std::to_string(signal - SIGRTMIN);
   }

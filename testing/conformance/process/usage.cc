@@ -74,8 +74,14 @@ Usage Usage::Now() {
     usage.heap_bytes = reinterpret_cast<size_t (*)()>(count)();
     return usage;
   }
+#if __GLIBC_PREREQ(2, 33)
   const auto heap = mallinfo2();
   usage.heap_bytes = heap.uordblks + heap.hblkhd;
+#else
+  const auto heap = mallinfo();
+  usage.heap_bytes =
+      int64_t{static_cast<unsigned>(heap.uordblks)} + static_cast<unsigned>(heap.hblkhd);
+#endif
   CountMappings(usage);
   return usage;
 }

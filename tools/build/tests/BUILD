@@ -7,6 +7,7 @@ plait_shell_test(
     data = [
         "//:.bazelversion",
         "//tools:bazel",
+        "//tools/build:portable.sh",
         "//tools/build:setup.sh",
     ],
 )
@@ -29,7 +30,7 @@ plait_shell_test(
         "//examples:survive",
         "//testing/devices:libplait_imaginary.so",
         "//testing/manual",
-        "//tools:package",
+        "//tools:test_package",
     ],
     tree = "//tools:plait",
 )

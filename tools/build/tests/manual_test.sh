@@ -28,7 +28,7 @@ test_links_between_pages_lead_somewhere() {
 }
 
 test_installing() {
-  cp "$root/tools/plait.tar.gz" .
+  cp "$root/tools/test_package.tar.gz" plait.tar.gz
   HOME=$PWD PLAIT_PLUGIN_PATH= follow installing.md
   version=$("$plait" --version | cut -d' ' -f2)
   says "This is Plait $version"

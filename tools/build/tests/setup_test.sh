@@ -62,4 +62,38 @@ test_without_rights_it_prints_the_command() {
   does_not_say 'apt ran'
 }
 
+test_a_wheel_without_conda_says_what_it_needs() {
+  bare_machine
+  run 2 wrapper run //tools:wheel -- dist
+  says 'cannot make a portable build'
+}
+
+test_a_tarball_without_conda_is_built_for_this_machine_and_says_so() {
+  bare_machine
+  program bazel '[[ $1 == --version ]] && echo "bazel 7.7.1" || printf "<%s>" "$@"'
+  PLAIT_CUDA_ROOT=none run 0 wrapper build //tools:package
+  says 'only for machines like this one' '<build><//tools:package>'
+  does_not_say bazelrc
+}
+
+test_a_package_is_never_built_without_nccl_unasked() {
+  bare_machine
+  program python3 'exit 1'
+  PLAIT_PORTABLE=auto run 2 wrapper build //python:package
+  says 'headers of CUDA and NCCL' PLAIT_CUDA_ROOT
+}
+
+test_the_portable_build_needs_no_system_package() {
+  [[ $(uname -m) == x86_64 ]] || return 0
+  bare_machine
+  rm bin/g++
+  (PLAIT_CACHE=cache && source "$root/tools/build/portable.sh" && mkdir -p "$PORTABLE" "$CUDA_HEADERS" &&
+    touch {"$PORTABLE","$CUDA_HEADERS"}/.complete)
+  program bazel '[[ $1 == --version ]] && echo "bazel 7.7.1" || echo "$CC $*"'
+  run 0 wrapper build //tools:package
+  says conda-linux-gnu-gcc portable.bazelrc
+  run 2 wrapper build //tools:plait
+  says g++
+}
+
 run_tests
