@@ -75,5 +75,6 @@ def translate(
     )
     for variable in sorted(os.environ):
         if variable.startswith(prefixes) and not _is_honored(variable, has_nccl):
-            ignored.append(variable)
+            is_partly = variable == "GLOO_SOCKET_IFNAME" and _interface_taken
+            ignored.append(f"{variable} after its first name" if is_partly else variable)
     return Translation(options, ignored, has_nccl)

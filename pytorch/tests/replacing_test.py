@@ -170,7 +170,7 @@ class Names(Replaced):
 
 
 class Ignored(Replaced):
-    variables = {"GLOO_DEVICE_TRANSPORT": "TCP", "NCCL_DEBUG": "INFO", "TORCH_NCCL_NAN_CHECK": "1"}
+    variables = {"GLOO_SOCKET_IFNAME": "lo,eth9", "NCCL_DEBUG": "INFO", "TORCH_NCCL_NAN_CHECK": "1"}
 
     @on_ranks(2, backend="gloo", pg_options=dist.ProcessGroupGloo._Options())
     def test_each_is_named_once(self, rank):
@@ -180,7 +180,7 @@ class Ignored(Replaced):
             rank,
             "this job of 2 ranks runs on shm, in place of gloo",
             "ignoring another backend's settings: pg_options (ProcessGroupGloo._Options), "
-            "GLOO_DEVICE_TRANSPORT",
+            "GLOO_SOCKET_IFNAME after its first name",
             "ignoring another backend's settings: NCCL_DEBUG, TORCH_NCCL_NAN_CHECK",
         )
 
