@@ -22,6 +22,9 @@ bool Array::TryBufferProtocol(PyObject* object) {
   memory_ = static_cast<std::byte*>(buffer_.buf);
   read_only_ = buffer_.readonly != 0;
   element_ = Element::FromFormat(buffer_.format, buffer_.itemsize);
+  if (element_.opaque()) {
+    CallPython("plait._arrays", "require_whole_records", Own(PyTuple_Pack(1, object)));
+  }
   ReadLayout(buffer_.ndim, buffer_.shape, buffer_.strides, 1);
   return true;
 }

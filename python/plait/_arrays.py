@@ -49,6 +49,19 @@ def to_capsule(array: Any) -> object:
         raise InvalidError(f"this {kind}{elements} does not export its memory: {error}") from error
 
 
+def require_whole_records(array: Any) -> None:
+    """For the extension. NumPy exports the fields that a view leaves out as padding."""
+    try:
+        own, base = array.dtype, array.base.dtype
+    except AttributeError:
+        return
+    if own.names and own.itemsize == base.itemsize and set(own.names) < set(base.names or ()):
+        raise InvalidError(
+            "the array is a view of some fields of its records, and the others would move too; "
+            "pass one field, or the whole array"
+        )
+
+
 def shared_buffer(size: int) -> memoryview:
     """`size` zero bytes, as `shared_array` has them. It needs no NumPy."""
     return memoryview(_core.allocate(size))

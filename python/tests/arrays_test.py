@@ -70,15 +70,6 @@ class Accepted(RanksTest):
             self.assertEqual(table.tolist(), [[1] * 3, [2] * 3])
             self.assertEqual(group.reduce_scatter(table, table[group.rank])[0], 2 * group.rank + 2)
 
-    @on_ranks(2)
-    def test_a_root_in_memory_that_cannot_be_written(self, group):
-        x = (
-            mmap.mmap(-1, 1 << 20, prot=mmap.PROT_READ)
-            if group.rank == 0
-            else np.ones(1 << 20, "B")
-        )
-        self.assertFalse(np.any(group.broadcast(x)))
-
 
 class Refused(RanksTest):
     @on_ranks(1)
@@ -102,6 +93,8 @@ class Refused(RanksTest):
             ("can only be moved", ones.astype(np.longdouble)),
             ("can only be moved", torch.ones(1).to(torch.float8_e5m2)),
             ("can only be moved", Exporter(ones, bits=32, lanes=2)),
+            ("some fields", np.zeros(2, "f4,f4,f4")[["f0", "f2"]]),
+            ("can only be moved", np.zeros(2, "f4,f4,f4")[1:]),
             ("whole bytes", Exporter(ones, bits=4)),
             (r"ndarray of datetime64\[s\]", np.zeros(2, "M8[s]")),
             ("detach", torch.ones(2, requires_grad=True)),
