@@ -63,7 +63,7 @@ Ref MakeInterruptibly(Make make, const Handle* parent = nullptr) {
 }
 
 template <typename Make>
-Ref MakeChild(PyObject* self, Make make) {
+Ref MakeChild(PyObject* self, const Make& make) {
   Handle& parent = GroupClass::Of(self);
   const Handle::MakingChild making(parent);
   try {

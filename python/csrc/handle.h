@@ -26,7 +26,7 @@ class Handle {
         size_(group.size()),
         group_(std::make_shared<Group>(std::move(group))) {}
   Handle(Handle&&) = default;
-  ~Handle() { Close(); }
+  ~Handle() { Release(); }
 
   // Destroying a group can take seconds, so drop this without the GIL.
   std::shared_ptr<const Group> Borrow() const {
@@ -46,10 +46,7 @@ class Handle {
   // The last borrower destroys the group.
   void Close() {
     if (making_children_ > 0) TryAbort("it closed the group while making another");
-    if (!group_) return;
-    std::shared_ptr<const Group> group = std::move(group_);
-    const GilReleased released;
-    group.reset();
+    Release();
   }
 
   // For a call that gives up. It does nothing once the group is closed, or in a forked child.
@@ -68,6 +65,13 @@ class Handle {
   int size() const { return size_; }
 
  private:
+  void Release() {
+    if (!group_) return;
+    std::shared_ptr<const Group> group = std::move(group_);
+    const GilReleased released;
+    group.reset();
+  }
+
   int rank_;
   int size_;
   int making_children_ = 0;

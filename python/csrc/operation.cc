@@ -68,7 +68,10 @@ void RequireAlike(const Array& input, const Array& output) {
 }
 
 // Never destroyed: at exit a backend may still use the arrays.
-std::deque<Operation*>& abandoned = *new std::deque<Operation*>;
+std::deque<Operation*>& Abandoned() {
+  static auto* const operations = new std::deque<Operation*>;
+  return *operations;
+}
 
 }  // namespace
 
@@ -248,11 +251,12 @@ void Operation::Abandon::operator()(Operation* operation) const {
   if (!operation->request_ || operation->finished_ || operation->Poll(0)) {
     delete operation;
   } else {
-    abandoned.push_back(operation);
+    Abandoned().push_back(operation);
   }
 }
 
 void Operation::ReleaseAbandoned(bool all) {
+  std::deque<Operation*>& abandoned = Abandoned();
   // Looking at two that are pending for each that a call can add keeps the queue turning.
   for (size_t pending = all ? abandoned.size() : 2; pending > 0 && !abandoned.empty();) {
     Operation* const operation = abandoned.front();
