@@ -4,6 +4,7 @@ PyTorch's extension tools and ninja are real. The compiler is a script, which li
 adapter that Bazel built. tools/checks/package uses the real compiler.
 """
 
+import fcntl
 import os
 import shutil
 import signal
@@ -70,6 +71,9 @@ class AdapterTest(unittest.TestCase):
         return len((self.folder / "links").read_text().split())
 
     def assert_cache_is_tidy(self):
+        # A build that outlived its rank holds the lock until it has tidied up.
+        with open(self.cache / "adapters" / f"{BUILT.stem}.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
         left = {path.name for path in (self.cache / "adapters").iterdir()}
         self.assertEqual(left - {f"{BUILT.stem}.log"}, {BUILT.name, f"{BUILT.stem}.lock"})
 
@@ -132,6 +136,10 @@ class FirstUse(AdapterTest):
     def test_the_build_goes_on_if_only_its_rank_is_killed(self):
         def interrupt(pid):
             os.kill(pid, signal.SIGKILL)
+            # The other process tries the lock again, before the build can end.
+            for _ in range(2):
+                (self.folder / "waiting").unlink()
+                wait_for((self.folder / "waiting").exists)
             (self.folder / "gate").unlink()
 
         self.assertEqual((self.interrupt_a_build(interrupt), self.links()), ([-9, 0, 0], 1))
@@ -177,9 +185,9 @@ class Timeouts(AdapterTest):
     def test_a_build_on_another_host_does_not_count(self):
         def body(rank):
             # None of these may build it, since rank 0 waits for the others to connect.
-            from plait import autograd, ddp, nn, optim, rpc  # noqa: F401
+            from plait import autograd, ddp, empty, nn, optim, rpc  # noqa: F401
 
-            plait.empty(1)
+            empty(1)
             locations.INSTALLED = locations.INSTALLED if rank == 1 else BUILT.parent
             meeting._HEARTBEAT_TIMEOUT_SECONDS = 0
             (self.folder / f"imported{rank}").touch()
