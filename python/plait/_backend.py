@@ -95,7 +95,7 @@ def _create(request: Any, options: object) -> "native.Backend":
     # The setting is the whole process's, and would reach PyTorch's own NCCL backend too.
     if not has_accelerator:
         share_stock_ddp_buckets()
-    # PyTorch 2.11 does not show the group, and so not its `device_id` either.
+    # Before 2.14, PyTorch does not show the group, and so not its `device_id` either.
     device = _chosen_device(getattr(request, "process_group", None))
     settings = native.Settings(
         # PyTorch's names for a subgroup differ between ranks after use_local_synchronization.

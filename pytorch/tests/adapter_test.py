@@ -210,6 +210,25 @@ class Timeouts(AdapterTest):
 
         self.assertEqual(fork_ranks(2, body), [0, 0])
 
+    def test_heartbeats_do_not_hold_a_job_forever(self):
+        class Beating(dist.Store):
+            count = 0
+
+            def add(self, key, amount):
+                self.count += 1
+                return self.count if "heartbeats" in key else 1
+
+            def set(self, key, value):
+                pass
+
+            def check(self, keys):
+                return keys[0].endswith("ready/0")
+
+        store = Beating()
+        with mock.patch.object(time, "sleep") as sleep, self.assertRaises(dist.DistBackendError):
+            meeting.meet(store, 0, 2, timedelta(seconds=60), lambda beat: None)
+        self.assertAlmostEqual(sum(call.args[0] for call in sleep.mock_calls), 3720, delta=1)
+
     def test_ranks_that_disagree_are_told_by_the_core(self):
         def body(rank):
             locations.INSTALLED = BUILT.parent

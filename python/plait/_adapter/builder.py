@@ -22,7 +22,7 @@ from plait._adapter import AdapterError, locations
 _COMPILER = [sys.executable, "-m", "plait._adapter.compiler"]
 _POLL_SECONDS = 0.25
 # Far longer than a build takes. Its process may have been stopped.
-_LIMIT_SECONDS = 30 * 60
+LIMIT_SECONDS = 30 * 60
 _ELSEWHERE = "or run `plait build-adapter` on a machine that has it; see docs/pytorch.md"
 
 
@@ -56,12 +56,12 @@ def _environment() -> dict[str, str]:
 
 
 def _poll(is_done: Callable[[], bool], while_waiting: Callable[[], object], what: str) -> None:
-    for _ in range(int(_LIMIT_SECONDS / _POLL_SECONDS)):
+    for _ in range(int(LIMIT_SECONDS / _POLL_SECONDS)):
         if is_done():
             return
         while_waiting()
         time.sleep(_POLL_SECONDS)
-    raise AdapterError(f"gave up after {_LIMIT_SECONDS // 60} minutes on {what}")
+    raise AdapterError(f"gave up after {LIMIT_SECONDS // 60} minutes on {what}")
 
 
 def _try_lock(file: BinaryIO) -> bool:

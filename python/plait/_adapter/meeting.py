@@ -11,10 +11,12 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from plait._adapter.builder import say
+from plait._adapter.builder import LIMIT_SECONDS, say
 
 # A machine that is compiling may be slow to send a heartbeat.
 _HEARTBEAT_TIMEOUT_SECONDS = 10.0
+# Anyone who can reach the store can send heartbeats, so they must not hold a job forever.
+_MOST_EXTENSION_SECONDS = 2 * LIMIT_SECONDS
 _MOST_RANKS_NAMED = 16
 # A rank that is on another backend never comes, and the timeout is often half an hour.
 _SECONDS_BEFORE_NOTICE = 30.0
@@ -56,9 +58,9 @@ def meet(
     ready = store.add("ready", 1)
     is_first = ready == 1
     heartbeats = store.add("heartbeats", 0)
-    limit, waited, pause, has_reported = timeout.total_seconds(), 0.0, 0.0002, False
+    deadline, waited, pause, has_reported = timeout.total_seconds(), 0.0, 0.0002, False
     while ready < size and not store.check(["over"]):
-        if waited >= limit:
+        if waited >= deadline:
             raise _timeout_error(store, size, timeout)
         if waited >= _SECONDS_BEFORE_NOTICE and is_first:
             say(f"still waiting: {_absence(store, size)}")
@@ -68,8 +70,8 @@ def meet(
         waited += pause
         pause = min(pause * 1.125, 0.2)
         ready, earlier, heartbeats = store.add("ready", 0), heartbeats, store.add("heartbeats", 0)
-        if heartbeats != earlier:
-            limit, waited = max(limit, _HEARTBEAT_TIMEOUT_SECONDS), 0.0
+        if heartbeats != earlier and waited < timeout.total_seconds() + _MOST_EXTENSION_SECONDS:
+            deadline = waited + max(timeout.total_seconds(), _HEARTBEAT_TIMEOUT_SECONDS)
             if rank == 0 and not has_reported:
                 say("waiting while other ranks build the PyTorch adapter")
             has_reported = True
