@@ -1,5 +1,6 @@
 """How plait.launch reaches a program's processes. replacing_test has what it then does there."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import unittest
 import venv
 from pathlib import Path
 
-TREE = Path(os.environ["PYTHONPATH"])
+INSTALLED = Path(importlib.util.find_spec("plait").origin).parents[1]
 
 # Importing PyTorch takes seconds. Plait finds this stand-in too old, and says so where it would
 # have made a group.
@@ -116,6 +117,14 @@ class OnPythonPath(LaunchTest):
         for name, text in TORCH.items():
             self.write(self.site / name, text)
         self.write("probe.py", PROBE)
+        self.tree = self.choose_tree()
+        self.tree.mkdir(exist_ok=True)
+        for name in ("plait", "plait.pth", "_plait_startup.py"):
+            (self.tree / name).symlink_to(INSTALLED / name)
+
+    def choose_tree(self):
+        self.environment["PYTHONPATH"] = str(self.directory / "tree")
+        return self.directory / "tree"
 
     def child(self, call, **others):
         """What probe.py prints, when the launched program starts it with these arguments."""
@@ -194,16 +203,14 @@ class OnPythonPath(LaunchTest):
         ):
             self.launch(*arguments, code=2)
             self.assertIn(message, self.errors)
-        self.run_python("-S", "-m", "plait.launch", "probe.py", code=2, PYTHONPATH=str(TREE))
+        self.run_python("-S", "-m", "plait.launch", "probe.py", code=2, PYTHONPATH=str(self.tree))
         self.assertIn("-S", self.errors)
 
 
 class InSitePackages(OnPythonPath):
-    def setUp(self):
-        super().setUp()
-        del self.environment["PYTHONPATH"]
-        for each in TREE.iterdir():
-            (self.site / each.name).symlink_to(each)
+    def choose_tree(self):
+        self.environment.pop("PYTHONPATH", None)
+        return self.site
 
     def test_children_that_ignore_or_replace_pythonpath(self):
         self.assertEqual(self.child("[python, '-I', 'probe.py']"), "True")
