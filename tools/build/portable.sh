@@ -27,7 +27,7 @@ need_source() {
   mkdir -p "$dir"
   for url in ${mirror:+"${mirror}pool/main/$3"} "https://github.com/$4"; do
     curl --fail --silent --show-error --location --output "$dir.tar" "$url" && break
-  done || die "cannot download the source of $1"
+  done || die "cannot download the source of $1; PLAIT_PORTABLE=0 builds with this machine's libraries instead"
   (cd "$dir" && cmake -E tar xf "$dir.tar") || exit
   [[ -e $dir/CMakeLists.txt ]] || dir=$(echo "$dir"/*)
   found=$(cd "$dir" && find ./* -type f ! -name '.*' -print0 | LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum)
