@@ -58,7 +58,7 @@ ucp_context_h MakeContext(Settings settings) {
       .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
       .mt_workers_shared = 1};
   ucp_context_h context = nullptr;
-  Check(lib.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context),
+  Check(lib.ucp_init_version(UCP_API_MAJOR, kOldestMinor, &params, config, &context),
         "start (check UCX_TLS and UCX_NET_DEVICES)");
   return context;
 }

@@ -20,8 +20,6 @@
 namespace plait::ucx {
 namespace {
 
-constexpr unsigned kOldestMinor = 13;
-
 // Settings that UCX reads only while it loads. They are shown to UCX in a copy of the environment,
 // since setenv could crash another thread's getenv.
 char** LoadTimeEnvironment(bool uses_fabric) {

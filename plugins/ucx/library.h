@@ -39,6 +39,9 @@ namespace plait::ucx {
   F(ucs_log_push_handler)       \
   F(ucs_status_string)
 
+// The plugin uses nothing of UCX after 1.13, whichever version's headers it is built with.
+constexpr unsigned kOldestMinor = 13;
+
 struct Library {
   unsigned minor_version;
   bool is_bundled;
