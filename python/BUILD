@@ -8,10 +8,14 @@ TAGS = ["manual"] if MISSING else []
 plait_installed_binary(
     name = "_core.abi3.so",
     srcs = glob(["csrc/*"]),
+    additional_linker_inputs = ["exports.lds"],
     library_directory = "_native/lib",
     # With an RPATH, the loader also searches the interpreter's. Otherwise a conda Python would get
     # the system's libstdc++ here, and then could not import a PyTorch that needs its own.
-    linkopts = ["-Wl,--disable-new-dtags"],
+    linkopts = [
+        "-Wl,--disable-new-dtags",
+        "-Wl,--version-script=$(location exports.lds)",
+    ],
     linkshared = True,
     tags = TAGS,
     deps = [

@@ -94,12 +94,12 @@ def plait_component(name, exclude = [], **kwargs):
 def plait_cc_binary(name, **kwargs):
     _define(cc_binary, name, **kwargs)
 
-def plait_installed_binary(name, library_directory, linkopts = [], **kwargs):
+def plait_installed_binary(name, library_directory, linkopts = [], additional_linker_inputs = [], **kwargs):
     """A program that looks for libplait.so there, relative to itself, and not in Bazel's tree."""
     core = Label("//core:libplait.so")
     plait_cc_binary(
         name = name,
-        additional_linker_inputs = [core],
+        additional_linker_inputs = additional_linker_inputs + [core],
         linkopts = linkopts + ["$(location %s)" % core, "-Wl,-rpath,$$ORIGIN/" + library_directory],
         **kwargs
     )
