@@ -225,8 +225,21 @@ class Timeouts(AdapterTest):
                 return keys[0].endswith("ready/0")
 
         store = Beating()
-        with mock.patch.object(time, "sleep") as sleep, self.assertRaises(dist.DistBackendError):
+        said = []
+
+        def say(text):
+            said.append(
+                (text.split()[0], round(sum(call.args[0] for call in sleep.mock_calls), -1))
+            )
+
+        with (
+            mock.patch.object(time, "sleep") as sleep,
+            mock.patch.object(meeting, "say", say),
+            self.assertRaises(dist.DistBackendError),
+        ):
             meeting.meet(store, 0, 2, timedelta(seconds=60), lambda beat: None)
+        # A rank that is building is not reported as missing.
+        self.assertEqual(said, [("waiting", 0), ("still", 3690)])
         self.assertAlmostEqual(sum(call.args[0] for call in sleep.mock_calls), 3720, delta=1)
 
     def test_ranks_that_disagree_are_told_by_the_core(self):

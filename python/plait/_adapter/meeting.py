@@ -58,11 +58,13 @@ def meet(
     ready = store.add("ready", 1)
     is_first = ready == 1
     heartbeats = store.add("heartbeats", 0)
-    deadline, waited, pause, has_reported = timeout.total_seconds(), 0.0, 0.0002, False
+    seconds = timeout.total_seconds()
+    waited, last_heartbeat, pause = 0.0, 0.0, 0.0002
     while ready < size and not store.check(["over"]):
-        if waited >= deadline:
+        silence = waited - last_heartbeat
+        if silence >= (max(seconds, _HEARTBEAT_TIMEOUT_SECONDS) if last_heartbeat else seconds):
             raise _timeout_error(store, size, timeout)
-        if waited >= _SECONDS_BEFORE_NOTICE and is_first:
+        if silence >= _SECONDS_BEFORE_NOTICE and is_first:
             say(f"still waiting: {_absence(store, size)}")
             is_first = False
         # The clock is not read, so that time in which the job was suspended does not count.
@@ -70,9 +72,8 @@ def meet(
         waited += pause
         pause = min(pause * 1.125, 0.2)
         ready, earlier, heartbeats = store.add("ready", 0), heartbeats, store.add("heartbeats", 0)
-        if heartbeats != earlier and waited < timeout.total_seconds() + _MOST_EXTENSION_SECONDS:
-            deadline = waited + max(timeout.total_seconds(), _HEARTBEAT_TIMEOUT_SECONDS)
-            if rank == 0 and not has_reported:
+        if heartbeats != earlier and waited < seconds + _MOST_EXTENSION_SECONDS:
+            if rank == 0 and not last_heartbeat:
                 say("waiting while other ranks build the PyTorch adapter")
-            has_reported = True
+            last_heartbeat = waited
     store.set("over", "")
