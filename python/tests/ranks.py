@@ -24,6 +24,8 @@ def fork(body):
     code = 0
     try:
         signal.alarm(50)
+        # A shell that starts the tests in the background has them ignore Ctrl-C.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         body()
     except BaseException:
         traceback.print_exc()

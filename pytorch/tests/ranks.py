@@ -72,6 +72,8 @@ def fork_ranks(size, body):
         code = 0
         try:
             signal.alarm(100)
+            # A shell that starts the tests in the background has them ignore Ctrl-C.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             body(rank)
         except SystemExit as ending:
             code = ending.code or 0
