@@ -46,7 +46,10 @@ def to_capsule(array: Any) -> object:
             return array.__dlpack__()
     except BufferError as error:
         elements = f" of {array.dtype}" if hasattr(array, "dtype") else ""
-        raise InvalidError(f"this {kind}{elements} does not export its memory: {error}") from error
+        problem = f"this {kind}{elements} does not export its memory: {error}"
+        if hasattr(array, "__array_interface__") and array.itemsize in (1, 2, 4, 8):
+            problem += f'. To move its bits, pass x.view("u{array.itemsize}")'
+        raise InvalidError(problem) from error
 
 
 def require_whole_records(array: Any) -> None:

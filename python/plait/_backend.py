@@ -42,6 +42,8 @@ def register() -> None:
 
 def plugin(group: dist.ProcessGroup | None = None) -> str:
     """The plugin that a group runs on, such as "shm"; for `auto`, that of its host tensors."""
+    if not isinstance(group, (dist.ProcessGroup, int, type(None))):
+        raise TypeError("plait.plugin takes a process group; for a plait.Group, use its .backend")
     if not dist.is_initialized():
         raise ValueError("there is no process group; call init_process_group first")
     if group is not None and not isinstance(group, dist.ProcessGroup):

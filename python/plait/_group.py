@@ -21,6 +21,7 @@ from plait._core import (
     SCATTER,
     SEND,
 )
+from plait._ports import beside_pytorch
 from plait._requests import Duration, Recv, Request, Send, Status
 
 Reduction: TypeAlias = Literal[
@@ -89,7 +90,8 @@ class Group:
             rank: With `size`, replaces what the launcher says.
         """
         settings = _settings(name, backend, options, timeout)
-        self._adopt(_core.create(settings, rendezvous or "", rank, size))
+        with beside_pytorch():
+            self._adopt(_core.create(settings, rendezvous or "", rank, size))
 
     def _adopt(self, handle: _core.Group) -> Group:
         self._handle = handle

@@ -56,6 +56,8 @@ def main() -> None:
     arguments = sys.argv[1:]
     # Launchers may put --local-rank=N ahead of the script.
     ahead = [arguments.pop(0)] if arguments and arguments[0].startswith("--local") else []
+    if arguments[:1] == ["--"]:
+        arguments.pop(0)
     if len(arguments) >= 2 and arguments[0] in ("-m", "-c"):
         command = [*_python(), *arguments[:2], *ahead, *arguments[2:]]
     elif arguments and not arguments[0].startswith("-"):
@@ -65,9 +67,10 @@ def main() -> None:
         return
     elif len(arguments) >= 2 and not arguments[0].startswith("--") and not ahead:
         command = [*_python(), *arguments]
+    elif arguments and arguments[0].startswith("--"):
+        _refuse(f"{arguments[0]!r} is no option of its own, and it starts no ranks.\n\n{__doc__}")
     else:
-        print(__doc__, end="", file=sys.stderr)
-        sys.exit(2)
+        _refuse(f"there is nothing to run.\n\n{__doc__}")
 
     if sys.flags.no_site or arguments[0] == "-S":
         _refuse("Python's option -S turns off the start-up hook that Plait needs")

@@ -96,7 +96,7 @@ class Refused(RanksTest):
             ("some fields", np.zeros(2, "f4,f4,f4")[["f0", "f2"]]),
             ("can only be moved", np.zeros(2, "f4,f4,f4")[1:]),
             ("whole bytes", Exporter(ones, bits=4)),
-            (r"ndarray of datetime64\[s\]", np.zeros(2, "M8[s]")),
+            (r"ndarray of datetime64\[s\].*view\(.u8", np.zeros(2, "M8[s]")),
             ("detach", torch.ones(2, requires_grad=True)),
             ("conjugate", torch.tensor([1j]).conj()),
             ("resolve_neg", torch.tensor([1j]).conj().imag),

@@ -45,6 +45,21 @@ class Names(unittest.TestCase):
         """
         self.assertRegex(python(program)[1], r"^set\(\) True \d+\.\d+\.\d+\n$")
 
+    def test_beside_a_process_group_that_has_the_launchers_port(self):
+        program = """
+            import os, array, plait, torch.distributed as dist
+            if os.environ["BY_HAND"]:
+                del os.environ["PLAIT_STORE_PORT"]
+            before = os.environ.get("PLAIT_STORE_PORT")
+            dist.init_process_group("gloo")
+            print("sum", plait.Group(timeout=20).allreduce(array.array("i", [1]))[0])
+            assert os.environ.get("PLAIT_STORE_PORT") == before
+            dist.destroy_process_group()
+        """
+        for by_hand in ("", "1"):
+            code, output = python(program, ranks=2, BY_HAND=by_hand, GLOO_SOCKET_IFNAME="lo")
+            self.assertEqual((code, output.count("sum 2")), (0, 2), output)
+
     def test_without_pytorch(self):
         program = """
             import plait, pydoc

@@ -34,7 +34,10 @@ echo link >>'{folder}/links'
 cp '{built}' _C.so
 """
 # The first link waits until the test opens the gate, or has ended and deleted it.
-GATED = "mkdir '{0}/started' && while [[ -e '{0}/gate' ]]; do sleep 0.05; done"
+GATED = (
+    "cp /proc/$$/stat '{0}/stat'; "
+    "mkdir '{0}/started' && while [[ -e '{0}/gate' ]]; do sleep 0.05; done"
+)
 
 
 def wait_for(condition):
@@ -130,12 +133,17 @@ class FirstUse(AdapterTest):
         return codes
 
     def test_another_process_takes_over_from_a_killed_build(self):
-        codes = self.interrupt_a_build(lambda pid: os.killpg(pid, signal.SIGKILL))
-        self.assertEqual((codes, self.links()), ([-signal.SIGKILL, 0, 0], 2))
-
-    def test_the_build_goes_on_if_only_its_rank_is_killed(self):
         def interrupt(pid):
             os.kill(pid, signal.SIGKILL)
+            # The build's process leads the compiler's session.
+            os.killpg(int((self.folder / "stat").read_text().split()[5]), signal.SIGKILL)
+
+        codes = self.interrupt_a_build(interrupt)
+        self.assertEqual((codes, self.links()), ([-signal.SIGKILL, 0, 0], 2))
+
+    def test_the_build_goes_on_if_only_its_job_is_killed(self):
+        def interrupt(pid):
+            os.killpg(pid, signal.SIGKILL)
             # The other process tries the lock again, before the build can end.
             for _ in range(2):
                 (self.folder / "waiting").unlink()
@@ -165,11 +173,23 @@ class FirstUse(AdapterTest):
         self.compile_with(":")
         self.assertEqual(fork_ranks(1, lambda rank: self.join(rank, 1)), [0])
 
+    def test_a_failure_with_no_error_line_is_named(self):
+        self.compile_with("echo virtual memory exhausted; exit 1")
+        with self.assertRaisesRegex(AdapterError, "did not build: virtual memory exhausted\n"):
+            _extension.native.Backend  # noqa: B018
+
+    def test_a_copy_that_was_cut_short_is_built_again(self):
+        for folder in (locations.INSTALLED, self.cache / "adapters"):
+            folder.mkdir(parents=True)
+            (folder / BUILT.name).write_bytes(BUILT.read_bytes()[:600_000])
+        self.assertEqual(fork_ranks(1, lambda rank: self.join(rank, 1)), [0])
+        self.assertEqual(self.links(), 1)
+
     def test_errors_name_the_cause(self):
         (self.folder / "file").touch()
         broken = self.folder / "broken" / "adapters" / BUILT.name
         broken.parent.mkdir(parents=True)
-        broken.touch()
+        broken.write_bytes(bytes(64))
         for change, message in [
             (mock.patch.dict(os.environ, CXX="no-compiler"), "no no-compiler.*build-adapter"),
             (mock.patch.dict(os.environ, PLAIT_CACHE=f"{self.folder}/file"), "Set PLAIT_CACHE"),
@@ -277,6 +297,16 @@ class Installations(AdapterTest):
         done = self.python("-c", program, CXX="no-compiler", PLAIT_CACHE="/proc/none")
         self.assertEqual(done.stdout, "shm\n", done.stderr)
         self.assertEqual(self.links(), 1)
+
+    def test_the_command_takes_a_jobs_build_and_makes_it_everyones(self):
+        (self.cache / "adapters").mkdir(parents=True)
+        Path(shutil.copy(BUILT, self.cache / "adapters")).chmod(0o700)
+        self.addCleanup(os.umask, os.umask(0o077))
+        done = self.python("-m", "plait", "build-adapter", CXX="no-compiler")
+        self.assertEqual(done.returncode, 0, done.stderr)
+        installed = self.site / "plait.adapters" / BUILT.name
+        self.assertEqual(installed.read_bytes(), BUILT.read_bytes())
+        self.assertEqual([x.stat().st_mode & 0o005 for x in (installed, installed.parent)], [5, 5])
 
     def test_an_old_pytorch_imports_and_then_gives_the_reason(self):
         program = (

@@ -198,7 +198,8 @@ class OnPythonPath(LaunchTest):
             (["trian.py"], "there is no script or command 'trian.py'"),
             (["broken.sh"], "cannot run"),
             (["-m"], "-m MODULE"),
-            (["--nproc-per-node=2", "probe.py"], "torchrun --nproc-per-node"),
+            (["--nproc-per-node=2", "probe.py"], "'--nproc-per-node=2' is no option"),
+            (["--", "trian.py"], "there is no script or command 'trian.py'"),
             ([], "SCRIPT"),
         ):
             self.launch(*arguments, code=2)

@@ -80,14 +80,14 @@ class Job {
   explicit Job(const JobOptions& options) : options_(options), signals_(CatchSignals()) {
     AdoptOrphans();
     const std::string size = std::to_string(options.ranks);
-    const std::string port = std::to_string(ReservePort());
     const std::vector<int> cpus = UsableCpus();
     Launch launch{options.command,
                   {{"WORLD_SIZE", size},
                    {"LOCAL_WORLD_SIZE", size},
                    {"MASTER_ADDR", "127.0.0.1"},
-                   {"MASTER_PORT", port},
-                   {"PLAIT_STORE_PORT", port},
+                   // Two ports, since PyTorch's store keeps the first.
+                   {"MASTER_PORT", std::to_string(ReservePort())},
+                   {"PLAIT_STORE_PORT", std::to_string(ReservePort())},
                    {"PLAIT_RUN_ID", MakeSecret()},
                    {"PLAIT_JOB_SECRET", MakeSecret()}}};
     for (int rank = 0; rank < options.ranks; ++rank) {

@@ -1,13 +1,15 @@
 """Has the adapter compiled once, however many processes want it, and whichever of them is killed.
 
 A build holds a lock on NAME.lock, which the system releases if the build dies. It works in a folder
-of its own, and its last step is a rename, so a file with the final name is always whole.
+of its own, and its last step is a rename.
 """
 
 import contextlib
 import fcntl
 import os
 import shutil
+import signal
+import struct
 import subprocess
 import sys
 import sysconfig
@@ -28,6 +30,17 @@ _ELSEWHERE = "or run `plait build-adapter` on a machine that has it; see docs/py
 
 def say(text: str) -> None:
     print(f"plait: {text}\n", end="", file=sys.stderr, flush=True)
+
+
+def is_built(path: Path) -> bool:
+    """False for a file that was cut short as it was copied, which would crash the loader."""
+    try:
+        with path.open("rb") as file:
+            # From the ELF header: the table of sections, which ends the file.
+            offset, entry_bytes, entries = struct.unpack("=40xQ10xHH2x", file.read(64))
+            return bool(file.seek(0, os.SEEK_END) >= offset + entry_bytes * entries)
+    except (OSError, struct.error):
+        return False
 
 
 def _environment() -> dict[str, str]:
@@ -85,11 +98,20 @@ def _scratch(target: Path) -> Iterator[str]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _cause(log: Path) -> str:
+    """The compiler's first error, or else the last words that are not ninja's."""
+    lines = log.read_text(errors="replace").splitlines()
+    errors = [line for line in lines if "error:" in line]
+    others = [line for line in lines if line.strip() and not line.startswith("ninja: ")]
+    return "".join(errors[:1] or others[-1:])[:1000]
+
+
 def _failure(target: Path, reason: str) -> AdapterError:
     return AdapterError(
         f"Plait's PyTorch adapter did not build: {reason}\n"
-        f"It needs g++ 11 or later, or clang 16, and 4 GB of memory. CXX names the compiler, and "
-        f"MAX_JOBS=1 halves the memory. The whole output is in {target.with_suffix('.log')}"
+        "It needs g++ 11 or later (CXX names the compiler), 4 GB of memory (MAX_JOBS=1 halves "
+        "that) and 20 MB of disk (PLAIT_CACHE names the folder). "
+        f"The whole output is in {target.with_suffix('.log')}"
     )
 
 
@@ -98,7 +120,8 @@ def _compile(target: Path, lock: BinaryIO, while_waiting: Callable[[], object]) 
     say(f"building the PyTorch adapter, which takes about a minute, once: {target}")
     started, log = time.monotonic(), target.with_suffix(".log")
     with _scratch(target) as folder, log.open("wb") as output:
-        # It shares the lock, so that it finishes the build if only this process is killed.
+        # If this job is killed, the build goes on for the next one, with the lock. A kill of its
+        # process group would leave the compilers running anyway: ninja gives each its own.
         child = subprocess.Popen(
             [*_COMPILER, target],
             cwd=folder,
@@ -107,16 +130,18 @@ def _compile(target: Path, lock: BinaryIO, while_waiting: Callable[[], object]) 
             stdout=output,
             stderr=output,
             pass_fds=[lock.fileno()],
+            start_new_session=True,
         )
         try:
             _poll(lambda: child.poll() is not None, while_waiting, f"the compiler; see {log}")
         finally:
-            child.kill()
+            # On this signal, ninja ends its compilers.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGTERM)
+                os.killpg(child.pid, signal.SIGCONT)
             child.wait()
-    if not target.exists():
-        lines = log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if "error:" in line] or lines[-1:]
-        reason = errors[0][:1000] if errors else f"its process ended with {child.returncode}"
+    if not is_built(target):
+        reason = _cause(log) or f"its process ended with {child.returncode}"
         # Those that wait for the lock would only fail in turn, each after a minute.
         lock.write(reason.encode())
         raise _failure(target, reason)
@@ -126,6 +151,8 @@ def _compile(target: Path, lock: BinaryIO, while_waiting: Callable[[], object]) 
 
 def build(target: Path, while_waiting: Callable[[], object], reports_waiting: bool) -> None:
     """Returns once `target` exists. Until then it calls `while_waiting` four times a second."""
+    if is_built(target):
+        return
     path = target.with_suffix(".lock")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -134,8 +161,8 @@ def build(target: Path, while_waiting: Callable[[], object], reports_waiting: bo
             if has_waited and reports_waiting:
                 say(f"waiting while another process builds the PyTorch adapter: {target}")
             what = f"the process that builds Plait's PyTorch adapter, and has locked {path}"
-            _poll(lambda: target.exists() or _try_lock(lock), while_waiting, what)
-            if target.exists():
+            _poll(lambda: is_built(target) or _try_lock(lock), while_waiting, what)
+            if is_built(target):
                 return
             lock.seek(0)
             if has_waited and (reason := lock.read()):

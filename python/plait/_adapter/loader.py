@@ -28,7 +28,9 @@ def unfit_pytorch() -> str | None:
     return None
 
 
-def _import(path: Path) -> ModuleType:
+def import_from(path: Path) -> ModuleType:
+    if not builder.is_built(path):
+        raise ImportError(f"{path} is unreadable or incomplete")
     # The adapter uses the libplait.so that this loads.
     from plait import _core  # noqa: F401
 
@@ -46,14 +48,13 @@ def load(while_waiting: Callable[[], object], reports_waiting: bool) -> ModuleTy
     name = locations.file_name()
     if os.path.exists(locations.INSTALLED / name):
         try:
-            return _import(locations.INSTALLED / name)
+            return import_from(locations.INSTALLED / name)
         except ImportError as error:
             builder.say(f"cannot use the installed PyTorch adapter on this machine: {error}")
     cached = locations.cache() / name
-    if not os.path.exists(cached):
-        builder.build(cached, while_waiting, reports_waiting)
+    builder.build(cached, while_waiting, reports_waiting)
     try:
-        return _import(cached)
+        return import_from(cached)
     except ImportError as error:
         raise AdapterError(
             f"cannot load Plait's PyTorch adapter: {error}. It may have been built on a machine "
