@@ -1,8 +1,9 @@
 """The `plait` command, and `python -m plait`."""
 
 import os
-import signal
 import sys
+
+from plait._exec import exec_command
 
 
 def main() -> None:
@@ -11,10 +12,7 @@ def main() -> None:
 
         sys.exit(command.main(sys.argv[2:]))
     program = os.path.join(os.path.dirname(__file__), "_native", "bin", "plait")
-    # Python ignores these, and the CLI's children would inherit that.
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored, signal.SIG_DFL)
-    os.execv(program, [program, *sys.argv[1:]])
+    exec_command([program, *sys.argv[1:]])
 
 
 if __name__ == "__main__":

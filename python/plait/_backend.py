@@ -44,19 +44,26 @@ def plugin(group: dist.ProcessGroup | None = None) -> str:
     """The plugin that a group runs on, such as "shm"; for `auto`, that of its host tensors."""
     if not isinstance(group, (dist.ProcessGroup, int, type(None))):
         raise TypeError("plait.plugin takes a process group; for a plait.Group, use its .backend")
+    return require_backend(group, ", and not on Plait").plugin
+
+
+def require_backend(group: dist.ProcessGroup | None, otherwise: str) -> "native.Backend":
+    """Of the group, or else the default one. `otherwise` ends the error for another backend."""
     if not dist.is_initialized():
-        raise ValueError("there is no process group; call init_process_group first")
+        raise ValueError('there is no process group; call init_process_group("plait") first')
     if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise ValueError("this rank is not a member of the process group")
+        raise ValueError("the group is no process group, or this rank is not a member of it")
     backend = backend_of(group or dist.group.WORLD)
     if backend is None:
-        raise ValueError(f"the process group runs on {dist.get_backend(group)}, and not on Plait")
-    return backend.plugin
+        raise ValueError(f"the process group runs on {dist.get_backend(group)}{otherwise}")
+    return backend
 
 
 def backend_of(group: dist.ProcessGroup | None) -> "native.Backend | None":
-    for device in group._device_types if group is not None and is_loaded() else []:
-        assert group is not None
+    # Asking about another backend's group must not build the adapter.
+    if group is None or not is_loaded():
+        return None
+    for device in group._device_types:
         backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
         backend = getattr(backend, "wrapped_pg", backend)

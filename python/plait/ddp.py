@@ -16,7 +16,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 from torch.distributed.utils import _to_kwargs
 
 from plait import _joining
-from plait._backend import backend_of
+from plait._backend import require_backend
 from plait._extension import native
 from plait._model import ModelTensors, tensors_in
 from plait._shrinking import latest_group, shrink
@@ -41,14 +41,7 @@ class Timings:
 
 
 def _backend(group: dist.ProcessGroup | None) -> "native.Backend":
-    if not dist.is_initialized():
-        raise ValueError('there is no process group; call init_process_group("plait") first')
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise ValueError("process_group must be a process group that this rank is a member of")
-    backend = backend_of(group or dist.group.WORLD)
-    if backend is None:
-        raise ValueError(f'the process group runs on {dist.get_backend(group)}; ask for "plait"')
-    return backend
+    return require_backend(group, '; ask for "plait"')
 
 
 def _bucket_bytes(megabytes: float | None) -> int:

@@ -8,12 +8,13 @@ torchrun --nproc-per-node=2 -m plait.launch SCRIPT [ARGUMENTS]
 
 import os
 import shutil
-import signal
 import sys
 import sysconfig
 from typing import NoReturn
 
 import _plait_startup
+
+from plait._exec import exec_command
 
 
 def _refuse(message: str) -> NoReturn:
@@ -75,12 +76,9 @@ def main() -> None:
     if sys.flags.no_site or arguments[0] == "-S":
         _refuse("Python's option -S turns off the start-up hook that Plait needs")
     _plait_startup.export()
-    # Python ignores these, and a command would inherit that.
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored, signal.SIG_DFL)
     # Only a new interpreter gives the program the same __main__ and sys.path as plain Python does.
     try:
-        os.execv(command[0], command)
+        exec_command(command)
     except OSError as error:
         _refuse(f"cannot run {command[0]}: {error.strerror}")
 

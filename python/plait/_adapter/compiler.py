@@ -17,9 +17,6 @@ _FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fvisibility=hidden", "-pipe", "-w"]
 def _compile() -> None:
     from torch.utils import cpp_extension
 
-    # Loading the result needs libplait.so. It has no path to that, so installations can share it.
-    from plait import _core  # noqa: F401
-
     # One unit, since most of each source's time would go to PyTorch's headers.
     parts = sorted(locations.SOURCES.glob("pytorch/csrc/*.cc"))
     Path("backend.cc").write_text("".join(f'#include "pytorch/csrc/{x.name}"\n' for x in parts))

@@ -31,9 +31,7 @@ def unfit_pytorch() -> str | None:
 def import_from(path: Path) -> ModuleType:
     if not builder.is_built(path):
         raise ImportError(f"{path} is unreadable or incomplete")
-    # The adapter uses the libplait.so that this loads.
-    from plait import _core  # noqa: F401
-
+    # It has no path to libplait.so, so installations can share it. `import plait` has loaded that.
     spec = importlib.util.spec_from_file_location(NAME, path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
