@@ -71,7 +71,7 @@ plait_api_test(
 plait_api_test(
     name = "signer_test",
     deps = [
-        "//rpc:wire",
+        ":private_headers",
         "//testing/plugins:wrapper",
         "//testing/rpc",
         "//third_party:sodium",

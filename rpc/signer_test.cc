@@ -5,6 +5,7 @@
 
 #include <sodium.h>
 
+#include "rpc/transport.h"
 #include "testing/harness/errors.h"
 #include "testing/harness/ranks.h"
 #include "testing/plugins/wrapper.h"
@@ -133,6 +134,47 @@ TEST(Signer, ARepeatedCallDoesNotRunAgain) {
     if (first.empty()) first.assign(message.begin(), message.end());
     std::ranges::copy(first, message.begin());
   });
+}
+
+// Stops the group the moment it hears of a loss, as a program whose call has failed may.
+class StoppingListener final : public Transport::Listener {
+ public:
+  explicit StoppingListener(const Group& group) : group_(group) {}
+
+  void Deliver(int32_t /*peer*/, Packet /*packet*/) override { ADD_FAILURE(); }
+  void OnPeerLost(int32_t /*peer*/, const Error& why) override {
+    if (!cause) cause = why.what();
+    group_.Abort("its agent has stopped");
+  }
+  void DestroyOffPoller(std::shared_ptr<void> /*garbage*/) override {}
+
+  std::optional<std::string> cause;
+
+ private:
+  const Group& group_;
+};
+
+TEST(Signer, AllLearnOfAForgeryThoughItsReceiverStopsAtOnce) {
+  EXPECT_TRUE(RunRanks(2, [](const GroupConfig& config) {
+    Group group = Group::Create(config);
+    if (config.rank == 0) {
+      const auto forge = [&] {
+        std::string bytes(64, 'x');
+        group.Run(Op(PLAIT_SEND).Peer(1).Buffers(bytes.data(), nullptr, bytes.size(), PLAIT_BYTE));
+        group.Run(Op(PLAIT_RECV).Peer(1).Buffers(nullptr, bytes.data(), bytes.size(), PLAIT_BYTE));
+      };
+      EXPECT_TRUE(FailsWith(forge, PLAIT_ERROR_ABORTED, {"in the name of rank 0 was forged"}));
+      return;
+    }
+    Transport transport(std::move(group), [] {});
+    StoppingListener listener(transport.group());
+    transport.Start();
+    while (!listener.cause) {
+      transport.Wait(1);
+      transport.Process(listener);
+    }
+    EXPECT_TRUE(listener.cause->starts_with("an RPC message in the name of rank 0 was forged"));
+  }));
 }
 
 TEST(Signer, AnAlteredNameIsRefused) {

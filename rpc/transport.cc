@@ -160,9 +160,9 @@ void Transport::Open(int32_t peer, std::string_view bytes, Listener& listener) {
     const std::string why =
         "an RPC message in the name of rank " + std::to_string(peer) +
         " was forged, altered or repeated; check who can reach the backend's ports";
-    listener.OnPeerLost(peer, Error(PLAIT_ERROR_SYSTEM, why));
+    // First, since a program whose call fails may stop at once, and give the others another reason.
     plait_group_abort(group_.get(), why.c_str());
-    return;
+    return listener.OnPeerLost(peer, Error(PLAIT_ERROR_SYSTEM, why));
   }
   Envelope envelope = DecodeEnvelope(*verified);
   if (envelope.sizes.empty()) return listener.Deliver(peer, {std::move(envelope.head)});
