@@ -95,6 +95,79 @@ test_run_keeps_ignoring_what_it_was_told_to() {
   says 'got TERM'
 }
 
+# start_counting [WRAPPER]: starts a launcher as the leader of a process group. Its rank names each
+# SIGTERM and SIGUSR1 on descriptor 3, and exits at SIGUSR2.
+start_counting() {
+  mkfifo said
+  setsid "$plait" run -n 1 -- "$@" sh -c 'exec 2>/dev/null
+    trap "echo TERM >said" TERM; trap "echo USR1 >said" USR1; trap over=1 USR2
+    echo ready; until [ "$over" ]; do sleep 0.01; done; exit 0' >said &
+  launcher=$!
+  exec 3<said
+  hear '[0] ready'
+}
+
+hear() {
+  read -r -t 30 output <&3
+  [[ $output == "$1" ]] || fail "the rank should have said $1, not \"$output\""
+}
+
+# Fails if the rank was killed, or has any more to say.
+finish_counting() {
+  kill -USR2 "$launcher"
+  wait "$launcher" || fail "the launcher exited with $?"
+  output=$(cat <&3)
+  [[ -z $output ]] || fail "the rank also said: $output"
+}
+
+test_run_does_not_repeat_a_signal_to_its_process_group() {
+  start_counting
+  # Stopped, so that a forwarded signal cannot merge with the first.
+  kill -STOP "$launcher"
+  kill -TERM -- "-$launcher"
+  hear TERM
+  kill -CONT "$launcher"
+  finish_counting
+}
+
+test_run_takes_signals_in_a_row_as_one_request() {
+  start_counting
+  # As `timeout` sends them.
+  kill -TERM "$launcher" "-$launcher" "$launcher"
+  hear TERM
+  finish_counting
+}
+
+test_run_forwards_a_signal_to_ranks_outside_its_process_group() {
+  start_counting setsid
+  kill -TERM -- "-$launcher"
+  hear TERM
+  finish_counting
+}
+
+test_run_kills_when_asked_again() {
+  start_counting
+  kill -USR1 "$launcher"
+  hear USR1
+  kill -TERM "$launcher"
+  hear TERM
+  kill -TERM "$launcher"
+  wait "$launcher"
+  (($? == 137)) || fail 'the rank should have got SIGKILL'
+}
+
+test_run_forwards_a_signal_that_was_sent_by_name() {
+  start_counting
+  # As pkill does, without and with -f, but only to this job.
+  for file in comm cmdline; do
+    for pid in $(grep -ls "^PPid:.$launcher\$" /proc/[0-9]*/status | cut -d / -f 3) "$launcher"; do
+      if grep -q plait "/proc/$pid/$file"; then kill -USR1 "$pid"; fi
+    done
+    hear USR1
+  done
+  finish_counting
+}
+
 test_run_ends_when_its_reader_does() {
   "$plait" run -n 2 -- sh -c 'trap "" PIPE; while :; do echo line; done' | head -n 1 >/dev/null
   ((PIPESTATUS[0] == 141)) || fail 'it should exit as for SIGPIPE'

@@ -34,6 +34,8 @@ plait_cc_library(
     srcs = [
         "child.cc",
         "job.cc",
+        "signals.cc",
+        "signals.h",
     ],
     hdrs = [
         "child.h",

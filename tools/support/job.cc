@@ -2,7 +2,6 @@
 
 #include <netinet/in.h>
 #include <sched.h>
-#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,6 +16,7 @@
 #include <utility>
 
 #include "tools/support/child.h"
+#include "tools/support/signals.h"
 
 namespace plait::tools {
 namespace {
@@ -28,19 +28,6 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kReportGrace = 1s;
 constexpr auto kTerminateGrace = 5s;
 constexpr size_t kLongestLine = 65536;
-
-int CatchSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
-    // Under nohup, for one, a signal is meant to be ignored.
-    struct sigaction action{};
-    sigaction(signal, nullptr, &action);
-    if (action.sa_handler != SIG_IGN || signal == SIGPIPE) sigaddset(&signals, signal);
-  }
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
-  return signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
-}
 
 // Writes whole lines, so that those of different ranks do not mix.
 class Labeler {
@@ -77,7 +64,7 @@ class Labeler {
 
 class Job {
  public:
-  explicit Job(const JobOptions& options) : options_(options), signals_(CatchSignals()) {
+  explicit Job(const JobOptions& options) : options_(options) {
     AdoptOrphans();
     const std::string size = std::to_string(options.ranks);
     const std::vector<int> cpus = UsableCpus();
@@ -96,11 +83,13 @@ class Job {
       if (options.pin) launch.cpu = cpus[rank % cpus.size()];
       ranks_.emplace_back(launch, options.label_output ? "[" + std::to_string(rank) + "] " : "");
     }
+    signals_.StartWitness();
   }
 
   int Run() {
     while (std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.child.status(); })) {
-      std::vector<pollfd> watched{{signals_, POLLIN, 0}};
+      std::vector<pollfd> watched;
+      signals_.Watch(watched);
       for (const Rank& rank : ranks_) rank.child.Watch(watched);
       poll(watched.data(), watched.size(), 100);
       ForwardSignals();
@@ -139,20 +128,22 @@ class Job {
   }
 
   void ForwardSignals() {
-    for (signalfd_siginfo caught{}; read(signals_, &caught, sizeof(caught)) > 0;) {
-      const int signal = static_cast<int>(caught.ssi_signo);
+    bool interrupts = false;
+    for (const auto [signal, reached_group] : signals_.Take()) {
       // Nobody is reading the output any more.
       if (signal == SIGPIPE) {
         if (!terminate_at_) terminate_at_ = Clock::now();
         if (exit_code_ == 0) exit_code_ = 128 + SIGPIPE;
         continue;
       }
-      // The terminal has already sent its signal to the ranks too.
-      if (caught.ssi_code != SI_KERNEL || signal == SIGHUP) SignalAll(signal);
-      if (signal == SIGUSR1 || signal == SIGUSR2) continue;
-      // A rank may want to save its work. Asking a second time ends it regardless.
-      SignalAll(std::exchange(interrupted_, true) ? SIGKILL : SIGCONT);
+      // A repeat could interrupt a handler that is saving.
+      for (const Rank& rank : ranks_) {
+        if (!reached_group || getpgid(rank.child.pid()) != getpgrp()) rank.child.Signal(signal);
+      }
+      interrupts |= signal != SIGUSR1 && signal != SIGUSR2;
     }
+    // A rank may want to save its work. Asking a second time ends it regardless.
+    if (interrupts) SignalAll(std::exchange(interrupted_, true) ? SIGKILL : SIGCONT);
   }
 
   void ReapOrphans() {
@@ -180,7 +171,7 @@ class Job {
   }
 
   const JobOptions& options_;
-  int signals_;
+  Signals signals_;
   std::deque<Rank> ranks_;
   int exit_code_ = 0;
   bool any_succeeded_ = false;
