@@ -78,6 +78,14 @@ plait_api_test(
     ],
 )
 
+plait_api_test(
+    name = "transport_test",
+    deps = [
+        ":private_headers",
+        ":rpc",
+    ],
+)
+
 plait_cc_binary(
     name = "bench",
     srcs = ["bench.cc"],

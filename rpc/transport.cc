@@ -24,10 +24,10 @@ Op P2pOp(plait_kind kind, void* data, uint64_t bytes, int32_t peer, uint32_t tag
 }
 
 // If it fails or throws, it has posted nothing. Group::PostBatch may throw after it has posted.
-plait_status PostAndForget(const Group& group, std::span<const Op> ops) {
+plait_status PostAndForget(plait_group* group, std::span<const Op> ops) {
   if (ops.size() == 1) {
     plait_request* request = nullptr;
-    const plait_status status = plait_group_post(group.get(), ops.data(), &request);
+    const plait_status status = plait_group_post(group, ops.data(), &request);
     if (status == PLAIT_OK) plait_request_destroy(request);
     return status;
   }
@@ -35,7 +35,7 @@ plait_status PostAndForget(const Group& group, std::span<const Op> ops) {
   std::ranges::transform(ops, pointers.begin(), [](const Op& op) { return &op; });
   std::vector<plait_request*> requests(ops.size());
   const plait_status status =
-      plait_group_post_batch(group.get(), pointers.data(), ops.size(), requests.data());
+      plait_group_post_batch(group, pointers.data(), ops.size(), requests.data());
   if (status == PLAIT_OK) std::ranges::for_each(requests, plait_request_destroy);
   return status;
 }
@@ -62,6 +62,7 @@ struct Transport::Operation {
 Transport::Transport(Group group, std::function<void()> notify)
     : notify_(std::move(notify)),
       signer_(group.Key(), group.rank(), group.size()),
+      handle_(group.get()),
       group_(std::move(group)) {}
 
 Transport::~Transport() {
@@ -102,7 +103,7 @@ void Transport::Post(std::unique_ptr<Operation> operation, std::span<Op> ops) {
       if (--self->pending == 0) self->transport.Finish(std::unique_ptr<Operation>(self));
     };
   }
-  const plait_status status = PostAndForget(group_, ops);
+  const plait_status status = PostAndForget(handle_, ops);
   if (status == PLAIT_OK) return void(operation.release());
   if (status == PLAIT_ERROR_LIMIT && operation->role == Operation::Role::kSending) Check(status);
   operation->failure.emplace(status, plait_error_message());
@@ -227,9 +228,9 @@ bool Transport::Wait(uint64_t milliseconds) {
 
 void Transport::Interrupt() {
   if (is_wakeup_sent_.exchange(true)) return;
-  const Op op = P2pOp(PLAIT_SEND, nullptr, 0, group_.rank(), kWakeupTag);
+  const Op op = P2pOp(PLAIT_SEND, nullptr, 0, plait_group_rank(handle_), kWakeupTag);
   for (int attempt = 0; attempt < kMaxWakeupAttempts; ++attempt) {
-    if (PostAndForget(group_, {&op, 1}) == PLAIT_OK) return;
+    if (PostAndForget(handle_, {&op, 1}) == PLAIT_OK) return;
   }
   is_wakeup_sent_ = false;
 }

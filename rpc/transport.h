@@ -66,6 +66,8 @@ class Transport {
   // An intrusive queue, since a callback must not fail for lack of memory.
   std::unique_ptr<Operation> finished_ PLAIT_GUARDED_BY(mutex_);
   std::unique_ptr<Operation>* finished_end_ PLAIT_GUARDED_BY(mutex_) = &finished_;
+  // For callbacks, which may be running on another thread while the destructor resets `group_`.
+  plait_group* const handle_;
   Group group_;
 };
 
