@@ -168,6 +168,95 @@ test_run_forwards_a_signal_that_was_sent_by_name() {
   finish_counting
 }
 
+# A rank whose handler of SIGTERM says "saving", and "saved" once it has read a line from disk.
+write_saver() {
+  mkfifo said disk
+  cat >saver <<'END'
+trap 'echo saving >said; read -r _ <disk; echo saved >said; exit 0' TERM
+echo ready
+while :; do sleep 0.01; done 2>/dev/null
+END
+}
+
+# expect_whole_save CODE: the launcher says that it waits, and does.
+expect_whole_save() {
+  hear saving
+  until [[ $output == *'interrupt again'* ]]; do
+    read -r -t 30 output <&4 || { fail 'the launcher should say that it is waiting' && break; }
+  done
+  echo >&5
+  hear saved
+  wait "$launcher"
+  (($? == $1)) || fail "the launcher should have exited with $1"
+}
+
+# start_saving OUTPUT ARGUMENTS...: starts `plait run`, with its errors on descriptor 4.
+start_saving() {
+  mkfifo errors
+  exec 3<>said 4<>errors 5<>disk
+  setsid "$plait" run "${@:2}" >"$1" 2>errors &
+  launcher=$!
+}
+
+test_run_lets_a_rank_save_though_another_exits_at_the_signal() {
+  write_saver
+  start_saving said -n 2 -- sh -c '[ "$RANK" = 0 ] && exec sh saver; exec sleep 300'
+  hear '[0] ready'
+  kill -TERM "$launcher"
+  expect_whole_save 143
+}
+
+test_run_lets_a_program_save_though_its_wrapper_exits_at_the_signal() {
+  for group in '' -; do
+    cd "$(mktemp -d -p .)" && write_saver
+    start_saving said -n 1 -- sh -c 'sh saver; echo done'
+    hear '[0] ready'
+    kill -TERM -- "$group$launcher"
+    expect_whole_save 143
+  done
+}
+
+test_run_leaves_a_daemon_to_a_rank_that_saves() {
+  write_saver
+  sed -i 's/echo saved/kill -0 $(cat daemon) \&\& &/' saver
+  start_saving said -n 2 -- sh -c '[ "$RANK" = 1 ] && exec sleep 300
+    (sleep 300 & echo $! >daemon); exec sh saver'
+  hear '[0] ready'
+  kill -TERM "$launcher"
+  expect_whole_save 143
+  ! is_running "$(<daemon)" || fail 'the daemon was left'
+}
+
+# As when Ctrl-C ends the `tee` that reads the output.
+test_run_lets_a_rank_save_though_its_reader_exits_at_the_signal() {
+  write_saver
+  sed -i 's/echo saving/echo to nobody; &/' saver
+  mkfifo out
+  start_saving out -n 1 -- sh saver
+  read -r <out
+  kill -TERM "$launcher"
+  expect_whole_save 141
+}
+
+test_run_takes_signals_while_nobody_reads() {
+  mkfifo said out
+  exec 3<>said 4<>out
+  # It is more than the rank's pipe holds, so by its end the launcher has a line too long for `out`.
+  "$plait" run -n 1 -- sh -c 'trap "echo TERM >said" TERM
+    head -c 131072 /dev/zero; echo ready >said; while :; do sleep 0.01; done' >out &
+  launcher=$!
+  hear ready
+  kill -TERM "$launcher"
+  hear TERM
+  kill -TERM "$launcher"
+  wait "$launcher"
+  (($? == 137)) || fail 'the rank should have got SIGKILL'
+}
+
+test_run_works_with_its_output_closed() {
+  run 3 timeout -s KILL 30 sh -c 'exec "$@" >&- 2>&-' - "$plait" run -n 1 -- sh -c 'echo line; exit 3'
+}
+
 test_run_ends_when_its_reader_does() {
   "$plait" run -n 2 -- sh -c 'trap "" PIPE; while :; do echo line; done' | head -n 1 >/dev/null
   ((PIPESTATUS[0] == 141)) || fail 'it should exit as for SIGPIPE'

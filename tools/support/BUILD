@@ -34,6 +34,7 @@ plait_cc_library(
     srcs = [
         "child.cc",
         "job.cc",
+        "labeler.h",
         "signals.cc",
         "signals.h",
     ],

@@ -180,11 +180,16 @@ void AdoptOrphans() {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
+std::vector<pid_t> Orphans() {
+  std::vector<pid_t> children = Children();
+  for (const pid_t spared : inherited_children) std::erase(children, spared);
+  return children;
+}
+
 void KillOrphans() {
   // Killing one makes orphans of its own children.
   while (waitpid(-1, nullptr, WNOHANG) >= 0) {
-    std::vector<pid_t> children = Children();
-    for (const pid_t spared : inherited_children) std::erase(children, spared);
+    const std::vector<pid_t> children = Orphans();
     if (children.empty()) return;
     for (const pid_t child : children) kill(child, SIGKILL);
     for (const pid_t child : children) waitpid(child, nullptr, 0);

@@ -63,7 +63,9 @@ std::string OwnPath();
 // Makes the orphans of this process's descendants its own children, for KillOrphans to find.
 // Call it before starting any Child.
 void AdoptOrphans();
-// Kills and reaps every child that is newer than AdoptOrphans. Call it when each Child has ended.
+// Every child that is newer than AdoptOrphans, and so also each Child that is still running.
+std::vector<pid_t> Orphans();
+// Kills and reaps them. Call it when each Child has ended.
 void KillOrphans();
 
 }  // namespace plait::tools

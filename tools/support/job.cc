@@ -1,5 +1,6 @@
 #include "tools/support/job.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sched.h>
 #include <sys/socket.h>
@@ -8,14 +9,16 @@
 
 #include <algorithm>
 #include <chrono>
+#include <climits>
 #include <csignal>
-#include <cstdio>
 #include <deque>
 #include <random>
+#include <set>
 #include <system_error>
 #include <utility>
 
 #include "tools/support/child.h"
+#include "tools/support/labeler.h"
 #include "tools/support/signals.h"
 
 namespace plait::tools {
@@ -27,40 +30,7 @@ using Clock = std::chrono::steady_clock;
 // After a rank fails, how long the others get to report it, and then to obey SIGTERM.
 constexpr auto kReportGrace = 1s;
 constexpr auto kTerminateGrace = 5s;
-constexpr size_t kLongestLine = 65536;
-
-// Writes whole lines, so that those of different ranks do not mix.
-class Labeler {
- public:
-  explicit Labeler(std::string label) : label_(std::move(label)) {}
-
-  void Write(int stream, std::string_view data) {
-    std::string& line = lines_[stream - 1];
-    for (const char c : data) {
-      // A carriage return ends a line too, or a progress bar would never show.
-      const bool after_return = !line.empty() && line.back() == '\r';
-      if (after_return && c != '\n') Emit(stream);
-      line += c;
-      if (c == '\n' || line.size() >= kLongestLine) Emit(stream);
-    }
-    std::fflush(File(stream));
-  }
-  void Finish() {
-    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
-      if (!lines_[stream - 1].empty()) Write(stream, "\n");
-    }
-  }
-
- private:
-  static std::FILE* File(int stream) { return stream == STDOUT_FILENO ? stdout : stderr; }
-  void Emit(int stream) {
-    const std::string text = label_ + std::exchange(lines_[stream - 1], {});
-    std::fwrite(text.data(), 1, text.size(), File(stream));
-  }
-
-  std::string label_;
-  std::array<std::string, 2> lines_;
-};
+constexpr auto kOrphanGrace = 30s;
 
 class Job {
  public:
@@ -87,19 +57,17 @@ class Job {
   }
 
   int Run() {
-    while (std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.child.status(); })) {
+    // A signal that has ended the ranks may have set their children saving.
+    while (AnyRankRuns() || signals_.AnyPending() || AnyOrphanMaySave()) {
       std::vector<pollfd> watched;
-      signals_.Watch(watched);
       for (const Rank& rank : ranks_) rank.child.Watch(watched);
-      poll(watched.data(), watched.size(), 100);
-      ForwardSignals();
+      Poll(watched);
+      ExplainWaiting();
       for (int rank = 0; rank < options_.ranks; ++rank) Update(rank);
-      ReapOrphans();
-      Escalate();
     }
     KillOrphans();
     for (int rank = 0; rank < options_.ranks; ++rank) Update(rank);
-    for (Rank& rank : ranks_) rank.labeler.Finish();
+    for (Rank& rank : ranks_) FinishLines(rank);
     return options_.keep_going && any_succeeded_ ? 0 : exit_code_;
   }
 
@@ -111,54 +79,137 @@ class Job {
     Labeler labeler;
   };
 
+  // A request that the job end.
+  struct Interruption {
+    Signals::Caught signal;
+    Clock::time_point time;
+  };
+
+  bool AnyRankRuns() const {
+    return std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.child.status(); });
+  }
+
+  bool IsRunningRank(pid_t pid) const {
+    return std::ranges::any_of(
+        ranks_, [&](const Rank& rank) { return rank.child.pid() == pid && !rank.child.status(); });
+  }
+
+  // Waits briefly for any of `watched`, and does all that prints nothing.
+  void Poll(std::vector<pollfd>& watched) {
+    signals_.Watch(watched);
+    poll(watched.data(), watched.size(), 100);
+    ForwardSignals();
+    ReapOrphans();
+    InterruptOrphans();
+    Escalate();
+  }
+
+  // In pieces that cannot block, so that signals work while the reader is paused.
+  void Print(int stream, std::string_view text) {
+    while (!text.empty()) {
+      std::vector<pollfd> watched{{stream, POLLOUT, 0}};
+      if (poll(watched.data(), 1, 0) <= 0) Poll(watched);
+      if (watched[0].revents == 0 && !killed_) continue;
+      if (watched[0].revents == 0) return;
+      const ssize_t written = write(stream, text.data(), std::min<size_t>(text.size(), PIPE_BUF));
+      // Nobody is reading the output any more.
+      if (written < 0 && errno == EPIPE) {
+        if (!terminate_at_) terminate_at_ = Clock::now();
+        if (exit_code_ == 0) exit_code_ = 128 + SIGPIPE;
+      }
+      if (written < 0 && errno != EAGAIN) return;
+      text.remove_prefix(std::max<ssize_t>(written, 0));
+    }
+  }
+
+  void FinishLines(Rank& rank) {
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+      Print(stream, rank.labeler.Finish(stream));
+    }
+  }
+
   void Update(int number) {
     Rank& rank = ranks_[number];
     const bool was_running = !rank.child.status();
-    rank.child.Update([&](int stream, std::string_view data) { rank.labeler.Write(stream, data); });
+    rank.child.Update(
+        [&](int stream, std::string_view data) { Print(stream, rank.labeler.Add(stream, data)); });
     const std::optional<int> status = rank.child.status();
     if (!was_running || !status) return;
-    rank.labeler.Finish();
+    FinishLines(rank);
     any_succeeded_ |= *status == 0;
     if (*status == 0 || terminated_) return;
     const bool first = exit_code_ == 0;
-    std::fprintf(stderr, "plait: rank %d %s%s\n", number, first ? "was the first to fail: it " : "",
-                 DescribeStatus(*status).c_str());
     if (first) exit_code_ = ExitCode(*status);
     if (first && !options_.keep_going) terminate_at_ = Clock::now() + kReportGrace;
+    Print(STDERR_FILENO, "plait: rank " + std::to_string(number) +
+                             (first ? " was the first to fail: it " : " ") +
+                             DescribeStatus(*status) + "\n");
   }
 
   void ForwardSignals() {
+    const bool was_interrupted = interruption_.has_value();
     bool interrupts = false;
-    for (const auto [signal, reached_group] : signals_.Take()) {
-      // Nobody is reading the output any more.
-      if (signal == SIGPIPE) {
-        if (!terminate_at_) terminate_at_ = Clock::now();
-        if (exit_code_ == 0) exit_code_ = 128 + SIGPIPE;
-        continue;
+    for (const Signals::Caught caught : signals_.Take()) {
+      interrupts |= caught.number != SIGUSR1 && caught.number != SIGUSR2;
+      if (interrupts && !interruption_) {
+        for (const pid_t orphan : LiveOrphans()) {
+          if (!caught.HasReached(orphan)) daemons_.insert(orphan);
+        }
+        interruption_ = {caught, Clock::now()};
       }
-      // A repeat could interrupt a handler that is saving.
       for (const Rank& rank : ranks_) {
-        if (!reached_group || getpgid(rank.child.pid()) != getpgrp()) rank.child.Signal(signal);
+        if (!caught.HasReached(rank.child.pid())) rank.child.Signal(caught.number);
       }
-      interrupts |= signal != SIGUSR1 && signal != SIGUSR2;
     }
+    if (!interrupts) return;
     // A rank may want to save its work. Asking a second time ends it regardless.
-    if (interrupts) SignalAll(std::exchange(interrupted_, true) ? SIGKILL : SIGCONT);
+    killed_ = was_interrupted;
+    SignalAll(killed_ ? SIGKILL : SIGCONT);
+  }
+
+  // A wrapper script that dies of the signal leaves its program to this process.
+  void InterruptOrphans() {
+    if (!interruption_ || Clock::now() < next_orphan_scan_) return;
+    next_orphan_scan_ = Clock::now() + 50ms;
+    for (const pid_t orphan : LiveOrphans()) {
+      if (!interrupted_orphans_.insert(orphan).second) continue;
+      if (!interruption_->signal.HasReached(orphan)) kill(orphan, interruption_->signal.number);
+    }
+  }
+
+  std::vector<pid_t> LiveOrphans() const {
+    std::vector<pid_t> orphans = Orphans();
+    std::erase_if(orphans, [&](pid_t pid) {
+      return pid == signals_.witness() || IsRunningRank(pid) || daemons_.contains(pid);
+    });
+    return orphans;
+  }
+
+  // The limit is for one that ignores the signal, as a shell's background jobs do SIGINT.
+  bool AnyOrphanMaySave() const {
+    return interruption_ && !killed_ && Clock::now() < interruption_->time + kOrphanGrace &&
+           !LiveOrphans().empty();
+  }
+
+  // Without the request, the job would have been ended by now.
+  void ExplainWaiting() {
+    if (!interruption_ || killed_ || Clock::now() < interruption_->time + kReportGrace) return;
+    if ((!terminate_at_ && AnyRankRuns()) || std::exchange(has_explained_, true)) return;
+    Print(STDERR_FILENO, "plait: waiting for the rest of the job; interrupt again to kill it\n");
   }
 
   void ReapOrphans() {
     for (siginfo_t ended{}; waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0;
          ended = {}) {
-      const auto is_rank = [&](const Rank& rank) {
-        return rank.child.pid() == ended.si_pid && !rank.child.status();
-      };
-      if (ended.si_pid == 0 || std::ranges::any_of(ranks_, is_rank)) return;
+      if (ended.si_pid == 0 || IsRunningRank(ended.si_pid)) return;
       waitpid(ended.si_pid, nullptr, 0);
     }
   }
 
   void Escalate() {
     if (!terminate_at_ || Clock::now() < *terminate_at_) return;
+    // The ranks have been asked to end, and may be saving.
+    if (!terminated_ && (interruption_ || signals_.AnyPending())) return;
     if (!std::exchange(terminated_, true)) {
       SignalAll(SIGTERM);
       SignalAll(SIGCONT);
@@ -175,14 +226,26 @@ class Job {
   std::deque<Rank> ranks_;
   int exit_code_ = 0;
   bool any_succeeded_ = false;
-  bool interrupted_ = false;
+  std::optional<Interruption> interruption_;
+  // Orphans from before the interruption, which a save may need. They end with the job.
+  std::set<pid_t> daemons_;
+  std::set<pid_t> interrupted_orphans_;
+  Clock::time_point next_orphan_scan_;
+  bool has_explained_ = false;
+  bool killed_ = false;
   bool terminated_ = false;
   std::optional<Clock::time_point> terminate_at_;
 };
 
 }  // namespace
 
-int RunJob(const JobOptions& options) { return Job(options).Run(); }
+int RunJob(const JobOptions& options) {
+  // Or a descriptor of the job's would take a closed stream's number, and never be writable.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+  return Job(options).Run();
+}
 
 int ReservePort() {
   const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);

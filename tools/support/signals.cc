@@ -26,13 +26,15 @@ constexpr char kFlush = 0;
 int BlockSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
     // Under nohup, for one, a signal is meant to be ignored.
     struct sigaction action{};
     sigaction(signal, nullptr, &action);
-    if (action.sa_handler != SIG_IGN || signal == SIGPIPE) sigaddset(&signals, signal);
+    if (action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
   }
-  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  sigset_t blocked = signals;
+  sigaddset(&blocked, SIGPIPE);
+  sigprocmask(SIG_BLOCK, &blocked, nullptr);
   return signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
 }
 
@@ -44,8 +46,9 @@ int NextSignal(int signals) {
 
 void SendByte(int socket, char byte) { send(socket, &byte, 1, MSG_NOSIGNAL); }
 
-// After a fork, so it makes only system calls. It ends when the launcher does.
+// After a fork, so it makes only system calls.
 [[noreturn]] void RunWitness(int signals, int socket, size_t command_line_bytes) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
   // Otherwise `pkill plait` would signal the witness, and seem to have reached the ranks.
   constexpr const char* kName = "signal-witness";
   prctl(PR_SET_NAME, kName);
@@ -106,17 +109,30 @@ void Signals::FlushWitness() {
   while (!ReadWitness(50)) kill(witness_, SIGCONT);
 }
 
-std::vector<Signals::Caught> Signals::Take() {
+bool Signals::ReadOwn() {
+  const size_t before = caught_.size();
   while (const int signal = NextSignal(signals_)) {
     if (std::ranges::count(caught_, signal) == 0) caught_.push_back(signal);
   }
+  return caught_.size() > before;
+}
+
+bool Signals::AnyPending() {
+  ReadOwn();
+  return !caught_.empty();
+}
+
+std::vector<Signals::Caught> Signals::Take() {
+  ReadOwn();
   ReadWitness(0);
   // What the witness alone got is dropped in the same way, so that it hides no later signal.
   if (caught_.empty() && witnessed_.empty()) return {};
   if (!gather_until_) gather_until_ = Clock::now() + kGatherFor;
   if (Clock::now() < *gather_until_) return {};
   gather_until_.reset();
-  FlushWitness();
+  // The two must agree on a signal that arrives meanwhile.
+  do FlushWitness();
+  while (ReadOwn());
   std::vector<Caught> taken;
   for (const int signal : std::exchange(caught_, {})) {
     taken.push_back({signal, witnessed_.contains(signal)});

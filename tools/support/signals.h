@@ -5,7 +5,7 @@
 #pragma once
 
 #include <poll.h>
-#include <sys/types.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <optional>
@@ -17,11 +17,15 @@ namespace plait::tools {
 class Signals {
  public:
   struct Caught {
+    // Then it must not be sent again, which could interrupt a handler that is saving.
+    bool HasReached(pid_t process) const { return reached_group && getpgid(process) == getpgrp(); }
+
     int number;
     bool reached_group;  // The other processes of this process group have had it.
   };
 
-  // Blocks the signals, so call it before starting the children.
+  // Blocks the signals, so call it before starting the children. It blocks SIGPIPE too, and never
+  // reports it.
   Signals();
   Signals(const Signals&) = delete;
   Signals& operator=(const Signals&) = delete;
@@ -33,10 +37,15 @@ class Signals {
   void Watch(std::vector<pollfd>& watched) const;
   // Gathers the signals that come close together, and then returns each once. So keep calling it.
   std::vector<Caught> Take();
+  // Whether a later Take will return something.
+  bool AnyPending();
+  pid_t witness() const { return witness_; }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  // True if `caught_` has grown.
+  bool ReadOwn();
   // True at the answer to a flush, or if the witness is gone. False after `ms` of silence.
   bool ReadWitness(int ms);
   // Returns once `witnessed_` has all that the witness was sent, however late it runs.
