@@ -63,12 +63,13 @@ plait_api_test(
     size = "medium",
     srcs = [
         "leaving_test.cc",
-        "scaling_test.cc",
+        "pending_test.cc",
         "two_level_test.cc",
     ],
     engines = ["mpi"],
     deps = [
         "//testing/harness:engines",
+        "//testing/harness:matching",
         "//testing/plugins:wrapper",
     ],
 )

@@ -63,7 +63,10 @@ unless_missing(
     engines = ["ucx"],
     missing = MISSING,
     rule = plait_api_test,
-    deps = ["//testing/harness:engines"],
+    deps = [
+        "//testing/harness:engines",
+        "//testing/harness:matching",
+    ],
 )
 
 unless_missing(

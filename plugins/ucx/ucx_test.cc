@@ -8,9 +8,9 @@
 #include <atomic>
 #include <csignal>
 #include <cstring>
-#include <ctime>
 
 #include "testing/harness/engines.h"
+#include "testing/harness/matching.h"
 
 namespace {
 std::atomic<int> attachments_until_death = 0;
@@ -237,42 +237,14 @@ TEST_P(Ucx, FastSenderWaitsForASlowReceiver) {
   }));
 }
 
-// The receiver's CPU time for `count` messages, whose receives have the opposite order of tags.
-double SecondsToMatch(const Group& world, int count, int source, bool messages_first) {
-  std::vector<int> words(count);
-  std::vector<Request> requests;
-  int marker = 0;
-  world.Barrier();
-  const std::clock_t start = std::clock();
-  if (world.rank() == 0) {
-    if (!messages_first) world.Run(Recv(&marker, 1, 1));
-    for (int i = 0; i < count; ++i) requests.push_back(world.Post(Send(&(words[i] = i), 1, 1, i)));
-    if (messages_first) requests.push_back(world.Post(Send(&marker, 1, 1, count)));
-  } else {
-    if (messages_first) world.Run(Recv(&marker, 1, 0, count));
-    for (int i = count; i-- > 0;) requests.push_back(world.Post(Recv(&words[i], 1, source, i)));
-    if (!messages_first) world.Run(Send(&marker, 1, 0));
-  }
-  for (Request& request : requests) request.Wait();
-  for (int i = 0; i < count; ++i) EXPECT_EQ(words[i], i);
-  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
-}
-
-// With a search, a message of the large batch would take 16 times as long as one of a small batch.
-// Even a small batch is past a sender's credit, so that both sizes use both protocols.
-TEST(UcxMatching, IsLinear) {
+// So many are past a sender's credit, so that they take both protocols.
+TEST(UcxMatching, ManyInReverseOrderMatch) {
   EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
-    constexpr int kFew = 10000;
     config.backend = "ucx";
     const Group world = Group::Create(config);
-    for (const int source : {0, int{PLAIT_ANY_SOURCE}}) {
-      for (const bool messages_first : {false, true}) {
-        double few = 0;
-        for (int i = 0; i < 4; ++i) few += 4 * SecondsToMatch(world, kFew, source, messages_first);
-        const double many = SecondsToMatch(world, 16 * kFew, source, messages_first);
-        if (world.rank() == 1) EXPECT_LT(many, 6 * few) << source << " " << messages_first;
-      }
-    }
+    ForEachWayToMatch(world, [&](int source, bool sends_first) {
+      MatchInReverse(world, 32'000, source, sends_first);
+    });
   }));
 }
 

@@ -35,6 +35,12 @@ plait_cc_library(
     ],
 )
 
+plait_cc_library(
+    name = "matching",
+    hdrs = ["matching.h"],
+    deps = [":harness"],
+)
+
 # An installed tree without the CLI, which testing/ must not depend on.
 installed_tree(
     name = "sdk",

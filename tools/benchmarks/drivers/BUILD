@@ -1,4 +1,5 @@
 load("//plugins/nccl:missing.bzl", "MISSING")
+load("//testing/harness:rules.bzl", "plait_api_test")
 load("//tools/build:cc.bzl", "plait_installed_binary")
 
 # The scripts in tools/benchmarks compile the other drivers, against libraries that they install.
@@ -12,6 +13,18 @@ plait_installed_binary(
         "//plugins/nccl:library",
         "//tools/plait:benchmark",
     ],
+)
+
+# It compares times, so it needs a quiet machine. tools/checks/release runs it.
+plait_api_test(
+    name = "pending_requests",
+    size = "large",
+    engines = [
+        "mpi",
+        "ucx",
+    ],
+    tags = ["manual"],
+    deps = ["//testing/harness:matching"],
 )
 
 filegroup(
