@@ -36,8 +36,12 @@ need_packages() {
     as_root=(sudo -n)
   fi
   say "installing system packages: ${missing[*]}"
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive sh -c "$install" </dev/null >&2 ||
-    die "could not install ${missing[*]}"
+  mkdir -p "$PLAIT_CACHE" || die "cannot write to $PLAIT_CACHE; set PLAIT_CACHE"
+  (
+    # apt-get fails if another is running.
+    flock --nonblock 9 || { say "waiting for another installation" && flock 9; }
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive sh -c "$install" </dev/null >&2 9>&-
+  ) 9>"$PLAIT_CACHE/apt.lock" || die "could not install ${missing[*]}"
 }
 
 # want_packages PACKAGE=FILE...: as need_packages, but the script goes on without them.

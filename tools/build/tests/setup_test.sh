@@ -62,6 +62,27 @@ test_without_rights_it_prints_the_command() {
   does_not_say 'apt ran'
 }
 
+test_two_installations_take_turns() {
+  bare_machine
+  rm bin/g++
+  program id 'echo 0'
+  program bazel 'echo "bazel 7.7.1"'
+  mkfifo began gate said
+  # As the real one, it refuses to run twice at once. The first to start waits at the gate.
+  program apt-get 'mkdir running || exit 100
+    if mkdir first; then echo >began; read -r <gate; fi; rm -r running'
+  wrapper version &>/dev/null &
+  local first=$!
+  read -r <began
+  wrapper version &>said &
+  local second=$!
+  exec 3<said
+  until [[ ${output:-} == *waiting* ]]; do read -r output <&3 || break; done
+  echo >gate
+  wait "$first" || fail "the first exited with $?"
+  wait "$second" || fail "the second exited with $?"
+}
+
 test_a_wheel_without_conda_says_what_it_needs() {
   bare_machine
   run 2 wrapper run //tools:wheel -- dist
