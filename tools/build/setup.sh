@@ -9,6 +9,15 @@ die() {
 }
 have() { command -v "$1" >/dev/null 2>&1; }
 
+# with_lock FILE COMMAND...: runs one installation at a time. Its output goes to standard error.
+with_lock() {
+  mkdir -p "$(dirname "$1")" || die "cannot write to $PLAIT_CACHE; set PLAIT_CACHE"
+  (
+    flock --nonblock 9 || { say "waiting for another installation" && flock 9; }
+    "${@:2}" </dev/null >&2 9>&-
+  ) 9>"$1"
+}
+
 # need_packages PACKAGE=FILE...: installs each Debian package whose FILE is missing. FILE is a
 # command, an absolute path, or a header in angle brackets.
 need_packages() {
@@ -36,12 +45,9 @@ need_packages() {
     as_root=(sudo -n)
   fi
   say "installing system packages: ${missing[*]}"
-  mkdir -p "$PLAIT_CACHE" || die "cannot write to $PLAIT_CACHE; set PLAIT_CACHE"
-  (
-    # apt-get fails if another is running.
-    flock --nonblock 9 || { say "waiting for another installation" && flock 9; }
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive sh -c "$install" </dev/null >&2 9>&-
-  ) 9>"$PLAIT_CACHE/apt.lock" || die "could not install ${missing[*]}"
+  # apt-get fails if another is running.
+  with_lock "$PLAIT_CACHE/apt.lock" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive sh -c "$install" ||
+    die "could not install ${missing[*]}"
 }
 
 # want_packages PACKAGE=FILE...: as need_packages, but the script goes on without them.
@@ -65,16 +71,15 @@ conda_tool() {
 
 # install_once DIR COMMAND...: runs COMMAND to fill DIR, unless an earlier run finished doing so.
 install_once() {
+  [[ -e $1/.complete ]] || with_lock "$1.lock" fill_unless_complete "$@" || die "could not install into $1"
+}
+
+fill_unless_complete() {
   local dir=$1
   shift
   [[ -e $dir/.complete ]] && return
-  mkdir -p "$(dirname "$dir")" || die "cannot write to $PLAIT_CACHE; set PLAIT_CACHE"
-  (
-    flock 9
-    [[ -e $dir/.complete ]] && exit
-    rm -rf "$dir"
-    "$@" </dev/null >&2 9>&- && touch "$dir/.complete"
-  ) 9>"$dir.lock" || die "could not install into $dir"
+  rm -rf "$dir"
+  "$@" && touch "$dir/.complete"
 }
 
 create_conda_prefix() {
