@@ -10,3 +10,7 @@ PLAIT_1.1 {
 PLAIT_1.2 {
   global: plait_deadline_ns; plait_group_key;
 } PLAIT_1.1;
+
+PLAIT_1.4 {
+  global: plait_group_on_device_failure;
+} PLAIT_1.2;

@@ -61,8 +61,9 @@ static void test_struct_sizes(plait_group* group) {
   int32_t output = 0;
   struct {
     plait_op op;
+    uint64_t room[16]; /* For the fields that are newer than the headers of this build. */
     uint64_t later_field;
-  } newer = {{sizeof(newer), PLAIT_ALLREDUCE, &input, &output, 1, PLAIT_INT32}, 0};
+  } newer = {{sizeof(newer), PLAIT_ALLREDUCE, &input, &output, 1, PLAIT_INT32}, {0}, 0};
   struct {
     plait_result result;
     uint64_t later_field;

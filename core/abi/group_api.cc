@@ -93,6 +93,11 @@ plait_status plait_group_device(const plait_group* group, const plait_memory_pro
   return Guard([&] { *NotNull(device, "device") = GroupOf(group).DeviceOf(provider); });
 }
 
+plait_status plait_group_on_device_failure(plait_group* group,
+                                           plait_device_failure_callback callback, void* context) {
+  return Guard([&] { GroupOf(group).engine()->OnDeviceFailure(callback, context); });
+}
+
 plait_status plait_group_translate(const plait_group* from, int32_t rank, const plait_group* to,
                                    int32_t* translated) {
   return Guard(

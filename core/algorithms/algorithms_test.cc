@@ -60,7 +60,8 @@ TEST(Traits, TheSuiteListsEveryCollectiveAndType) {
     EXPECT_EQ(std::ranges::count(conformance::kCollectives, kind), 1)
         << "add " << kKinds[kind].name << " to testing/conformance/spec.h";
   }
-  EXPECT_EQ(conformance::AllTypes().size(), kTypes.size()) << "see kFormats in reference.cc";
+  // The two 8-bit floats have too few bits for the suite's patterns, and have tests of their own.
+  EXPECT_EQ(conformance::AllTypes().size() + 2, kTypes.size()) << "see kFormats in reference.cc";
 }
 
 TEST(Algorithms, AreRightForAnyNumberOfRanks) {

@@ -53,6 +53,10 @@ class Reducer {
                                     bool last) {
     Executor& executor = self.team_.executor();
     DeviceStream& stream = *executor.stream();
+    if (self.task_.capture != 0) {
+      throw Error(PLAIT_ERROR_UNSUPPORTED,
+                  "this reduction runs on the host, and cannot be captured");
+    }
     // Wait here, since a copy to memory that is not pinned would block until the stream is idle.
     co_await executor.UntilDrained();
     const uint64_t bytes = output.size();

@@ -35,6 +35,7 @@ plait_component(
         "//core/executor",
         "//core/operation",
         "//core/operation:traits",
+        "//core/os",
         "//core/settings",
         "//core/text",
         "//core/transport",

@@ -70,19 +70,26 @@ Device& Device::Of(const plait_memory_provider* provider, int number) {
   return devices.all.try_emplace({provider, number}, table, number).first->second;
 }
 
-Device::LaunchSlot::LaunchSlot(Device& device) : device_(device) {
+Device::LaunchSlot::LaunchSlot(Device& device, uint64_t ticket, const plait_task& task)
+    : device_(device) {
+  constexpr uintptr_t kCollectives = UINTPTR_MAX;
+  LaunchOrder own{{reinterpret_cast<uintptr_t>(task.stream), ticket}};
+  if (IsCollective(task.kind)) own.emplace(kCollectives, ticket);
   const MutexLock lock(device.mutex_);
-  place_ = device.launch_order_.insert(device.launch_order_.end(), this);
+  while (!own.empty()) places_[count_++] = device.launch_order_.insert(own.extract(own.begin()));
 }
 
 Device::LaunchSlot::~LaunchSlot() {
   const MutexLock lock(device_.mutex_);
-  device_.launch_order_.erase(place_);
+  for (const auto place : std::span(places_).first(count_)) device_.launch_order_.erase(place);
 }
 
 bool Device::LaunchSlot::first() const {
   const MutexLock lock(device_.mutex_);
-  return device_.launch_order_.front() == this;
+  for (const auto place : std::span(places_).first(count_)) {
+    if (*device_.launch_order_.lower_bound({place->first, 0}) != *place) return false;
+  }
+  return true;
 }
 
 Device::Selection::Selection(const Device& device) : device_(device) {
@@ -123,7 +130,7 @@ Device::Pooled Device::Take(size_t pool, Make make) {
 
 Device::Pooled Device::TakeMemory(Place place, uint64_t bytes) {
   bytes = std::bit_ceil(std::max(bytes, kMinPooledBytes));
-  return Take(1 + 64 * static_cast<size_t>(place) + std::countr_zero(bytes), [&](void*& memory) {
+  return Take(2 + 64 * static_cast<size_t>(place) + std::countr_zero(bytes), [&](void*& memory) {
     const Selection selection(*this);
     if (place == Place::kDevice) {
       Check(provider_.allocate(bytes, &memory), "allocate scratch memory");
@@ -137,10 +144,40 @@ Device::Pooled Device::TakeMemory(Place place, uint64_t bytes) {
 }
 
 Device::Pooled Device::TakeEvent() {
-  return Take(0, [&](void*& made) {
+  return Take(0, [&](void*& made) { made = MakeEvent().release(); });
+}
+
+Device::Pooled Device::MakeEvent() {
+  const Selection selection(*this);
+  void* made = nullptr;
+  Check(provider_.event_create(&made), "make an event");
+  return {made, {this, 0}};
+}
+
+Device::Pooled Device::TakeStream() {
+  return Take(1, [&](void*& made) {
     const Selection selection(*this);
-    Check(provider_.event_create(&made), "make an event");
+    Check(provider_.stream_create(&made), "make a stream");
   });
+}
+
+void Device::Wait(void* stream, const Pooled& event) const {
+  const Selection selection(*this);
+  Check(NotNull(provider_.stream_wait, "the provider's stream_wait")(stream, event.get()),
+        "order two streams");
+}
+
+uint64_t Device::CaptureOf(void* stream) const {
+  if (provider_.stream_capture == nullptr) return 0;
+  const Selection selection(*this);
+  uint64_t capture = 0;
+  Check(provider_.stream_capture(stream, &capture), "tell whether the stream is being captured");
+  return capture;
+}
+
+void Device::WatchCapture(void* stream, const Pooled& event, uint32_t* flag, void** node) const {
+  const Selection selection(*this);
+  Check(provider_.capture_watch(stream, event.get(), flag, node), "add a node to the graph");
 }
 
 void Device::Record(const Pooled& event, void* stream) const {

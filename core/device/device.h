@@ -1,15 +1,17 @@
 // One device of a memory provider, as the core uses it. Thread-safe. Each call selects the device,
 // and leaves the thread's own choice as it was.
 //
-// Events and memory are kept for reuse until the process ends, because freeing them can wait for
-// every stream of the device, and so for another rank.
+// Events, streams and memory are kept for reuse until the process ends, because freeing them can
+// wait for every stream of the device, and so for another rank.
 #pragma once
 
 #include <array>
-#include <list>
+#include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/operation/blocks.h"
@@ -28,6 +30,9 @@ struct DeviceChoice {
 };
 
 class Device {
+  // The tickets that wait in each line: a stream's, or that of the collectives.
+  using LaunchOrder = std::multiset<std::pair<uintptr_t, uint64_t>>;
+
  public:
   enum class Place : uint8_t { kHost, kDevice };
 
@@ -37,13 +42,15 @@ class Device {
     Device* device;
     size_t pool;
   };
-  // An event or some memory, which goes back to its pool.
+  // An event, a stream or some memory, which goes back to its pool.
   using Pooled = std::unique_ptr<void, ReturnToPool>;
 
-  // A place in the order in which the operations of all groups are launched on this device.
+  // A place in the order in which the operations of all groups are launched on this device. Those
+  // on one stream keep their order. So do all collectives, since they may not fit on it together.
   class LaunchSlot {
    public:
-    explicit LaunchSlot(Device& device);
+    // The operations of a batch share a ticket.
+    LaunchSlot(Device& device, uint64_t ticket, const plait_task& task);
     LaunchSlot(const LaunchSlot&) = delete;
     LaunchSlot& operator=(const LaunchSlot&) = delete;
     ~LaunchSlot();
@@ -52,7 +59,8 @@ class Device {
 
    private:
     Device& device_;
-    std::list<const LaunchSlot*>::iterator place_;
+    std::array<LaunchOrder::iterator, 2> places_;
+    size_t count_ = 0;
   };
 
   // Selects the device for this thread while it lives.
@@ -74,11 +82,15 @@ class Device {
       : provider_(provider), number_(number) {}
 
   int number() const { return number_; }
+  uint64_t NextTicket() { return tickets_.fetch_add(1, std::memory_order_relaxed); }
 
   // Host memory that the device copies quickly, or the device's own.
   Pooled TakeMemory(Place place, uint64_t bytes);
   Pooled TakeEvent();
+  Pooled MakeEvent();
+  Pooled TakeStream();
   void Record(const Pooled& event, void* stream) const;
+  void Wait(void* stream, const Pooled& event) const;
   bool Passed(const Pooled& event) const;
   void Copy(ConstBytes from, Bytes to, void* stream) const;
   // On the task's stream. False if the provider lacks this reduction.
@@ -86,6 +98,10 @@ class Device {
               uint32_t divisor, double scale) const;
   // For copies that wait for nothing but each other.
   void* StagingStream();
+  // Nonzero while the stream is being captured into a graph.
+  uint64_t CaptureOf(void* stream) const;
+  // As the provider's capture_watch.
+  void WatchCapture(void* stream, const Pooled& event, uint32_t* flag, void** node) const;
 
  private:
   template <typename Make>
@@ -95,9 +111,10 @@ class Device {
   const plait_memory_provider provider_;
   const int number_;
   Mutex mutex_;
-  std::list<const LaunchSlot*> launch_order_ PLAIT_GUARDED_BY(mutex_);
-  // The events, and then the memory of each place by the logarithm of its size.
-  std::array<std::vector<void*>, 1 + 2 * 64> pools_ PLAIT_GUARDED_BY(mutex_);
+  std::atomic<uint64_t> tickets_ = 0;
+  LaunchOrder launch_order_ PLAIT_GUARDED_BY(mutex_);
+  // The events, the streams, and then the memory of each place by the logarithm of its size.
+  std::array<std::vector<void*>, 2 + 2 * 64> pools_ PLAIT_GUARDED_BY(mutex_);
   std::optional<void*> staging_stream_ PLAIT_GUARDED_BY(mutex_);
 };
 

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 
 #include "core/device/stream.h"
@@ -11,6 +13,15 @@
 #include "core/operation/validate.h"
 
 namespace plait::core {
+
+// The sends and receives of one call, which must progress together.
+struct MessageBatch {
+  uint64_t ticket;
+  int first_peer;
+  // Each peer's kernel then needs a stream of its own, which branches off the caller's.
+  bool has_several_peers = false;
+  std::map<void*, Device::Pooled> branch_points{};  // An event on each of the caller's streams.
+};
 
 struct DeviceOp {
   enum class Runner : uint8_t { kNone, kDeviceQueue, kStaging };
@@ -41,22 +52,32 @@ struct DeviceOp {
   Runner runner = Runner::kNone;
 
   // For the DeviceQueue.
-  bool awaits_check = false;    // It may not start until the mismatch check has passed.
-  bool joins_previous = false;  // It must reach the plugin in one batch with the one before it.
+  bool awaits_check = false;            // It may not start until the mismatch check has passed.
+  bool coalesced = false;               // It may be launched with the collective before it.
+  std::shared_ptr<MessageBatch> batch;  // Null unless a pair's queue runs it.
   std::optional<Device::LaunchSlot> launch_slot;  // Until it is on its stream.
   // For Staging.
-  bool awaits_turn = false;  // An earlier receive from its source will clear this, and wake it.
+  bool awaits_turn = false;  // Another operation will clear this, and wake it.
+  // The host's part of a send or receive that a device plugin runs. It has the same task.
+  std::unique_ptr<DeviceOp> check;
 };
 
 // Runs an operation on a plugin that moves device memory: natively, or else by the core's
 // algorithms on the operation's stream.
 Routine RunOnDevice(DeviceOp& op, const AbiGate& gate);
+// The same for a send or receive, on a plugin that is open for just its two ranks. `branch` is the
+// stream to use if its batch has several peers.
+Routine RunInPair(DeviceOp& op, const AbiGate& gate, int peer_in_pair, void* branch);
 // Checks a collective, and runs it on the group's `team`, whose plugin moves only host memory.
 Routine RunStaged(Team& team, DeviceOp& op);
 
 class DeviceOpOwner {
  public:
+  // Its turn on its stream has come.
+  virtual void OnStarting(DeviceOp& /*op*/) {}
   virtual void OnEnqueued(DeviceOp& op) = 0;
+  // It has its queue's first fault, though it may not have finished.
+  virtual void OnFault(DeviceOp& /*op*/) {}
   // The runner has let go of the operation.
   virtual void OnFinished(DeviceOp& op) = 0;
 

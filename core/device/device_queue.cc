@@ -1,5 +1,7 @@
 #include "core/device/device_queue.h"
 
+#include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "core/abi/guard.h"
@@ -10,23 +12,23 @@
 namespace plait::core {
 
 void DeviceQueue::Add(DeviceOp& op, bool tagged) {
-  if (first_fault_) {
+  if (failed_) {
     launched_.push_back(&op);
-    op.executor.Fail(*first_fault_);
+    op.executor.Fail(*fault_);
+    op.launch_slot.reset();
   } else if (tagged && IsPointToPoint(op.task.kind)) {
     independent_.Add(op);
   } else {
-    if (!tagged && !op.joins_previous) op.launch_slot.emplace(op.stream.device());
     waiting_.push_back(&op);
   }
   op.runner = DeviceOp::Runner::kDeviceQueue;
 }
 
-bool DeviceQueue::Progress() {
+bool DeviceQueue::Progress(bool polls) {
   bool moved = false;
   try {
-    if (!open() && !first_fault_) TakeOpened();
-    if (open()) moved = Launch();
+    if (!open() && !fault_) TakeOpened();
+    if (open()) moved = Launch(polls);
   } catch (...) {
     Fail(Fault::FromException(-1));
     // Even if the device cannot be selected, the plugin must give its tasks back.
@@ -35,7 +37,13 @@ bool DeviceQueue::Progress() {
       transport_.Progress();
     }
   }
-  return RetireFinished() || moved;
+  return (polls && RetireFinished()) || moved;
+}
+
+void DeviceQueue::NoteFault(DeviceOp& op) {
+  if (fault_) return;
+  fault_ = op.executor.fault()->Copy();
+  owner_.OnFault(op);
 }
 
 void DeviceQueue::TakeOpened() {
@@ -46,7 +54,7 @@ void DeviceQueue::TakeOpened() {
   if (aborted_) abortable_.Abort();
 }
 
-bool DeviceQueue::Launch() {
+bool DeviceQueue::Launch(bool polls) {
   const Device::Selection selection(*transport_.device);
   bool moved = false;
   for (int steps = 0; steps < kMaxDeviceStepsPerPoll; ++steps) {
@@ -54,44 +62,63 @@ bool DeviceQueue::Launch() {
     PostBatch();
     independent_.ForEachReady([&](DeviceOp& op) { stepped |= Step(op); });
     PostBatch();
-    if (new_fault_) Fail(*new_fault_);
-    stepped |= transport_.Progress();
+    if (polls) stepped |= transport_.Progress();
     moved |= stepped;
     if (!stepped || (waiting_.empty() && !independent_.any_ready())) break;
   }
   return moved;
 }
 
-bool DeviceQueue::Step(DeviceOp& op) {
-  if (new_fault_ || first_fault_ || op.awaits_check) return false;
-  Executor& executor = op.executor;
-  if (!executor.started()) {
-    if (&op.stream.device() != transport_.device) {
-      core::Fail(PLAIT_ERROR_INVALID, "two plugins have the name ", transport_.plugin->name,
-                 "; load one");
-    }
-    executor.Start(*this, RunOnDevice(op, transport_.gate));
+void DeviceQueue::Start(DeviceOp& op) {
+  if (&op.stream.device() != transport_.device) {
+    core::Fail(PLAIT_ERROR_INVALID, "two plugins have the name ", transport_.plugin->name,
+               "; load one");
   }
+  if (!op.batch) return op.executor.Start(*this, RunOnDevice(op, transport_.gate));
+  Device::Pooled& branch = branches_[op.task.capture != 0 ? 1 : 0];
+  if (op.batch->has_several_peers && !branch) branch = transport_.device->TakeStream();
+  op.executor.transport_ranks = pair_;
+  op.executor.Start(*this,
+                    RunInPair(op, transport_.gate, op.task.peer == pair_[1] ? 1 : 0, branch.get()));
+}
+
+bool DeviceQueue::Step(DeviceOp& op) {
+  if (fault_ || op.awaits_check) return false;
+  Executor& executor = op.executor;
+  if (!executor.started()) Start(op);
   const bool stepped = executor.Step();
-  if (executor.fault()) new_fault_ = executor.fault()->Copy();
+  if (executor.fault()) NoteFault(op);
   if (stepped && executor.done()) owner_.OnEnqueued(op);
   return stepped;
 }
 
+// Only what the plugin runs by itself is coalesced: the rounds of two algorithms must not mix.
+bool DeviceQueue::Joins(const DeviceOp& previous, const DeviceOp& op) const {
+  if (op.batch) return op.batch == previous.batch;
+  return op.coalesced && Supports(previous.task) && Supports(op.task);
+}
+
 // A batch must be on its stream, or complete, before the next begins.
 bool DeviceQueue::StepFirstBatch() {
-  if (waiting_.empty()) return false;
-  std::optional<Device::LaunchSlot>& slot = waiting_.front()->launch_slot;
-  if (slot && !slot->first()) return false;
+  if (waiting_.empty() || fault_) return false;
+  auto end = std::next(waiting_.begin());
+  while (end != waiting_.end() && Joins(**std::prev(end), **end)) ++end;
+  const std::ranges::subrange batch(waiting_.begin(), end);
+  if (const DeviceOp& front = *waiting_.front(); !front.executor.started()) {
+    const auto has_turn = [](const DeviceOp* op) {
+      return !op->launch_slot || op->launch_slot->first();
+    };
+    if (front.awaits_check || !std::ranges::all_of(batch, has_turn)) return false;
+    for (DeviceOp* op : batch) owner_.OnStarting(*op);
+  }
   bool stepped = false;
   bool launched = true;
-  auto end = waiting_.begin();
-  for (; end != waiting_.end() && (end == waiting_.begin() || (*end)->joins_previous); ++end) {
-    stepped |= Step(**end);
-    launched &= (*end)->executor.done();
+  for (DeviceOp* op : batch) {
+    stepped |= Step(*op);
+    launched &= op->executor.done();
   }
   if (!launched) return stepped;
-  slot.reset();
+  for (DeviceOp* op : batch) op->launch_slot.reset();
   launched_.splice(launched_.end(), waiting_, waiting_.begin(), end);
   return stepped;
 }
@@ -113,8 +140,8 @@ bool DeviceQueue::RetireFinished() {
       Retire(op);
       any = true;
     } else if (op.executor.fault()) {
-      Fail(*op.executor.fault());
-    } else if (!first_fault_ && !tagged) {
+      NoteFault(op);
+    } else if (!fault_ && !tagged) {
       break;
     }
   }
@@ -123,24 +150,24 @@ bool DeviceQueue::RetireFinished() {
 
 void DeviceQueue::Retire(DeviceOp& op) {
   if (std::optional<Fault>& fault = op.executor.fault()) {
-    Fail(*fault);
+    NoteFault(op);
     // Later faults are only effects of the abort.
-    fault = first_fault_->Copy();
+    fault = fault_->Copy();
   }
   owner_.OnFinished(op);
 }
 
 void DeviceQueue::Fail(const Fault& fault) {
-  if (first_fault_) return;
-  first_fault_ = fault.Copy();
+  if (std::exchange(failed_, true)) return;
+  if (!fault_) fault_ = fault.Copy();
   Abort();
   launched_.splice(launched_.end(), waiting_);
   for (DeviceOp* op : launched_) {
-    op->executor.Fail(*first_fault_);
+    op->executor.Fail(*fault_);
     op->launch_slot.reset();
   }
   independent_.WakeAll();
-  independent_.ForEachReady([&](DeviceOp& op) { op.executor.Fail(*first_fault_); });
+  independent_.ForEachReady([&](DeviceOp& op) { op.executor.Fail(*fault_); });
 }
 
 void DeviceQueue::Abort() {

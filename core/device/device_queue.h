@@ -1,9 +1,13 @@
-// Runs a group's operations on its device plugin, in the order of their calls. Only Abort is
+// Runs operations on one open device plugin, in the order of their calls. Only Abort is
 // thread-safe.
 //
 // Any failure ends the whole queue: skipping one operation would pair the later ones wrongly.
+// After a fault it launches nothing more, but leaves the plugin's kernels in place until Fail: once
+// they quit, later work on their streams, here and on other ranks, sees undefined data.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <list>
 #include <memory>
 #include <optional>
@@ -36,16 +40,20 @@ class DeviceQueue final : Transport {
   // `transport` is empty if it will come from SetOpening.
   DeviceQueue(DeviceOpOwner& owner, const DeviceTransport& transport)
       : owner_(owner), transport_(transport), abortable_(transport) {}
+  // For the sends and receives between `rank` and `peer`.
+  DeviceQueue(DeviceOpOwner& owner, int rank, int peer)
+      : owner_(owner), pair_{std::min(rank, peer), std::max(rank, peer)} {}
 
   void SetOpening(std::unique_ptr<Opening> opening) { opening_ = std::move(opening); }
   std::unique_ptr<Opening> TakeOpening() { return std::move(opening_); }
-  // A `tagged` plugin's sends and receives are independent of all else. Any other plugin's kernels
-  // block their streams, so they are launched in the order of their calls, even across groups.
+  // A `tagged` plugin's sends and receives are independent of all else.
   void Add(DeviceOp& op, bool tagged);
   bool open() const { return static_cast<bool>(transport_); }
+  const DeviceTransport& transport() const { return transport_; }
   bool busy() const { return !waiting_.empty() || !launched_.empty() || !independent_.empty(); }
-  // Returns whether anything happened.
-  bool Progress();
+  // Launches what it can. With `polls`, it also finds out what has ended. Returns whether anything
+  // happened.
+  bool Progress(bool polls = true);
   // Ends every operation, present and future, as soon as its buffers are free.
   void Fail(const Fault& fault);
   void Abort();
@@ -58,9 +66,12 @@ class DeviceQueue final : Transport {
   }
   bool Supports(const plait_task& task) const override { return transport_.Supports(task); }
 
+  void NoteFault(DeviceOp& op);
   void TakeOpened();
-  bool Launch();
+  bool Launch(bool polls);
+  void Start(DeviceOp& op);
   bool Step(DeviceOp& op);
+  bool Joins(const DeviceOp& previous, const DeviceOp& op) const;
   bool StepFirstBatch();
   void PostBatch();
   bool RetireFinished();
@@ -69,12 +80,15 @@ class DeviceQueue final : Transport {
   DeviceOpOwner& owner_;
   DeviceTransport transport_;
   std::unique_ptr<Opening> opening_;
+  std::array<int, 2> pair_{};
+  // By whether it is for a capture, which keeps a stream to itself until it ends.
+  std::array<Device::Pooled, 2> branches_;
   std::list<DeviceOp*> waiting_;   // Not yet wholly on their streams.
   std::list<DeviceOp*> launched_;  // Their routines have ended.
   ReadyList independent_;
   std::vector<const plait_task*> batch_;
-  std::optional<Fault> new_fault_;  // Found while the lists were being walked.
-  std::optional<Fault> first_fault_;
+  std::optional<Fault> fault_;
+  bool failed_ = false;
 
   Mutex abort_mutex_;
   OpenTransport abortable_ PLAIT_GUARDED_BY(abort_mutex_);  // Abort's copy of `transport_`.

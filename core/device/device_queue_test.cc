@@ -32,6 +32,7 @@ class Queue : public ::testing::Test, DeviceOpOwner {
     queue.emplace(static_cast<DeviceOpOwner&>(*this), transport);
   }
   void OnEnqueued(DeviceOp& /*op*/) override {}
+  void OnFault(DeviceOp& op) override { faulted.push_back(&op); }
   void OnFinished(DeviceOp& op) override { finished.push_back(&op); }
 
   int32_t value = 0;
@@ -39,6 +40,7 @@ class Queue : public ::testing::Test, DeviceOpOwner {
   std::deque<plait_task> tasks;
   std::deque<DeviceOp> ops;
   std::optional<DeviceQueue> queue;
+  std::vector<DeviceOp*> faulted;
   std::vector<DeviceOp*> finished;
 };
 
@@ -75,6 +77,9 @@ TEST_F(Queue, OneFaultEndsAllWithItsMessage) {
   queue->Progress();
   Task::Of(plugin.batches.at(0).at(1)).Complete({.status = PLAIT_ERROR_SYSTEM, .message = "ECC"});
   queue->Progress();
+  ASSERT_EQ(faulted, (std::vector{&ops[1]}));
+  EXPECT_FALSE(plugin.aborted) << "the owner tells the application first";
+  queue->Fail(ops[1].executor.fault()->Copy());
   Add(PLAIT_ALLREDUCE, true);
   queue->Progress();
   EXPECT_TRUE(plugin.aborted);
@@ -97,7 +102,7 @@ TEST_F(Queue, WithTagsAFaultIsSeenBehindABusyStream) {
   }
   Task::Of(plugin.batches[1][0]).Complete({.status = PLAIT_ERROR_SYSTEM});
   queue->Progress();
-  EXPECT_TRUE(plugin.aborted);
+  EXPECT_EQ(faulted, (std::vector{&ops[1]}));
 }
 
 TEST_F(Queue, AnOlderPluginAndItsProviderNeverSeeALaterType) {

@@ -49,4 +49,25 @@ Routine RunOnDevice(DeviceOp& op, const AbiGate& gate) {
   team.Copy(Output(task), Output(op.task));
 }
 
+Routine RunInPair(DeviceOp& op, const AbiGate& gate, int peer_in_pair, void* branch) {
+  Device& device = op.stream.device();
+  const bool branches = op.batch->has_several_peers;
+  Device::Pooled end;
+  if (branches) {
+    // Recorded once, before the caller's stream waits for any other peer's branch.
+    Device::Pooled& start = op.batch->branch_points[op.task.stream];
+    if (!start) device.Record(start = device.TakeEvent(), op.task.stream);
+    device.Wait(branch, start);
+    end = device.TakeEvent();
+  }
+  plait_task& task = op.executor.Add(op.task);
+  gate.Translate(task);
+  task.peer = peer_in_pair;
+  if (branches) task.stream = branch;
+  co_await op.team.Post();
+  if (!branches) co_return;
+  device.Record(end, branch);
+  device.Wait(op.task.stream, end);
+}
+
 }  // namespace plait::core

@@ -39,8 +39,9 @@ class ReadyList {
         ready_.erase(entry);
         retire(op);
         any = true;
-      } else if (op.executor.holds_tasks() ? !op.executor.can_step()
-                                           : op.awaits_turn && !op.executor.fault()) {
+      } else if (op.executor.holds_tasks()
+                     ? !op.executor.can_step()
+                     : op.awaits_turn && !op.executor.fault() && !op.executor.can_step()) {
         entry->blocked = true;
         blocked_.splice(blocked_.end(), ready_, entry);
       }

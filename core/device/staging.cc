@@ -1,6 +1,7 @@
 #include "core/device/staging.h"
 
 #include <algorithm>
+#include <array>
 #include <type_traits>
 #include <utility>
 
@@ -73,9 +74,7 @@ class Turn {
   Turn& operator=(const Turn&) = delete;
   ~Turn() {
     queue_.erase(place_);
-    if (queue_.empty()) return;
-    DeviceOp& next = *queue_.front();
-    if (std::exchange(next.awaits_turn, false) && next.executor.wake) next.executor.wake();
+    if (!queue_.empty()) Staging::EndWait(*queue_.front());
   }
 
  private:
@@ -124,16 +123,40 @@ Routine StagedRecv(DeviceOp& op, std::map<int, std::list<DeviceOp*>>& queues) {
   op.executor.received.bytes = header.bytes;
 }
 
-Routine ExchangeConfirmation(DeviceOp& op) {
-  const plait_task& task = op.task;
-  const Executor::Received received = op.executor.received;
+// `number` counts the messages with this peer and direction.
+Routine CompareSides(DeviceOp& check, uint32_t number) {
+  const plait_task& task = check.task;
+  const bool sends = task.kind == PLAIT_SEND;
+  const bool confirms = check.awaits_turn;
+  const Envelope length{task.peer, kLengthChannel, number};
+  const std::array<uint64_t, 2> own{task.count * task.element_bytes, task.capture != 0 ? 1U : 0};
+  std::array<uint64_t, 2> sent = own;
+  if (sends) co_await PostMessage(check, length, std::span(own.data(), own.size()));
+  if (!sends) co_await PostMessage(check, length, std::span(sent.data(), sent.size()));
+  if (sent[0] != own[0]) {
+    Fail(PLAIT_ERROR_MISMATCH, "it receives ", own[0], " bytes, but rank ", task.peer, " sent ",
+         sent[0], "; give both sides the same length");
+  }
+  if (sent[1] != own[1]) {
+    Fail(PLAIT_ERROR_MISMATCH, "only one side of a message from rank ", task.peer,
+         " is being captured into a graph; capture both");
+  }
+  if (!confirms) co_return;
+  co_await check.executor.Until([&check] { return !check.awaits_turn; });
+  const Envelope confirmation{task.peer, kConfirmationChannel, number};
+  if (sends) co_await PostMessage(check, confirmation, ConstBytes());
+  if (!sends) co_await PostMessage(check, confirmation, Bytes());
+}
+
+Routine ExchangeConfirmation(DeviceOp& check, Executor::Received received) {
+  const plait_task& task = check.task;
   uint64_t bytes = task.count * task.element_bytes;
   if (task.kind == PLAIT_SEND) {
-    co_return co_await PostMessage(op, {task.peer, kConfirmationChannel, task.tag},
+    co_return co_await PostMessage(check, {task.peer, kConfirmationChannel, task.tag},
                                    std::span<const uint64_t>(&bytes, 1));
   }
-  co_await PostMessage(op, {received.source, kConfirmationChannel, task.tag}, std::span(&bytes, 1));
-  op.executor.received = received;
+  co_await PostMessage(check, {received.source, kConfirmationChannel, task.tag},
+                       std::span(&bytes, 1));
   if (bytes == received.bytes) co_return;
   Fail(PLAIT_ERROR_MISMATCH, "the backend received ", received.bytes, " bytes, but rank ",
        received.source, " sent ", bytes, "; give both sides the same length");
@@ -146,8 +169,17 @@ void Staging::Add(DeviceOp& op, Transport& transport) {
         op.task.kind == PLAIT_SEND ? StagedSend(op, sent_++) : StagedRecv(op, receives_by_source_));
 }
 
+void Staging::Compare(DeviceOp& op, Transport& transport, bool confirms) {
+  op.check->awaits_turn = confirms;
+  Start(*op.check, transport, CompareSides(*op.check, compared_[{op.task.peer, op.task.kind}]++));
+}
+
 void Staging::Confirm(DeviceOp& op, Transport& transport) {
-  Start(op, transport, ExchangeConfirmation(op));
+  Start(*op.check, transport, ExchangeConfirmation(*op.check, op.executor.received));
+}
+
+void Staging::EndWait(DeviceOp& op) {
+  if (std::exchange(op.awaits_turn, false) && op.executor.wake) op.executor.wake();
 }
 
 void Staging::Start(DeviceOp& op, Transport& transport, Routine routine) {

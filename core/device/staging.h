@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <utility>
 
 #include "core/device/device_op.h"
 #include "core/device/ready_list.h"
@@ -24,10 +25,15 @@ class Staging {
  public:
   explicit Staging(DeviceOpOwner& owner) : owner_(owner) {}
 
-  // If either of these two throws, the operation has not been taken.
+  // If any of these three throws, the operation has not been taken.
   void Add(DeviceOp& op, Transport& transport);
-  // For a send or receive that the device plugin has finished: the sender tells the receiver so.
+  // These two start `op.check`, for a send or receive that a device plugin runs.
+  // Without tags, as the operation starts: the receiver compares the two calls, since unequal ones
+  // may hang. With `confirms`, the check then waits for EndWait, and confirms as below.
+  void Compare(DeviceOp& op, Transport& transport, bool confirms);
+  // With tags, once the operation has finished: the sender tells the receiver so.
   void Confirm(DeviceOp& op, Transport& transport);
+  static void EndWait(DeviceOp& op);
   bool busy() const { return !ops_.empty(); }
   // Whether there is more to wait for than the plugin, whose descriptor would wake a sleeper.
   bool must_poll() const { return ops_.any_ready(); }
@@ -40,7 +46,8 @@ class Staging {
   DeviceOpOwner& owner_;
   ReadyList ops_;
   uint32_t sent_ = 0;
-  std::map<int, std::list<DeviceOp*>> receives_by_source_;  // The first of each has its turn.
+  std::map<std::pair<int, plait_kind>, uint32_t> compared_;  // By peer and direction.
+  std::map<int, std::list<DeviceOp*>> receives_by_source_;   // The first of each has its turn.
 };
 
 }  // namespace plait::core

@@ -2,12 +2,16 @@
 // tells when they are over. Not thread-safe. Any function throws if the device fails.
 #pragma once
 
+#include <algorithm>
 #include <span>
+#include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "core/device/device.h"
 #include "core/operation/blocks.h"
+#include "plait/error.hpp"
 
 namespace plait::core {
 
@@ -19,9 +23,15 @@ class DeviceStream {
       : device_(device),
         task_(task),
         stream_(staged ? device.StagingStream() : task.stream),
-        event_(device.TakeEvent()),
         awaits_user_stream_(staged) {
-    if (staged) device.Record(event_, task.stream);
+    if (staged) device.Record(event_ = device.TakeEvent(), task.stream);
+  }
+  DeviceStream(const DeviceStream&) = delete;
+  DeviceStream& operator=(const DeviceStream&) = delete;
+  ~DeviceStream() {
+    if (task_.capture == 0) return;
+    // Every replay of the graph uses it, and nothing says when the graph is destroyed.
+    for (Device::Pooled& memory : scratch_) std::ignore = memory.release();
   }
 
   Device& device() const { return device_; }
@@ -30,10 +40,18 @@ class DeviceStream {
     part.provider = task_.provider;
     part.stream = task_.stream;
     part.device = task_.device;
+    part.capture = task_.capture;
   }
   // Valid as long as this object.
   Bytes Scratch(Device::Place place, uint64_t bytes) {
-    void* const memory = scratch_.emplace_back(device_.TakeMemory(place, bytes)).get();
+    const bool from_caller = place == Device::Place::kDevice && hooks.allocate != nullptr;
+    void* const memory = from_caller
+                             ? hooks.allocate(hooks_context, std::max<uint64_t>(bytes, 1))
+                             : scratch_.emplace_back(device_.TakeMemory(place, bytes)).get();
+    if (memory == nullptr) {
+      throw Error(PLAIT_ERROR_LIMIT,
+                  "the device has no room for " + std::to_string(bytes) + " bytes of scratch");
+    }
     return {static_cast<std::byte*>(memory), bytes};
   }
   void Copy(ConstBytes from, Bytes to) {
@@ -48,7 +66,13 @@ class DeviceStream {
     return provider_may_reduce && device_.Reduce(task, inputs, output, divisor, scale);
   }
   // Makes Drained wait for all that is on the stream now.
-  void MarkBusy() { needs_event_ = true; }
+  // In a capture nothing runs, so there is nothing to wait for.
+  void MarkBusy() {
+    if (task_.capture != 0) return;
+    // Taken before a copy begins, so that none can be running with no event to wait for.
+    if (!event_) event_ = device_.TakeEvent();
+    needs_event_ = true;
+  }
   // Whether a staged operation may touch its buffers.
   bool Ready() { return Passed(awaits_user_stream_); }
   // Whether all copies and reductions so far are over.
@@ -62,6 +86,9 @@ class DeviceStream {
 
   // False if the provider is older than the operation's type or reduction.
   bool provider_may_reduce = true;
+  // The caller's, in an operation on a device plugin.
+  plait_op_hooks hooks{};
+  void* hooks_context = nullptr;
 
  private:
   // An event whose test has thrown is not waited for again.
@@ -73,8 +100,7 @@ class DeviceStream {
   Device& device_;
   const plait_task& task_;
   void* stream_;
-  // Marks the user's stream until Ready, and then this operation's own copies. It is taken at the
-  // start, so that a copy can never be running with no event to wait for.
+  // Marks the user's stream until Ready, and then this operation's own copies.
   Device::Pooled event_;
   bool awaits_user_stream_;
   bool awaits_copies_ = false;

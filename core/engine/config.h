@@ -21,8 +21,12 @@ struct EngineConfig {
   std::optional<Topology> hosts{};  // Only if the backend has two levels.
   bool strict_check;
   DeviceChoice device;
-  // Only for "auto". Starts to open the device plugin of that name.
-  std::function<std::unique_ptr<Opening>(const std::string&)> open_device{};
+  bool finds_device_backend;  // "auto": device memory goes to the plugin that provides it.
+  bool follows_first_device;  // The first operation's device overrides `device`.
+  // Starts to open the device plugin of that name: for this rank and a peer, or else for the group.
+  std::function<std::unique_ptr<Opening>(const std::string&, const DeviceChoice&,
+                                         std::optional<int> peer)>
+      open_device{};
 };
 
 }  // namespace plait::core

@@ -1,16 +1,19 @@
 // What device memory adds to a request: which plugin takes it, and its DeviceOp. Not thread-safe.
 //
 //                   Send or receive                     Collective
-//   Device plugin   The DeviceQueue, and then perhaps   The DeviceQueue, while the group's executor
-//                   a confirmation through Staging      runs the mismatch check and waits for it
+//   Device plugin   A DeviceQueue, while Staging runs   A DeviceQueue, while the group's executor
+//                   its check on the host               runs the mismatch check and waits for it
 //   Staged          Staging                             The group's executor
 #pragma once
 
+#include <atomic>
 #include <string>
 
-#include "core/device/device_queue.h"
+#include "core/device/device_queues.h"
+#include "core/device/replay_monitor.h"
 #include "core/device/staging.h"
 #include "core/engine/config.h"
+#include "core/engine/failure_callback.h"
 #include "core/registry/backend.h"
 #include "core/request/requests.h"
 #include "core/transport/transports.h"
@@ -22,31 +25,49 @@ class DeviceRequests final : DeviceOpOwner {
   DeviceRequests(const Backend& backend, const DeviceTransport& transport, const GroupInfo& group,
                  const EngineConfig& config, Requests& requests, Transports& transports);
 
-  // Validates the operation and makes its DeviceOp, or throws. If the other ranks must be asked to
-  // open a device plugin for it, returns that plugin.
-  const Backend* Prepare(const plait_op& op, Request& request);
-  // Starts to open the plugin, unless the group has one.
+  // Validates the operation and makes its DeviceOp, or throws. `previous` is the request before it
+  // in its batch, if any. If the other ranks must be asked to open a device plugin for it, returns
+  // that plugin.
+  const Backend* Prepare(const plait_op& op, Request& request, const Request* previous);
+  // Starts to open the plugin for the whole group, unless that has begun.
   void Open(const std::string& backend);
   // Hands the DeviceOp to its runner, or throws.
   void Start(Request& request);
   // The host's part of a collective.
   Routine HostRoutine(Team& team, Request& request) const;
+  // Tells the application, and then ends all operations on the device plugin.
+  void Fail(const Fault& fault);
 
-  bool busy() const { return queue_.busy() || staging_.busy(); }
-  bool must_poll() const { return queue_.busy() || staging_.must_poll(); }
+  bool busy() const { return queues_.busy() || staging_.busy(); }
+  bool must_poll() const { return queues_.busy() || staging_.must_poll(); }
   // Returns whether anything happened.
   [[gnu::noinline]] bool Progress(Time now);
-  // As Progress, but never throws.
+  // Only launches, since asking a device what has ended costs microseconds. Never throws.
   [[gnu::noinline]] void ProgressAfterPost();
-  DeviceQueue& queue() { return queue_; }
+  // Of the device plugin, which an operation has used.
+  bool blocks_streams() const { return !tagged(); }
+  DeviceQueues& queues() { return queues_; }
+  ReplayMonitor& replays() { return replays_; }
+
+  // These two are thread-safe. The device is negative until an operation has bound the group.
+  FailureCallback& failure_callback() { return failure_callback_; }
+  int bound_device() const { return bound_device_.load(std::memory_order_relaxed); }
 
   Time last_activity;  // The pause between polls grows from here.
 
  private:
   const Backend* BackendFor(const plait_memory_provider* provider) const;
-  bool NeedsConfirmation() const;
+  void Bind(const Backend& plugin, int device);
+  DeviceChoice Choice() const;
+  void CheckCapturable(const Backend* plugin, const Device& device, const plait_task& task);
+  void StartInPair(Request& request);
+  bool tagged() const { return device_backend_->Has(PLAIT_CAPABILITY_TAGGED); }
+  bool NeedsConfirmation(const DeviceOp& op) const;
+  void OnStarting(DeviceOp& op) override;
   void OnEnqueued(DeviceOp& op) override;
+  void OnFault(DeviceOp& op) override;
   void OnFinished(DeviceOp& op) override;
+  void AdvanceCheck(DeviceOp& op);
 
   const Backend& backend_;
   const GroupInfo& group_;
@@ -54,10 +75,13 @@ class DeviceRequests final : DeviceOpOwner {
   Requests& requests_;
   Transports& transports_;
   const Backend* device_backend_;  // Null until "auto" has met one.
-  std::string opened_backend_;     // Empty until one is open, or being opened.
-  int bound_device_ = -1;
-  DeviceQueue queue_;
+  std::string opened_backend_;     // Empty until one is open, or being opened, for the whole group.
+  std::atomic<int> bound_device_ = -1;
+  uint64_t last_ticket_ = 0;  // Of a collective.
+  DeviceQueues queues_;
   Staging staging_;
+  ReplayMonitor replays_;
+  FailureCallback failure_callback_;
 };
 
 }  // namespace plait::core

@@ -134,6 +134,7 @@ void Engine::OnEvent(Event::Kind kind) {
   const bool opens_device = kind == Event::Kind::kOpenDeviceRequest;
   (opens_device ? device_requested_ : new_events_) = true;
   sleepers.Wake();
+  watchdog_.Wake();
   // With tracing on, a rank that is stuck outside Plait, the likely culprit, must leave a dump too.
   if (trace_directory_ || opens_device) Background::Notify(*this, true);
 }

@@ -1,6 +1,7 @@
 // Runs one group's operations. It holds the group's lock and its parts, and passes requests between
 // them. Thread-safe, and only Run and Close block. submit.cc accepts requests, engine.cc advances
-// them, results.cc ends them, fast_path.cc has the blocking calls, and shutdown.cc ends the group.
+// them, results.cc ends them, fast_path.cc has the blocking calls, watchdog.cc looks for a stuck
+// device, and shutdown.cc ends the group.
 //
 // Once a request is accepted, nothing throws past it: a lack of memory fails the request instead.
 #pragma once
@@ -20,6 +21,7 @@
 #include "core/membership/membership.h"
 #include "core/os/light_mutex.h"
 #include "core/os/recent_time.h"
+#include "core/os/ticker.h"
 #include "core/progress/source.h"
 #include "core/recorder/recorder.h"
 #include "core/registry/backend.h"
@@ -70,6 +72,14 @@ class Engine final : public ProgressSource {
   // From now.
   void SetTimeout(Request& request, uint64_t timeout_ms) PLAIT_EXCLUDES(mutex_);
   void Dump(const std::string& directory) PLAIT_EXCLUDES(mutex_);
+  // These two reach only thread-safe parts.
+  void OnDeviceFailure(plait_device_failure_callback callback, void* context)
+      PLAIT_THREAD_SAFETY(no_thread_safety_analysis) {
+    devices_.failure_callback().Set(callback, context, ErrorPrefix());
+  }
+  int bound_device() const PLAIT_THREAD_SAFETY(no_thread_safety_analysis) {
+    return devices_.bound_device();
+  }
 
   void Abort(const Cause& cause) PLAIT_EXCLUDES(mutex_);
   // Ends what is pending, and releases the plugins and the membership.
@@ -106,9 +116,12 @@ class Engine final : public ProgressSource {
   }
 
   // submit.cc
+  // Returns whether the requests are all on their streams, and nothing else has changed.
+  [[gnu::noinline]] bool AfterDevicePost(std::span<Request* const> requests) PLAIT_REQUIRES(mutex_);
   void PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests)
       PLAIT_REQUIRES(mutex_);
-  void Prepare(const plait_op* given, Request& request) PLAIT_REQUIRES(mutex_);
+  void Prepare(const plait_op* given, Request& request, const Request* previous)
+      PLAIT_REQUIRES(mutex_);
   uint64_t TimeoutOf(const plait_op& op) const {
     return op.timeout_ms != 0 ? op.timeout_ms : config_.timeout_ms;
   }
@@ -146,6 +159,18 @@ class Engine final : public ProgressSource {
   [[gnu::noinline]] plait_status AwaitFastRequest(Time now, plait_result* result);
   [[gnu::noinline]] plait_status SubmitAndWait(const plait_op* op, plait_result* result);
 
+  // watchdog.cc
+  struct LaunchSeen {
+    uint64_t visits = 0;
+    Time since{};
+  };
+  // For each request on the device plugin.
+  void WatchOver(const Request& request) PLAIT_REQUIRES(mutex_);
+  void WatchLaunch(Membership& membership, LaunchSeen& seen);
+  // These two return whether they have failed the group's collectives.
+  bool WatchRequests() PLAIT_REQUIRES(mutex_);
+  bool WatchReplays() PLAIT_REQUIRES(mutex_);
+
   // shutdown.cc
   [[noreturn, gnu::noinline]] void RefuseWhileClosing() PLAIT_REQUIRES(mutex_);
   void AbortPlugins(const Cause& cause);
@@ -181,6 +206,7 @@ class Engine final : public ProgressSource {
   // An abort reaches the plugins without `mutex_`, which a call that is stuck in one may hold.
   Mutex abort_mutex_;
   std::optional<Cause> abort_cause_ PLAIT_GUARDED_BY(abort_mutex_);
+  std::optional<Cause> device_abort_cause_ PLAIT_GUARDED_BY(abort_mutex_);  // The watchdog's.
 
   // `mutex_` guards the request until its call leaves the fast path. It then belongs to that call,
   // which clears the flag once it has read the result.
@@ -188,6 +214,12 @@ class Engine final : public ProgressSource {
   std::atomic<bool> fast_request_taken_ = false;
 
   Recorder recorder_ PLAIT_GUARDED_BY(mutex_);
+
+  // The latest operation's on the device plugin. It bounds a stall too.
+  std::atomic<uint64_t> device_timeout_ms_ = 0;
+  uint64_t posts_since_retiring_ PLAIT_GUARDED_BY(mutex_) = 0;
+  bool is_watched_ PLAIT_GUARDED_BY(mutex_) = false;
+  Ticker watchdog_;  // Last, since its thread uses the rest.
 };
 
 }  // namespace plait::core

@@ -19,8 +19,11 @@ int PeerOf(const Request& request) {
   return staged_from_any ? request.device_op->executor.received.source : request.view.peer;
 }
 
-bool InStaging(const Request& request) {
-  return request.device_op && request.device_op->runner == DeviceOp::Runner::kStaging;
+// The request's own DeviceOp or its check, if Staging runs either.
+DeviceOp* InStaging(const Request& request) {
+  DeviceOp* op = request.device_op.get();
+  if (op != nullptr && op->check) op = op->check.get();
+  return op != nullptr && op->runner == DeviceOp::Runner::kStaging ? op : nullptr;
 }
 
 Fault FaultOf(const Cause& cause) { return {cause.status, -1, CopyOf(cause).message}; }
@@ -77,7 +80,7 @@ void FailureHandler::ApplyPolicy(Request* first, bool new_events, bool data_arri
                               group_,
                               now,
                               data_arriving,
-                              devices_.queue().open(),
+                              devices_.queues().whole().open(),
                               losses_reported_,
                               [this](int rank) { return transports_.LastFinished(rank); }};
     bool any_source = false;
@@ -156,22 +159,26 @@ void FailureHandler::MarkFailed(Request& request, const Cause& cause) {
   request.failure = CopyOf(cause);
   // A returned request may have succeeded. The engine finds out when it collects it.
   if (request.state != State::kReturned) requests_.Move(request, State::kFailing);
-  if (InStaging(request)) request.device_op->executor.Fail(FaultOf(cause));
+  if (DeviceOp* const op = InStaging(request)) op->executor.Fail(FaultOf(cause));
   // No abort reaches the loopback.
   if (transports_.IsToSelf(request.view)) TryCancel(request);
 }
 
 bool FailureHandler::TryCancel(Request& request) {
   if (request.held) return transports_.TryCancel(request.view);
-  if (!request.device_op || request.device_op->runner == DeviceOp::Runner::kNone) return true;
-  // The peer knows nothing of a staged message until its first task is matched.
-  const Executor& executor = request.device_op->executor;
+  DeviceOp* const op = InStaging(request);
+  if (op == nullptr) return true;
+  // The peer knows nothing of a staged message until its first task is matched. A check can stop at
+  // any point, since nothing on the device plugin outlasts its failure.
+  Executor& executor = op->executor;
+  const bool is_check = request.form == Form::kOnDevice;
   const bool to_self = transports_.IsToSelf(request.view);
   bool cancelled = false;
-  if (InStaging(request) && (to_self || executor.rounds_posted() == 1)) {
+  if (is_check || to_self || executor.rounds_posted() == 1) {
     executor.ForEachHeld([&](const plait_task& task) { cancelled = transports_.TryCancel(task); });
   }
-  return to_self || (cancelled && request.device_op->executor.fault());
+  if (is_check) return !executor.holds_tasks();
+  return to_self || (cancelled && executor.fault());
 }
 
 void FailureHandler::Fail(Request& request, const Cause& cause) {
@@ -210,13 +217,13 @@ void FailureHandler::FailCollectives(const Cause& cause) {
   healthy_ = false;
   dump_(cause);
   Announce(Kind::kFailed, cause);
-  devices_.queue().Fail(FaultOf(cause));
+  devices_.Fail(FaultOf(cause));
   const bool aborted = transports_.AbortCollectives();
   requests_.ForEachPending([&](Request& request) {
     if (!request.fails_with_collectives()) return;
-    // A confirmation travels with the user's sends and receives, which the abort has spared.
-    const bool stuck = InStaging(request) && !request.device_op->Finished() && !TryCancel(request);
     MarkFailed(request, cause);
+    // A check travels with the user's sends and receives, which the abort has spared.
+    const bool stuck = InStaging(request) != nullptr && !TryCancel(request);
     if (stuck) FailPeer(PeerOf(request), cause);
     if (!aborted && request.held && !transports_.TryCancel(request.view)) FailGroup(cause);
   });
@@ -237,7 +244,7 @@ void FailureHandler::FailGroup(const Cause& cause) {
   Announce(Kind::kFailed, cause);
   Announce(Kind::kDisconnected, cause, -1);
   requests_.ForEachPending([&](Request& request) { MarkFailed(request, cause); });
-  devices_.queue().Fail(FaultOf(cause));
+  devices_.Fail(FaultOf(cause));
   transports_.Abort();
 }
 

@@ -45,8 +45,10 @@ class FailureHandler {
   }
 
   void Fail(Request& request, const Cause& cause);
+  // And all operations on the device plugin.
+  void FailCollectives(const Cause& cause);
   void FailGroup(const Cause& cause);
-  // Whether the send or receive is now out of the plugin's hands, with no harm to any other.
+  // Whether the send or receive is now out of the host plugin's hands, with no harm to any other.
   bool TryCancel(Request& request);
 
  private:
@@ -54,7 +56,6 @@ class FailureHandler {
   void TimeOut(Request& request);
   void MarkFailed(Request& request, const Cause& cause);
   void FailPeer(int peer, const Cause& cause);
-  void FailCollectives(const Cause& cause);
   void Announce(Event::Kind kind, const Cause& cause, int index = 0);
   bool isolates_peers() const {
     return (group_.capabilities & PLAIT_CAPABILITY_PEER_ISOLATION) != 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/settings/settings.h"
+#include "core/text/text.h"
 
 namespace plait::core {
 namespace {
@@ -73,7 +74,8 @@ Verdict FindCause(const Situation& situation, const Request& request) {
     cause = log.GroupCause();
   }
   // A member has left before the device plugin was open. It may just have done its part, so wait.
-  if (!cause && on_device && !situation.device_plugin_open) {
+  const bool in_pair = request.device_op && request.device_op->check;
+  if (!cause && on_device && !in_pair && !situation.device_plugin_open) {
     cause = log.CollectiveCause(INT64_MAX);
     if (cause) cause->report_after = cause->fail_after += kLostPeerCauseTimeout;
   }
@@ -119,6 +121,18 @@ std::vector<Loss> FindLosses(const EventLog& log, int rank) {
     }
   }
   return losses;
+}
+
+std::optional<Cause> FindStallCause(const EventLog& log, const Stall& stall, Time now) {
+  if (now - stall.since < kWatchdogTick) return std::nullopt;
+  if (std::optional<Cause> cause = log.GroupCause()) {
+    return now >= cause->fail_after ? cause : std::nullopt;
+  }
+  std::optional<Cause> left = log.CollectiveCause(INT64_MAX);
+  if (left && now - std::max(left->fail_after, stall.since) >= kStallLeaveGrace) return left;
+  if (now < After(stall.since, stall.timeout_ms)) return std::nullopt;
+  return Cause{PLAIT_ERROR_TIMEOUT, Cat("rank ", stall.rank, " timed out after ", stall.timeout_ms,
+                                        " ms in ", stall.what)};
 }
 
 std::optional<Clock::duration> TimeToFindCause(const Request& request) {

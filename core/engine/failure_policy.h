@@ -43,6 +43,17 @@ struct Loss {
 // The peers that can send `rank` no more, and did not leave in good order.
 std::vector<Loss> FindLosses(const EventLog& log, int rank);
 
+// Work on a device that is making no progress, and that no request's deadline covers.
+struct Stall {
+  const char* what;
+  int rank;
+  Time since;
+  uint64_t timeout_ms;
+};
+
+// Why the stalled work must be aborted now, if it must.
+std::optional<Cause> FindStallCause(const EventLog& log, const Stall& stall, Time now);
+
 // How long the request's fault waits for an event that explains it. Nothing if it needs none.
 std::optional<Clock::duration> TimeToFindCause(const Request& request);
 

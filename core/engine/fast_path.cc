@@ -37,9 +37,12 @@ plait_status Engine::Run(const plait_op* op, plait_result* result) {
 }
 
 bool Engine::PrepareFastPath(const plait_op* op, const plait_result* result) {
-  const bool usual = op != nullptr && op->struct_size == sizeof(*op) && Has(kKinds, op->kind) &&
-                     scheduler_.MayPostAtOnce(op->kind) && op->provider == nullptr &&
-                     op->callback == nullptr && !device_only_ &&
+  // Host memory needs no field after these, which a program built before ABI 1.4 lacks.
+  constexpr uint32_t kHostFields = offsetof(plait_op, hooks);
+  const bool usual = op != nullptr &&
+                     (op->struct_size == sizeof(*op) || op->struct_size == kHostFields) &&
+                     Has(kKinds, op->kind) && scheduler_.MayPostAtOnce(op->kind) &&
+                     op->provider == nullptr && op->callback == nullptr && !device_only_ &&
                      (result == nullptr || result->struct_size == sizeof(*result));
   const bool idle = incomplete_.load(std::memory_order_relaxed) == 0 && failures_.healthy() &&
                     phase_.load(std::memory_order_relaxed) == Phase::kOpen &&

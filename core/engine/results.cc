@@ -34,10 +34,16 @@ void Engine::CollectFault(Request& request) {
   requests_.Move(request, request.failure ? State::kFailing : State::kFaulted);
   if (request.failure) return;
   MutexLock lock(abort_mutex_);
-  const auto abort_cause = abort_cause_ ? std::optional(CopyOf(*abort_cause_)) : std::nullopt;
+  const auto copy = [](const std::optional<Cause>& cause) {
+    return cause ? std::optional(CopyOf(*cause)) : std::nullopt;
+  };
+  const std::optional<Cause> of_group = copy(abort_cause_);
+  const std::optional<Cause> of_device = copy(device_abort_cause_);
   lock.unlock();
-  // An abort that is still waiting for the group's lock has caused the fault.
-  abort_cause ? failures_.FailGroup(*abort_cause) : failures_.OnFault(request, now_);
+  // An abort that did not have the group's lock has caused the fault.
+  if (of_group) return failures_.FailGroup(*of_group);
+  if (of_device && request.form == Form::kOnDevice) return failures_.Fail(request, *of_device);
+  failures_.OnFault(request, now_);
 }
 
 bool Engine::FinishFailed() {

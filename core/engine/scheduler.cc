@@ -103,7 +103,9 @@ void Scheduler::Release(Request& request) {
 bool Scheduler::HoldsBuffers(const Request& request) const {
   if (request.held || (running_ == &request && executor_.holds_tasks())) return true;
   DeviceOp* const op = request.device_op.get();
-  return op != nullptr && (op->runner != DeviceOp::Runner::kNone || !op->executor.StreamDrained());
+  if (op == nullptr) return false;
+  const auto runs = [](const DeviceOp& each) { return each.runner != DeviceOp::Runner::kNone; };
+  return runs(*op) || (op->check && runs(*op->check)) || !op->executor.StreamDrained();
 }
 
 }  // namespace plait::core

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <utility>
+#include <vector>
 
 #include "core/abi/guard.h"
 #include "core/engine/engine.h"
@@ -16,10 +17,11 @@ namespace plait::core {
 // The analysis is off because this alone reaches the plugins without the group's lock. It calls
 // only their abort, which is thread-safe.
 void Engine::AbortPlugins(const Cause& cause) PLAIT_THREAD_SAFETY(no_thread_safety_analysis) {
+  devices_.failure_callback().Cancel();
   const MutexLock lock(abort_mutex_);
   if (!abort_cause_) abort_cause_ = cause;
   transports_.Abort();
-  devices_.queue().Abort();
+  devices_.queues().Abort();
 }
 
 void Engine::Abort(const Cause& cause) {
@@ -35,8 +37,11 @@ void Engine::Abort(const Cause& cause) {
 void Engine::Close() {
   const Cause cause{PLAIT_ERROR_ABORTED,
                     Cat("rank ", group_.rank, " destroyed the group with operations pending")};
-  std::unique_ptr<Opening> opening;  // Its destructor joins a thread, so it must outlive the lock.
+  // Their destructors join threads, so they must outlive the lock.
+  std::vector<std::unique_ptr<Opening>> openings;
   LightLock lock(mutex_);
+  devices_.failure_callback().Cancel();
+  watchdog_.Stop();
   if (phase_ == Phase::kExited) return membership_->Listen(nullptr);
   requests_.ForEachPending([&](Request& request) {
     mutex_.AssertHeld();
@@ -57,8 +62,8 @@ void Engine::Close() {
   if (incomplete_ == 0) return Release();
 
   membership_->Leave("left the group");
-  opening = devices_.queue().TakeOpening();
-  if (devices_.queue().busy() && !in_callback) {
+  openings = devices_.queues().TakeOpenings();
+  if (devices_.queues().busy() && !in_callback) {
     // The stream is busy with the caller's own work. The background thread keeps the engine,
     // and Advance releases the rest once the last request has ended.
     phase_ = Phase::kDraining;
@@ -85,15 +90,14 @@ void Engine::Release() {
   phase_ = Phase::kClosed;
   std::shared_ptr<Membership> membership = std::move(membership_);
   Transports transports = std::exchange(transports_, {});
-  DeviceQueue& device_queue = devices_.queue();
+  DeviceQueues& device_queues = devices_.queues();
   mutex_.unlock();
   sleepers.Wake();
   Guard(Background::DropClosed);
   // Closing delivers the last sends. After the goodbye, their receivers would wait only briefly.
   transports.Close();
   Guard([&] { membership->Leave("left the group"); });
-  device_queue.SetOpening(nullptr);
-  device_queue.Close();
+  device_queues.Close();
   membership.reset();
   mutex_.lock();
 }
@@ -117,9 +121,7 @@ void Engine::CloseAtExit() {
     if (request.collective()) {
       busy.collective |= request.held && !transports_.TryCancel(request.view);
     } else if (!transports_.StaysLocal(request.view)) {
-      const bool on_device =
-          request.device_op && request.device_op->runner == DeviceOp::Runner::kDeviceQueue;
-      busy.p2p |= !on_device && !failures_.TryCancel(request);
+      busy.p2p |= !failures_.TryCancel(request);
     }
   });
   scheduler_.executor().ForEachHeld([&](const plait_task& task) {

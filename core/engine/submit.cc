@@ -11,10 +11,18 @@ namespace plait::core {
 Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* const> requests,
                     bool polls) {
   LightLock lock(mutex_);
+  // Whoever sleeps on the group then polls it often anyway.
+  const bool is_polled = devices_.queues().busy();
   PrepareAll(ops, requests);
   if (requests.size() > 1) scheduler_.LinkBatch(requests);
   for (Request* request : requests) {
     Number(*request);
+    if (request->device_op) [[unlikely]] {
+      Call call = request->call();
+      call.coalesced = request->device_op->coalesced;
+      call.captured = request->view.capture != 0;
+      request->fingerprint = Pack(call);
+    }
     AddPending(*request);
   }
   if (!failures_.healthy() || new_events_.load(std::memory_order_relaxed)) [[unlikely]] {
@@ -42,11 +50,41 @@ Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* con
   const Time now = now_ = Clock::now();
   for (Request* request : requests) StartClock(*request);
   if (polls) PollBriefly(transports_.load());
-  Collect();
+  const bool collected = Collect();
+  const bool only_launched =
+      devices_.busy() && AfterDevicePost(requests) && is_polled && !collected;
   if (callbacks_due()) RunCallbacks();
   lock.unlock();
-  sleepers.Wake();
+  if (!only_launched) sleepers.Wake();
   return now;
+}
+
+bool Engine::AfterDevicePost(std::span<Request* const> requests) {
+  devices_.last_activity = now_;
+  const auto is_launched = [](const Request* each) {
+    return each->visible_state == PLAIT_ENQUEUED;
+  };
+  if (!std::ranges::all_of(requests, is_launched)) return false;
+  const uint64_t pending = incomplete_.load(std::memory_order_relaxed);
+  bool changed = false;
+  // In a long burst, retiring earlier requests is cheapest here, where they are in the cache.
+  if (pending >= kRetireInterval && ++posts_since_retiring_ >= kRetireInterval) {
+    posts_since_retiring_ = 0;
+    changed = devices_.Progress(now_);
+    for (bool moved = true; moved; changed |= moved) {
+      moved = transports_.Progress(transports_.load());
+      moved |= scheduler_.Step();
+      moved |= Collect();
+      if (scheduler_.can_start()) {
+        scheduler_.StartNext();
+        moved = true;
+      }
+    }
+    now_ = Clock::now();
+  }
+  if (pending < kMaxBurstRequests)
+    burst_ends.store(now_ + kPostBurstGap, std::memory_order_relaxed);
+  return !changed;
 }
 
 void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request* const> requests) {
@@ -54,7 +92,7 @@ void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request*
   try {
     if (phase_.load(std::memory_order_relaxed) != Phase::kOpen) RefuseWhileClosing();
     CheckRoom(ops.size());
-    for (; i < ops.size(); ++i) Prepare(ops[i], *requests[i]);
+    for (; i < ops.size(); ++i) Prepare(ops[i], *requests[i], i > 0 ? requests[i - 1] : nullptr);
     scheduler_.Reserve(ops.size());
     requests_.deadlines.Reserve(incomplete_.load(std::memory_order_relaxed) + ops.size());
   } catch (...) {
@@ -68,17 +106,18 @@ void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request*
   }
 }
 
-void Engine::Prepare(const plait_op* given, Request& request) {
+void Engine::Prepare(const plait_op* given, Request& request, const Request* previous) {
   plait_op storage;
   const plait_op& op = ViewSized(given, "plait_op", storage);
   // A group whose plugin moves only device memory still has barriers and splits on the host.
   if (op.provider == nullptr &&
       (!device_only_ || op.kind == PLAIT_BARRIER || request.form == Form::kSplit)) [[likely]] {
     core::Validate(op, group_, request.view, request.layout);
-  } else if (const Backend* to_open = devices_.Prepare(op, request)) {
+  } else if (const Backend* to_open = devices_.Prepare(op, request, previous)) {
     membership_->Announce(Event::Kind::kOpenDeviceRequest, PLAIT_OK, to_open->name());
   }
   request.timeout_ms = TimeoutOf(op);
+  if (request.form == Form::kOnDevice) WatchOver(request);
   request.callback = op.callback;
   request.callback_context = op.callback_context;
 }

@@ -79,6 +79,19 @@ void Executor::OnEnqueued(Task& task) {
   if (wake) wake();
 }
 
+plait_outcome Executor::InGroup(const Slot& slot, plait_outcome outcome) const {
+  const std::span<const int> ranks = slot.counter == kLocalCounter ? local_ranks_ : transport_ranks;
+  if (static_cast<size_t>(outcome.peer) < ranks.size()) outcome.peer = ranks[outcome.peer];
+  return outcome;
+}
+
+void Executor::OnFailing(Task& task, const plait_outcome& outcome) {
+  if (!fault_) {
+    fault_ = Fault::FromOutcome(task.view, InGroup(static_cast<Slot&>(task), outcome), rank_);
+  }
+  if (wake) wake();
+}
+
 void Executor::OnComplete(Task& task, const plait_outcome& outcome) {
   auto& slot = static_cast<Slot&>(task);
   slot.next_free = std::exchange(free_, &slot);
@@ -87,13 +100,9 @@ void Executor::OnComplete(Task& task, const plait_outcome& outcome) {
   if (wake) wake();
   if (fault_) return;
   if (outcome.status != PLAIT_OK) {
-    plait_outcome in_group = outcome;
-    if (slot.counter == kLocalCounter && outcome.peer >= 0) {
-      in_group.peer = local_ranks_[outcome.peer];
-    }
-    fault_ = Fault::FromOutcome(task.view, in_group, rank_);
+    fault_ = Fault::FromOutcome(task.view, InGroup(slot, outcome), rank_);
   } else if (task.view.kind == PLAIT_RECV) {
-    received = {outcome.peer, outcome.bytes};
+    received = {InGroup(slot, outcome).peer, outcome.bytes};
     if (outcome.bytes != task.view.count && task.view.channel != kUserChannel) {
       fault_ = Fault::FromWrongLength(task.view, outcome, rank_);
     }

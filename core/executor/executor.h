@@ -111,6 +111,8 @@ class Executor final : TaskOwner {
   } received;
   // Optional. Called when a task is enqueued or complete, and on a failure.
   std::function<void()> wake;
+  // The group's number for each rank of the transport, if that has only some of them.
+  std::span<const int> transport_ranks;
 
  private:
   // Indexes of `unfinished_`: one for each round in flight, and then these two.
@@ -128,6 +130,8 @@ class Executor final : TaskOwner {
   void NoteException();
   void OnEnqueued(Task& task) override;
   void OnComplete(Task& task, const plait_outcome& outcome) override;
+  void OnFailing(Task& task, const plait_outcome& outcome) override;
+  plait_outcome InGroup(const Slot& slot, plait_outcome outcome) const;
 
   const int rank_;
   DeviceStream* const stream_;

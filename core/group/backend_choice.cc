@@ -47,9 +47,10 @@ struct BackendChooser {
     }
     Log(Cat("auto passes over ", kFirstChoice, ": ", first_problem));
     if (const std::string problem = FirstProblem(kSecondChoice, ""); !problem.empty()) {
-      Fail(PLAIT_ERROR_UNAVAILABLE,
-           "the ranks are on several hosts, which takes ucx or gloo on every rank, but\n  ",
-           first_problem, "\n  ", problem);
+      // A job whose data is all on devices sends little else, and needs neither.
+      Log(Cat("auto passes over ", kSecondChoice, ": ", problem));
+      ExplainMeshUse(Cat(first_problem, "\n  ", problem));
+      return OpenChosen(ShmOverMesh());
     }
     HostBackend chosen = OpenChosen(LoadBackend(kSecondChoice));
     Log(Cat("auto takes ", kSecondChoice, ", which has connected its hosts"));

@@ -36,7 +36,8 @@ class Group {
   int rank() const { return membership_->rank(); }
   int size() const { return membership_->size(); }
   int DeviceOf(const plait_memory_provider* provider) const {
-    return config_.device.Resolve(provider);
+    const int bound = engine_->bound_device();
+    return (bound >= 0 ? DeviceChoice{bound} : config_.device).Resolve(provider);
   }
   const Backend& backend() const { return engine_->backend(); }
   const std::shared_ptr<Engine>& engine() const { return engine_; }

@@ -64,12 +64,16 @@ EngineConfig EngineConfigOf(const GroupConfig& config, const HostBackend& host,
       .spin = std::chrono::microseconds(std::min<uint64_t>(options.Number("spin_us"), INT_MAX)),
       .hosts = host.hosts,
       .strict_check = options.Number("check") == kStrictCheck,
-      .device = config.device};
-  if (config.finds_device_backend) {
-    engine.open_device = [&membership, choice = config.device](const std::string& backend) {
-      return OpenDeviceLate(membership, backend, choice);
-    };
-  }
+      .device = config.device,
+      .finds_device_backend = config.finds_device_backend,
+      .follows_first_device = options.Number("lazy_device") != 0 ||
+                              (config.finds_device_backend && !config.device.given)};
+  const bool on_device = config.backend->Has(PLAIT_CAPABILITY_ON_DEVICE);
+  engine.open_device = [&membership, given = on_device ? std::optional(options) : std::nullopt](
+                           const std::string& backend, const DeviceChoice& choice,
+                           std::optional<int> peer) {
+    return OpenDeviceLate(membership, backend, given, choice, peer);
+  };
   return engine;
 }
 
@@ -111,7 +115,7 @@ std::shared_ptr<Engine> GroupConfig::Build(const std::shared_ptr<Membership>& me
   DeviceTransport on_device;
   try {
     const HostBackend host = OpenHostBackend(*this, bootstrap, transports);
-    if (backend->Has(PLAIT_CAPABILITY_ON_DEVICE)) {
+    if (backend->Has(PLAIT_CAPABILITY_ON_DEVICE) && options.Number("lazy_device") == 0) {
       on_device = OpenDeviceTransport(*backend, options, device, bootstrap);
     }
     bootstrap.Finish();

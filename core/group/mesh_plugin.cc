@@ -1,17 +1,38 @@
 // A built-in plugin that sends over the control mesh. It carries the mismatch checks of a group
-// whose own plugin moves only device memory, and never the user's data.
+// whose own plugin moves only device memory, and host memory for "auto" if nothing better is there.
 #include <algorithm>
 #include <atomic>
 #include <list>
+#include <utility>
 
 #include "core/abi/guard.h"
 #include "core/group/opening.h"
 #include "core/net/wire.h"
 #include "core/os/descriptor.h"
+#include "core/os/per_process.h"
+#include "core/os/process.h"
 #include "core/registry/registry.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 namespace {
+
+struct SlowPathWarning {
+  Mutex mutex;
+  std::string problems PLAIT_GUARDED_BY(mutex);
+  bool given PLAIT_GUARDED_BY(mutex) = false;
+};
+
+void WarnOfSlowPath() {
+  SlowPathWarning& warning = PerProcess<SlowPathWarning>();
+  const MutexLock lock(warning.mutex);
+  if (warning.problems.empty() || std::exchange(warning.given, true)) return;
+  Warn(
+      Cat("host memory goes between hosts over the control connections, which is slow; to be fast ",
+          "it takes ucx or gloo on every rank, but\n  ", warning.problems));
+}
+
+uint64_t BytesOf(const plait_task& task) { return task.count * task.element_bytes; }
 
 class MeshTransport {
  public:
@@ -37,10 +58,11 @@ class MeshTransport {
         receives_.push_back(&task);
         has_work_ = true;
       } else {
+        if (BytesOf(task) > kMaxQuietMeshBytes) WarnOfSlowPath();
         const MutexLock lock(membership_.mutex());
         membership_.mailbox().Send(
-            task.peer,
-            Cat(KeyOf(task), std::string_view(static_cast<const char*>(task.input), task.count)));
+            task.peer, Cat(KeyOf(task),
+                           std::string_view(static_cast<const char*>(task.input), BytesOf(task))));
       }
     });
     if (status != PLAIT_OK || task.kind == PLAIT_SEND) {
@@ -79,7 +101,7 @@ class MeshTransport {
       return each.first == task.peer && each.second.starts_with(key);
     });
     if (found == arrived_.end()) return false;
-    found->second.copy(static_cast<char*>(task.output), task.count, key.size());
+    found->second.copy(static_cast<char*>(task.output), BytesOf(task), key.size());
     Task::Of(&task).Complete({.peer = task.peer, .bytes = found->second.size() - key.size()});
     arrived_.erase(found);
     return true;
@@ -121,6 +143,12 @@ constexpr plait_plugin kPlugin{
 };
 
 }  // namespace
+
+void ExplainMeshUse(std::string problems) {
+  SlowPathWarning& warning = PerProcess<SlowPathWarning>();
+  const MutexLock lock(warning.mutex);
+  warning.problems = std::move(problems);
+}
 
 const Backend& ShmOverMesh() {
   static const auto* const mesh = new Backend([](const plait_host*) { return &kPlugin; }, "");

@@ -42,6 +42,8 @@ Topology DiscoverTopology(Bootstrap& bootstrap, bool with_locality);
 
 // shm within each host, and the control mesh between them.
 const Backend& ShmOverMesh();
+// Why "auto" has neither UCX nor Gloo, for the warning if the mesh is given much data.
+void ExplainMeshUse(std::string problems);
 
 // Throws unless all have the same backend and options.
 void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& bootstrap);
@@ -53,8 +55,10 @@ void OpenTransports(const Backend& backend, const Options& options,
 
 DeviceTransport OpenDeviceTransport(const Backend& backend, const Options& options,
                                     const DeviceChoice& choice, Bootstrap& bootstrap);
-// The same for a group that is already running, as "auto" does on first need.
+// The same for a group that is already running: among all its ranks, or with just one `peer`.
+// Without `options`, it takes the plugin's defaults.
 std::unique_ptr<Opening> OpenDeviceLate(const Membership& group, const std::string& backend,
-                                        const DeviceChoice& choice);
+                                        const std::optional<Options>& options,
+                                        const DeviceChoice& choice, std::optional<int> peer);
 
 }  // namespace plait::core

@@ -130,5 +130,46 @@ struct Float16 : Narrow {
 };
 #endif
 
+// Each byte of a word is in a part of its own. `Largest` is the code of the largest finite value.
+template <int MantissaBits, uint32_t Largest>
+struct Float8 {
+  using Scalar = float;
+  static constexpr size_t kBytes = 1;
+  static constexpr int kParts = 4;
+  static constexpr uint32_t kBias = (1 << (6 - MantissaBits)) - 1;
+  static constexpr uint32_t kRebias = (127 - kBias) << 23;
+  static constexpr int kShift = 23 - MantissaBits;
+  // Adding this power of two to a subnormal number puts its bits at the bottom of a float32.
+  static constexpr uint32_t kMagic = kRebias + ((kShift + 1) << 23);
+  static constexpr uint32_t kNan = 0x7f;
+
+  static Floats Decode(const char* from, int part) {
+    const Words code = (LoadBits<Words>(from) >> (8 * part)) & 0xff;
+    const Words magnitude = code & 0x7f;
+    const Floats subnormal =
+        __builtin_bit_cast(Floats, magnitude | kMagic) - __builtin_bit_cast(float, kMagic);
+    Words bits = (magnitude << kShift) + kRebias;
+    bits = magnitude > Largest ? bits | 0x7f800000 : bits;
+    bits = magnitude < (1 << MantissaBits) ? __builtin_bit_cast(Words, subnormal) : bits;
+    return __builtin_bit_cast(Floats, bits | ((code & 0x80) << 24));
+  }
+  static Words Round(Floats value) {
+    const auto bits = __builtin_bit_cast(Words, value);
+    const Words magnitude = bits & 0x7fffffff;
+    const Floats subnormal =
+        __builtin_bit_cast(Floats, magnitude) + __builtin_bit_cast(float, kMagic);
+    Words code =
+        (magnitude - kRebias + (1 << (kShift - 1)) - 1 + ((magnitude >> kShift) & 1)) >> kShift;
+    code = magnitude < kRebias + (1 << 23) ? __builtin_bit_cast(Words, subnormal) - kMagic : code;
+    code = code > Largest ? Words{} + Largest : code;
+    code = magnitude > 0x7f800000 ? Words{} + kNan : code;
+    return code | ((bits >> 24) & 0x80);
+  }
+  static Words Encode(const Floats* parts) {
+    return Round(parts[0]) | (Round(parts[1]) << 8) | (Round(parts[2]) << 16) |
+           (Round(parts[3]) << 24);
+  }
+};
+
 }  // namespace
 }  // namespace plait::core

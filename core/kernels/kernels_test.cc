@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <ranges>
 
 #include <gtest/gtest.h>
 
@@ -108,6 +109,37 @@ TEST_P(Kernels, MatchTheScalarReference) {
         }
       }
     }
+  }
+}
+
+// The nearest of all the type's finite values is the reference.
+TEST_P(Kernels, AddEveryPairOfEightBitFloats) {
+  for (const auto& [type, fraction_bits, largest] :
+       {std::tuple(PLAIT_FLOAT8_E4M3, 3, 0x7e), std::tuple(PLAIT_FLOAT8_E5M2, 2, 0x7b)}) {
+    std::vector<double> values;
+    for (int code = 0; code <= largest; ++code) {
+      const int exponent = code >> fraction_bits;
+      const int digits = code % (1 << fraction_bits) + (exponent != 0 ? 1 << fraction_bits : 0);
+      const int bias = (1 << (6 - fraction_bits)) - 1;
+      values.push_back(std::ldexp(digits, std::max(exponent, 1) - bias - fraction_bits));
+    }
+    std::vector<uint8_t> firsts;
+    std::vector<uint8_t> seconds;
+    std::vector<uint8_t> expected;
+    for (int first = 0; first <= largest; ++first) {
+      for (int second = -largest; second <= largest; ++second) {
+        const double sum = values[first] + std::copysign(values[std::abs(second)], second);
+        const int nearest = std::ranges::min(std::views::iota(0, largest + 1), {}, [&](int code) {
+          return std::pair(std::abs(values[code] - std::abs(sum)), code % 2);
+        });
+        firsts.push_back(first);
+        seconds.push_back(std::abs(second) | (second < 0 ? 0x80 : 0));
+        expected.push_back(nearest | (sum < 0 ? 0x80 : 0));
+      }
+    }
+    const std::array<void*, 2> inputs{firsts.data(), seconds.data()};
+    GetParam().find(type, PLAIT_SUM)(inputs.data(), 2, inputs.data(), 1, firsts.size(), 1, 1);
+    EXPECT_EQ(firsts, expected);
   }
 }
 

@@ -192,13 +192,14 @@ plait_reduce_kernel Logical(plait_reduction reduction) {
 
 // Indexed by plait_type.
 constexpr plait_reduce_kernel (*kByType[])(plait_reduction) = {
-    Bitwise<Plain<uint8_t>>, Logical,
-    Integer<int8_t>,         Integer<uint8_t>,
-    Integer<int16_t>,        Integer<uint16_t>,
-    Integer<int32_t>,        Integer<uint32_t>,
-    Integer<int64_t>,        Integer<uint64_t>,
-    Numeric<Float16>,        Numeric<BFloat16>,
-    Numeric<Plain<float>>,   Numeric<Plain<double>>,
+    Bitwise<Plain<uint8_t>>,  Logical,
+    Integer<int8_t>,          Integer<uint8_t>,
+    Integer<int16_t>,         Integer<uint16_t>,
+    Integer<int32_t>,         Integer<uint32_t>,
+    Integer<int64_t>,         Integer<uint64_t>,
+    Numeric<Float16>,         Numeric<BFloat16>,
+    Numeric<Plain<float>>,    Numeric<Plain<double>>,
+    Numeric<Float8<3, 0x7e>>, Numeric<Float8<2, 0x7b>>,
 };
 static_assert(std::size(kByType) == kTypes.size());
 

@@ -14,9 +14,11 @@ std::string Describe(const Call& call) {
   if (call.form == Form::kSplit) return Cat("split #", call.sequence);
   const KindTraits& kind = kKinds[call.kind];
   std::string name = kind.point_to_point() ? kind.name : Cat(kind.name, " #", call.sequence);
-  const char* const memory = call.form == Form::kOnHost   ? ""
-                             : call.form == Form::kStaged ? " on staged device memory"
-                                                          : " on device memory";
+  const std::string memory =
+      Cat(call.form == Form::kOnHost   ? ""
+          : call.form == Form::kStaged ? " on staged device memory"
+                                       : " on device memory",
+          call.coalesced ? ", coalesced" : "", call.captured ? ", in a graph capture" : "");
   if (call.kind == PLAIT_BARRIER) return name + memory;
 
   const char* type = kTypes[call.type].name;

@@ -27,7 +27,9 @@ struct Call {
   uint8_t kind;
   uint8_t type;
   uint8_t reduction;
-  Form form;
+  Form form : 6;
+  bool coalesced : 1;  // Launched together with the collective before it.
+  bool captured : 1;   // Put into a graph.
 };
 
 // Whole words, in Call's layout: a processor is slow to read back what it wrote in smaller parts.
@@ -42,6 +44,7 @@ inline plait_fingerprint Fingerprint(const plait_task& task, uint64_t sequence,
 }
 
 inline Call Unpack(const plait_fingerprint& print) { return std::bit_cast<Call>(print); }
+inline plait_fingerprint Pack(const Call& call) { return std::bit_cast<plait_fingerprint>(call); }
 
 // "reduce #7 (64 float32, sum, root 0)" or "send (8 int32, to rank 1)".
 std::string Describe(const Call& call);

@@ -14,9 +14,10 @@ struct Task;
 
 class TaskOwner {
  public:
-  // Both are called from inside the plugin, so they must not call the plugin.
+  // These are called from inside the plugin, so they must not call the plugin.
   virtual void OnComplete(Task& task, const plait_outcome& outcome) = 0;
   virtual void OnEnqueued(Task& /*task*/) {}
+  virtual void OnFailing(Task& /*task*/, const plait_outcome& /*outcome*/) {}
 
  protected:
   ~TaskOwner() = default;
@@ -66,6 +67,8 @@ constexpr uint32_t kHeaderChannel = 3;
 constexpr uint32_t kReadyToSendChannel = 4;
 constexpr uint32_t kClearToSendChannel = 5;
 constexpr uint32_t kDataChannel = 6;
+// What the two sides of a device plugin's send and receive tell each other on the host.
 constexpr uint32_t kConfirmationChannel = 7;
+constexpr uint32_t kLengthChannel = 8;
 
 }  // namespace plait::core

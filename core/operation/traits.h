@@ -38,6 +38,8 @@ constexpr auto kTypes = std::to_array<TypeTraits>({
     {"bfloat16", 2, Family::kFloat},
     {"float32", 4, Family::kFloat},
     {"float64", 8, Family::kFloat},
+    {"float8_e4m3", 1, Family::kFloat, true, 4},
+    {"float8_e5m2", 1, Family::kFloat, true, 4},
 });
 
 struct ReductionTraits {

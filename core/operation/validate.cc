@@ -238,6 +238,7 @@ template <plait_kind Kind>
   task.channel = kUserChannel;
   task.element_bytes = kTypes[task.type].bytes;
   task.fingerprint = nullptr;
+  task.capture = 0;
   CheckBuffers(task, input, output);
   if (task.output != nullptr && op.output_offsets != nullptr) {
     CheckOutputBlocksApart(task, group.size);

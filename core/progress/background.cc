@@ -55,6 +55,8 @@ void Background::Register(ProgressSource& source, bool needs_idle_progress) {
   if (self.bell_) self.bell_->Ring();
 }
 
+bool Background::exiting() { return PerProcess<Background>().stopping_; }
+
 Background::Sources Background::AllSources() {
   Background& self = PerProcess<Background>();
   Sources live;
@@ -138,8 +140,10 @@ void Background::Serve() {
     try {
       const Time now = Clock::now();
       if (notified_.exchange(false)) last_notified = now;
+      Sources sources = WithoutWaiters();
+      const auto in_burst = [&](const auto& source) { return now < source->burst_ends.load(); };
+      if (std::erase_if(sources, in_burst) != 0) last_notified = now;
       const bool ticking = now - last_notified < kBackgroundTickDuration;
-      const Sources sources = WithoutWaiters();
       for (const auto& source : sources) {
         if (source->Advance(now)) last_change = Clock::now();
       }

@@ -23,6 +23,8 @@ class Background {
   // Says that the source has work. Unless it is `urgent`, the thread may take a tick to notice,
   // which spares a busy program a system call on every post.
   static void Notify(ProgressSource& source, bool urgent);
+  // Whether the process's exit has begun, after which a plugin may no longer be called.
+  static bool exiting();
   // In the order of creation.
   static Sources AllSources();
   // Lets go of the sources that have closed, without waiting for the thread's next tick.

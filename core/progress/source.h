@@ -72,6 +72,8 @@ class ProgressSource : public std::enable_shared_from_this<ProgressSource> {
   Sleepers sleepers;
   // The background thread leaves a source to the threads that wait on it.
   std::atomic<int> waiters = 0;
+  // It also leaves it alone until then.
+  std::atomic<Time> burst_ends{};
   std::atomic<bool> active = false;  // It is on the background thread's list.
 
  protected:

@@ -105,6 +105,16 @@ void Backend::Validate() const {
            "on_device does not go with peer_isolation, self_checking or idle progress");
     }
   }
+  if (Has(PLAIT_CAPABILITY_CAPTURE | PLAIT_CAPABILITY_COALESCING) &&
+      !Has(PLAIT_CAPABILITY_ON_DEVICE)) {
+    Fail(PLAIT_ERROR_INVALID, "capture and coalescing need on_device, which it does not declare");
+  }
+  if (Has(PLAIT_CAPABILITY_CAPTURE)) {
+    const auto provider = ReadSized(provider_, "plait_memory_provider", UnknownFields::kIgnore);
+    NotNull(provider.stream_capture, "it declares capture, but its provider's stream_capture");
+    NotNull(provider.capture_watch, "it declares capture, but its provider's capture_watch");
+    NotNull(provider.allocate_host, "it declares capture, but its provider's allocate_host");
+  }
   if ((plugin_.needs & ~(PLAIT_NEEDS_IDLE_PROGRESS | PLAIT_NEEDS_CONFIRMATION)) != 0) {
     Fail(PLAIT_ERROR_INVALID, "it needs something that this Plait lacks; install a newer Plait");
   }

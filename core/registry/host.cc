@@ -17,14 +17,18 @@ void Log(plait_log_level level, const char* message) {
   Guard([&] { (level == PLAIT_LOG_WARNING ? Warn : Debug)(OrEmpty(message)); });
 }
 
-[[gnu::cold, gnu::noinline]] void CompleteSlowPath(Task& task, const plait_outcome* given) {
+plait_outcome ReadOutcome(const plait_outcome* given) {
   plait_outcome outcome{};
   if (Guard([&] { outcome = ReadSized(given, "plait_outcome", UnknownFields::kIgnore); }) !=
       PLAIT_OK) {
     outcome = {.status = PLAIT_ERROR_SYSTEM, .message = LastError().c_str()};
   }
   if (outcome.status != PLAIT_OK) outcome.status = KnownFailure(outcome.status);
-  task.Complete(outcome);
+  return outcome;
+}
+
+[[gnu::cold, gnu::noinline]] void CompleteSlowPath(Task& task, const plait_outcome* given) {
+  task.Complete(ReadOutcome(given));
 }
 
 [[gnu::noinline]] void CompleteWholeReceive(Task& receive) {
@@ -49,6 +53,13 @@ void Enqueued(const plait_task* view) {
   task.owner->OnEnqueued(task);
 }
 
+void Failing(const plait_task* view, const plait_outcome* given) {
+  Task& task = Task::Of(view);
+  plait_outcome outcome = ReadOutcome(given);
+  outcome.status = KnownFailure(outcome.status);
+  task.owner->OnFailing(task, outcome);
+}
+
 const void* Extension(const char* name) {
   return OrEmpty(name) == PLAIT_SHARED_HEAP_EXTENSION ? &kSharedHeap : nullptr;
 }
@@ -65,6 +76,7 @@ const plait_host kHost = {
     .enqueued = Enqueued,
     .reduce_kernel = FindKernel,
     .extension = Extension,
+    .failing = Failing,
 };
 
 }  // namespace plait::core

@@ -24,6 +24,8 @@ constexpr auto kCoreOptions = std::to_array<plait_option>({
      "The most that a collective on device memory stages at a time, from 4K to 1G."},
     {kSize, PLAIT_OPTION_TEXT, "device", "",
      "The device that a backend for device memory is bound to. By default, the local rank's.", 1},
+    {kSize, PLAIT_OPTION_SWITCH, "lazy_device", "off",
+     "Open a backend for device memory at its first operation, and on that operation's device."},
     {kSize, PLAIT_OPTION_NUMBER, "spin_us", "500",
      "Microseconds that a waiting thread polls before it sleeps.", 1},
     {kSize, PLAIT_OPTION_TEXT, "interface", "",

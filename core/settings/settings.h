@@ -25,6 +25,12 @@ constexpr auto kBackgroundSpin = 20us;
 // need no system call to wake it.
 constexpr auto kBackgroundTick = 1ms;
 constexpr auto kBackgroundTickDuration = 50ms;
+// Posts on a device that are closer than this are a burst. The background thread would compete with
+// them for the group's lock, so it stays away, unless this many requests are pending.
+constexpr auto kPostBurstGap = 50us;
+constexpr uint64_t kMaxBurstRequests = 1024;
+// Meanwhile one post in this many retires what has finished.
+constexpr uint64_t kRetireInterval = 32;
 // How often a plugin that offers no descriptor to sleep on is polled.
 constexpr auto kPollInterval = 1ms;
 // A peer that is stopped halfway through waking this rank must not hold up its other messages.
@@ -75,6 +81,14 @@ constexpr uint64_t kMinPooledBytes = 4096;
 // divided by this, and lies between kMinDevicePollInterval and kPollInterval.
 constexpr int kDevicePollDivisor = 64;
 constexpr auto kMinDevicePollInterval = 20us;
+// How often a group's watchdog looks for a stuck launch or replay.
+constexpr auto kWatchdogTick = 50ms;
+// A rank that left in good order may have done its part of a launch or replay that is merely slow.
+constexpr auto kStallLeaveGrace = 2s;
+// A group's graphs share this many events, so that a watchdog's tick takes a bounded time.
+constexpr size_t kMaxReplayEvents = 64;
+// A longer message between hosts is no control traffic, and deserves UCX or Gloo.
+constexpr uint64_t kMaxQuietMeshBytes = 64 << 10;
 
 // ---- Membership
 

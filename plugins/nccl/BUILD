@@ -31,6 +31,7 @@ optional_plugin(
         exclude = [
             "*_test.cc",
             "library.*",
+            "test_ranks.h",
         ],
     ),
     missing = MISSING,
@@ -54,6 +55,7 @@ unless_missing(
 unless_missing(
     name = "nccl_test",
     size = "medium",
+    srcs = glob(["*_test.cc"]) + ["test_ranks.h"],
     engines = ["nccl"],
     missing = MISSING,
     rule = plait_api_test,

@@ -1,9 +1,9 @@
 #include "plugins/nccl/communicator.h"
 
-#include <thread>
+#include <algorithm>
+#include <mutex>
 
 #include "plugins/boundary/host.h"
-#include "plugins/boundary/threads.h"
 
 namespace plait::nccl {
 namespace {
@@ -13,85 +13,113 @@ using namespace plait::plugin;
 
 // For what has completed here to leave this host, and for NCCL to let go.
 constexpr auto kCloseTimeout = 3s;
+constexpr int kOldestFloat8Architecture = 9;
 
 struct RankInfo {
   int version;
+  int architecture;
   ncclUniqueId id;  // Rank 0's.
 };
 
-ncclUniqueId ExchangeUniqueId(const plait_setup& setup) {
+std::vector<RankInfo> ExchangeInfo(const plait_setup& setup) {
   RankInfo own{lib.nccl_version};
+  CUdevice device{};
+  Check(lib.cuCtxGetDevice(&device), "tell the device");
+  Check(lib.cuDeviceGetAttribute(&own.architecture, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                                 device),
+        "tell the device's architecture");
   if (setup.rank == 0) Check(lib.ncclGetUniqueId(&own.id), "start its rendezvous");
-  const std::vector<RankInfo> all = AllgatherStructs(setup, own);
+  std::vector<RankInfo> all = AllgatherStructs(setup, own);
   for (int rank = 1; rank < setup.size; ++rank) {
     if (all[rank].version == all[0].version) continue;
     throw Error(PLAIT_ERROR_MISMATCH, "rank 0 has NCCL " + VersionText(all[0].version) +
                                           " but rank " + std::to_string(rank) + " has " +
                                           VersionText(all[rank].version) + "; give all the same");
   }
-  return all[0].id;
-}
-
-// Destroying waits for the other ranks of this host. Both that and aborting wait for the kernels of
-// other communicators, which may quit only once those are aborted too. So each has its own thread.
-std::future<void> Release(decltype(lib.ncclCommAbort) release, ncclComm_t handle) {
-  CUcontext context = nullptr;
-  lib.cuCtxGetCurrent(&context);
-  return RunDetached([=] {
-    // NCCL restores the thread's device afterwards, and with none would initialize device 0.
-    lib.cuCtxSetCurrent(context);
-    const RelaxedCaptureMode relaxed;
-    release(handle);
-  });
+  return all;
 }
 
 }  // namespace
 
-Communicator::Communicator(const plait_setup& setup) {
-  const ncclUniqueId id = ExchangeUniqueId(setup);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+std::shared_ptr<Communicator> Communicator::Open(const plait_setup& setup) {
+  const RelaxedCaptureMode relaxed;
+  const std::vector<RankInfo> all = ExchangeInfo(setup);
+  auto made = std::make_shared<Communicator>();
+  made->rank_ = setup.rank;
+  made->ranks_ = {setup.size, std::ranges::min(all, {}, &RankInfo::architecture).architecture >=
+                                  kOldestFloat8Architecture};
+  lib.cuCtxGetCurrent(&made->context_);
+  std::future<void> initialized =
+      made->OnNewThread([id = all[0].id](Communicator& self) { self.Initialize(id); });
   try {
-    Check(lib.ncclCommInitRankConfig(&handle_, setup.size, id, setup.rank, &config), "start");
-    for (; !IsReady(); std::this_thread::sleep_for(500us)) CheckHost(setup.check(&setup));
+    while (initialized.wait_for(500us) != std::future_status::ready) CheckHost(setup.check(&setup));
+    initialized.get();
   } catch (...) {
-    if (handle_ != nullptr) Release(lib.ncclCommAbort, handle_).wait_for(kCloseTimeout);
+    made->Abort();
+    made->Close(false);
     throw;
   }
+  return made;
 }
 
-Communicator::~Communicator() {
-  const auto deadline = std::chrono::steady_clock::now() + kCloseTimeout;
-  Guard([&] {
-    if (handle_ == nullptr) return;
-    Check(lib.ncclCommFinalize(handle_), "finish");
-    for (; !IsReady(); std::this_thread::sleep_for(100us)) {
-      if (std::chrono::steady_clock::now() > deadline) return;
+// Within a group, the handle comes at once, so that an abort can end the wait for the other ranks.
+void Communicator::Initialize(const ncclUniqueId& id) {
+  const std::shared_lock lock(users_);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  lib.ncclGroupStart();
+  const ncclResult_t result =
+      lib.ncclCommInitRankConfig(&handle_, ranks_.count, id, rank_, &config);
+  has_handle_.set_value();
+  const ncclResult_t ended = lib.ncclGroupEnd();
+  Check(result, "start");
+  Check(ended, "start");
+}
+
+void Communicator::CheckHealthy() {
+  Use([](ncclComm_t handle) {
+    ncclResult_t state = ncclSuccess;
+    Check(lib.ncclCommGetAsyncError(handle, &state), "tell its state");
+    Check(state, "go on");
+  });
+}
+
+// Freeing waits for the kernels of other communicators, which may quit only once those are aborted
+// too, and for every graph that has captured this one. So it has a thread of its own.
+void Communicator::Abort() noexcept {
+  aborted_ = true;
+  if (releasing_.exchange(true)) return;
+  const plait_status status = Guard([&] {
+    OnNewThread([](Communicator& self) {
+      self.has_handle_.get_future().wait();
+      lib.ncclGroupStart();
+      if (self.handle_ != nullptr) lib.ncclCommAbort(self.handle_);
+      std::unique_lock(self.users_).unlock();
+      lib.ncclGroupEnd();
+      self.released_.set_value();
+    });
+  });
+  if (status != PLAIT_OK) releasing_ = false;  // The next call tries again.
+}
+
+void Communicator::Close(bool has_graphs) noexcept {
+  const plait_status status = Guard([&] {
+    const std::future<void> released = released_.get_future();
+    if (!aborted_) {
+      OnNewThread([](Communicator& self) {
+        const auto finalize = [](ncclComm_t handle) {
+          Check(lib.ncclCommFinalize(handle), "finish");
+        };
+        if (Guard([&] { self.Use(finalize); }) != PLAIT_OK) return self.Abort();
+        if (self.releasing_.exchange(true)) return;
+        lib.ncclCommDestroy(self.handle_);
+        self.released_.set_value();
+      });
     }
-    released_ = Release(lib.ncclCommDestroy, handle_);
-    handle_ = nullptr;
+    // NCCL keeps the communicator for its graphs. After an abort, their replays would give junk.
+    if (!has_graphs && released.wait_for(kCloseTimeout) != std::future_status::ready) Abort();
   });
-  Guard([&] {
-    BeginAbort();
-    released_.wait_until(deadline);
-  });
-}
-
-bool Communicator::IsReady() const {
-  ncclResult_t state = ncclSuccess;
-  Check(lib.ncclCommGetAsyncError(handle_, &state), "tell its state");
-  Check(state, "go on");
-  return state == ncclSuccess;
-}
-
-void Communicator::BeginAbort() {
-  if (handle_ == nullptr) return;
-  released_ = Release(lib.ncclCommAbort, handle_);
-  handle_ = nullptr;
-}
-
-bool Communicator::aborted() const {
-  return released_.valid() && released_.wait_for(0s) == std::future_status::ready;
+  if (status != PLAIT_OK) Abort();
 }
 
 }  // namespace plait::nccl

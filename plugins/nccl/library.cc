@@ -12,7 +12,7 @@
 namespace plait::nccl {
 namespace {
 
-// Before this, a call in progress belongs to its thread, which may end or call another group.
+// The abort in two steps (communicator.h) has been checked against the source from this version on.
 constexpr int kOldestNccl = 22703;
 constexpr int kFlags = RTLD_NOW | RTLD_LOCAL;
 constexpr const char* kName = "libnccl.so.2";
@@ -69,14 +69,16 @@ void FindCuda() {
                                              "); it takes a machine with a GPU");
   }
   PLAIT_CUDA_FUNCTIONS(PLAIT_FIND)
+  Find(library, "cuStreamGetCaptureInfo_v2", lib.get_capture_info);
+  Find(library, "cuGraphAddDependencies", lib.add_dependencies);
   Check(lib.cuInit(0), "find a GPU");
 }
 
 void FindNccl() {
   const char* const blocking = std::getenv("NCCL_COMM_BLOCKING");
-  if (blocking != nullptr && std::strtol(blocking, nullptr, 0) == 1) {
+  if (blocking != nullptr && std::strtol(blocking, nullptr, 0) == 0 && *blocking != '\0') {
     throw Error(PLAIT_ERROR_UNAVAILABLE,
-                "NCCL_COMM_BLOCKING is 1, so NCCL could wait for a dead rank forever; unset it");
+                "NCCL_COMM_BLOCKING is 0, so NCCL would start a thread for each call; unset it");
   }
   void* const library = OpenNccl();
   decltype(&ncclGetVersion) get_version = nullptr;
@@ -123,9 +125,12 @@ void Check(CUresult result, const char* what) {
 }
 
 void Check(ncclResult_t result, const char* what) {
-  if (result == ncclSuccess || result == ncclInProgress) return;
+  if (result == ncclSuccess) return;
   const std::string detail = lib.ncclGetLastError(nullptr);
-  throw Error(result == ncclRemoteError ? PLAIT_ERROR_PEER_LOST : PLAIT_ERROR_SYSTEM,
+  const bool no_room = detail.find("out of memory") != std::string::npos;
+  throw Error(result == ncclRemoteError ? PLAIT_ERROR_PEER_LOST
+              : no_room                 ? PLAIT_ERROR_LIMIT
+                                        : PLAIT_ERROR_SYSTEM,
               std::string("NCCL cannot ") + what + ": " + lib.ncclGetErrorString(result) +
                   (detail.empty() ? "" : ": " + detail));
 }

@@ -15,6 +15,7 @@ namespace plait::nccl {
   F(cuCtxGetDevice)             \
   F(cuCtxSetCurrent)            \
   F(cuDeviceGet)                \
+  F(cuDeviceGetAttribute)       \
   F(cuDeviceGetCount)           \
   F(cuDeviceGetName)            \
   F(cuDevicePrimaryCtxRetain)   \
@@ -23,12 +24,17 @@ namespace plait::nccl {
   F(cuEventQuery)               \
   F(cuEventRecord)              \
   F(cuGetErrorString)           \
+  F(cuGraphAddEventRecordNode)  \
+  F(cuGraphAddMemsetNode)       \
   F(cuInit)                     \
+  F(cuLaunchKernel)             \
   F(cuMemAlloc)                 \
   F(cuMemFree)                  \
   F(cuMemFreeHost)              \
   F(cuMemHostAlloc)             \
   F(cuMemcpyAsync)              \
+  F(cuModuleGetFunction)        \
+  F(cuModuleLoadData)           \
   F(cuStreamCreate)             \
   F(cuStreamDestroy)            \
   F(cuStreamWaitEvent)          \
@@ -61,6 +67,10 @@ struct Library {
   PLAIT_CUDA_FUNCTIONS(PLAIT_DECLARE)
   PLAIT_NCCL_FUNCTIONS(PLAIT_DECLARE)
 #undef PLAIT_DECLARE
+  // CUDA 13's header gives these two names to later versions, which CUDA 12.0's driver lacks.
+  CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*,
+                               const CUgraphNode** last_nodes, size_t* count);
+  CUresult (*add_dependencies)(CUgraph, const CUgraphNode* from, const CUgraphNode* to, size_t);
   int nccl_version;
   // Null before NCCL 2.28, whose header may not be the one here.
   decltype(&::ncclAllGather) alltoall;
@@ -95,7 +105,7 @@ std::string VersionText(int version);
 // Throws for a stream that cannot be used from any thread.
 CUstream StreamOf(void* stream);
 
-// These throw unless the call succeeded, or is in progress.
+// These throw unless the call succeeded.
 void Check(CUresult result, const char* what);
 void Check(ncclResult_t result, const char* what);
 

@@ -27,7 +27,7 @@ test_without_a_driver_it_says_so() {
 
 test_without_a_gpu_it_says_so() { expect_no_run 'no simulated device' with_gpus 0; }
 
-test_a_blocking_nccl_is_refused() { NCCL_COMM_BLOCKING=1 expect_no_run NCCL_COMM_BLOCKING with_gpus 1; }
+test_a_thread_for_each_call_is_refused() { NCCL_COMM_BLOCKING=0 expect_no_run NCCL_COMM_BLOCKING with_gpus 1; }
 
 test_staging_needs_no_nccl() {
   PLAIT_NCCL_ROOT=/absent run 2 with_driver_alone "$plait" info nccl
@@ -91,8 +91,13 @@ test_the_benchmark_checks_every_operation() {
 
 test_gpu_check_on_one_gpu() {
   FILTER=COL-3 SIZES=4096 run 0 with_gpus 1 "$tree/libexec/plait/gpu_check" "$tree" .
+  run 0 cat report.txt
   says 'one-host/2:ok' 'shm 0.1.0: PARTIAL RUN' 'on 1 cuda device (simulated GPU)' 'allgather         4096'
-  [[ -s shared.json ]] || fail 'it wrote no report'
+  says 'two      passed' 'many     not run' 'only in a bundle'
+  FILTER=COL-3 run 2 with_gpus 1 "$tree/libexec/plait/gpu_check" --parts=one,three "$tree" .
+  says 'no part "three"'
+  FILTER=nothing run 1 with_gpus 1 "$tree/libexec/plait/gpu_check" --parts=one "$tree" .
+  says 'one      FAILED' 'two      passed'
   (($(du -sLm "$tree" | cut -f1) < 40)) || fail 'the installed tree is not under 40 MB'
 }
 

@@ -1,50 +1,22 @@
 // NCCL's own hazards, beyond what the conformance suite tries. The GPU and NCCL are simulated.
-#include <cuda.h>
 #include <malloc.h>
 
 #include <deque>
 #include <thread>
 
-#include "testing/devices/gate.h"
-#include "testing/devices/nccl_controls.h"
-#include "testing/harness/engines.h"
+#include "plugins/nccl/test_ranks.h"
 
 namespace plait::testing {
 namespace {
 
-using namespace std::chrono_literals;
-using conformance::accelerator;
-using conformance::Exercise;
-using conformance::Message;
-using conformance::PassesAround;
-using conformance::Works;
-using simulated::Nccl;
-
-void UseDevice(int device) {
-  accelerator = new tools::Accelerator(MemoryProviderOf("nccl"), device);
-}
-
-auto RunOn(const char* backend, int size, const std::function<void(const Group&)>& body) {
-  return RunRanks(size, [&](GroupConfig config) {
-    config.backend = backend;
-    const Group world = Group::Create(config);
-    UseDevice(world.Device(MemoryProviderOf("nccl")));
-    body(world);
-  });
-}
-
-auto RunNccl(int size, const std::function<void(const Group&)>& body) {
-  return RunOn("nccl", size, body);
-}
-
-TEST(Nccl, EnqueuesWithoutWaitingForTheStreamOrAnotherRank) {
+TEST(Nccl, RepeatedCallIsEnqueuedWithoutTheStreamOrAnotherRank) {
   const Signals signals;
   EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
     std::deque<Exercise> exercises;
     for (const plait_kind kind : conformance::kCollectives) {
-      // The core reduces a reduce_scatterv on the host, so it cannot be enqueued at once.
-      if (kind != PLAIT_REDUCE_SCATTERV) exercises.emplace_back(world, conformance::Spec{kind});
+      world.Run(exercises.emplace_back(world, conformance::Spec{kind}).op());
     }
+    world.Run(accelerator->Place(Op(PLAIT_BARRIER)));
     if (world.rank() == 1) signals.Wait("enqueued");
     Gate gate(*accelerator, accelerator->stream());
     std::vector<Request> requests;
@@ -56,21 +28,6 @@ TEST(Nccl, EnqueuesWithoutWaitingForTheStreamOrAnotherRank) {
     gate.Open();
     conformance::WaitAll(std::move(requests));
     for (const Exercise& each : exercises) EXPECT_TRUE(each.Verify());
-  }));
-}
-
-TEST(Nccl, CallInProgressIsNeitherEnqueuedNorFollowed) {
-  EXPECT_TRUE(RunNccl(2, [](const Group& world) {
-    const Exercise first(world, {.salt = 1});
-    const Exercise second(world, {.salt = 2});
-    Nccl().holds_launches = true;
-    std::vector<Request> requests = world.PostBatch(std::array{first.op(), second.op()});
-    EXPECT_EQ(plait_request_wait_enqueued(requests[0].get(), 50, nullptr), PLAIT_PENDING);
-    EXPECT_EQ(Nccl().collectives, 1);
-    Nccl().holds_launches = false;
-    conformance::WaitAll(std::move(requests));
-    EXPECT_TRUE(first.Verify());
-    EXPECT_TRUE(second.Verify());
   }));
 }
 
@@ -96,6 +53,7 @@ TEST(Nccl, SeveralCommunicatorsAbortInTurn) {
   const Signals signals;
   EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
     const Group other = world.Subgroup({0, 1});
+    EXPECT_TRUE(Works(world, {}) && Works(other, {}));
     if (world.rank() == 1) return void(signals.Wait("aborted"));
     const Exercise exercise(world, {});
     const tools::Accelerator::Handle stream = accelerator->MakeStream();
@@ -142,6 +100,7 @@ TEST(Nccl, KernelThatAPeersAbortReleasedIsNoSuccess) {
       const Exercise exercise(world, {});
       const Message message = world.rank() == 0 ? Message::To(0, 1, 99) : Message::From(1, 0, 99);
       const Op op = collective ? exercise.op() : message.op();
+      world.Run(op);
       if (world.rank() == 1) {
         Request request = world.Post(op);
         request.WaitEnqueued();
@@ -180,24 +139,6 @@ TEST(Nccl, PerThreadStreamIsRefused) {
   }
 }
 
-TEST(Nccl, OperationBesideACaptureDoesNotInvalidateIt) {
-  for (const char* backend : {"nccl", "shm"}) {
-    EXPECT_TRUE(RunOn(backend, 2, [](const Group& world) {
-      const Exercise exercise(world, {});
-      const tools::Accelerator::Handle other = accelerator->MakeStream();
-      auto* const captured = static_cast<CUstream>(other.get());
-      cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL);
-      world.Run(exercise.op());
-      CUgraph graph = nullptr;
-      EXPECT_EQ(cuStreamEndCapture(captured, &graph), CUDA_SUCCESS);
-      EXPECT_TRUE(exercise.Verify());
-      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-      cuThreadExchangeStreamCaptureMode(&mode);
-      EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL) << "the thread's mode was changed";
-    }));
-  }
-}
-
 TEST(Nccl, DeviceFaultFailsTheGroupOnEveryRank) {
   EXPECT_TRUE(RunNccl(2, [](const Group& world) {
     const Exercise exercise(world, {});
@@ -216,7 +157,9 @@ TEST(Nccl, DeviceFaultFailsTheGroupOnEveryRank) {
 TEST(Nccl, BatchIsOneGroupWhichIsClosedAfterAnError) {
   EXPECT_TRUE(RunNccl(2, [](const Group& world) {
     EXPECT_TRUE(PassesAround(world, 1 << 20));
-    EXPECT_EQ(Nccl().launches, 1);
+    const int before = Nccl().launches;
+    EXPECT_TRUE(PassesAround(world, 1 << 20));
+    EXPECT_EQ(Nccl().launches, before + 1);
     world.Barrier();
     Nccl().receive_result = ncclInternalError;
     EXPECT_TRUE(FailsWith([&] { PassesAround(world, 8); }, PLAIT_ERROR_SYSTEM, {"NCCL cannot"}));
@@ -235,11 +178,39 @@ TEST(Nccl, RunsWhatItCanAndLeavesTheRestToTheCore) {
     EXPECT_TRUE(native({.type = PLAIT_BFLOAT16, .reduction = PLAIT_AVERAGE, .scale = 0.3}));
     EXPECT_TRUE(native({.type = PLAIT_INT64, .skew = 3}));
     EXPECT_TRUE(native({.kind = PLAIT_ALLTOALL, .type = PLAIT_INT16}));
+    EXPECT_TRUE(native({.type = PLAIT_BOOL}));
+    EXPECT_TRUE(native({.kind = PLAIT_REDUCE_SCATTERV}));
     EXPECT_FALSE(native({.type = PLAIT_INT16}));
-    EXPECT_FALSE(native({.type = PLAIT_BOOL}));
+    EXPECT_FALSE(native({.type = PLAIT_BOOL, .reduction = PLAIT_BIT_XOR}));
     EXPECT_FALSE(native({.type = PLAIT_INT32, .reduction = PLAIT_BIT_OR}));
     EXPECT_FALSE(native({.type = PLAIT_FLOAT16, .scale = 4}));
     EXPECT_FALSE(native({.type = PLAIT_FLOAT16, .scale = 0x1p-15}));
+  }));
+}
+
+TEST(Nccl, ReducesFloat8OnlyIfEveryGpuCan) {
+  for (const int oldest : {8, 9}) {
+    EXPECT_TRUE(RunOn("auto", 2, [&](const Group& world) {
+      if (world.rank() == 1) Cuda().architecture = oldest;
+      const auto memory = accelerator->Allocate(1);
+      uint8_t code = 0x38;  // 1
+      accelerator->CopyNow(memory.get(), &code, 1);
+      world.Run(accelerator->Place(
+          Op(PLAIT_ALLREDUCE).Buffers(memory.get(), memory.get(), 1, PLAIT_FLOAT8_E4M3)));
+      accelerator->CopyNow(&code, memory.get(), 1);
+      EXPECT_EQ(code, 0x40);
+      EXPECT_EQ(Nccl().collectives, oldest == 9 ? 1 : 0);
+    }));
+  }
+}
+
+TEST(Nccl, LazyGroupFollowsItsFirstBuffer) {
+  EXPECT_TRUE(RunOn("shm", 2, [](const Group& world) {
+    const Group group = world.Split(0, 0, {.backend = "nccl", .options = "lazy_device=on"});
+    EXPECT_EQ(Nccl().communicators, 0);
+    UseDevice(1 - world.rank());
+    EXPECT_TRUE(Works(group, {}));
+    EXPECT_EQ(group.Device(MemoryProviderOf("nccl")), 1 - world.rank());
   }));
 }
 
@@ -297,7 +268,7 @@ TEST(Auto, FirstSendNeedsNoCallFromTheOtherRanks) {
     const Message message = world.rank() == 0 ? Message::To(0, 1, 999) : Message::From(1, 0, 999);
     world.Run(message.op());
     EXPECT_TRUE(message.Verify());
-    EXPECT_EQ(Nccl().launches, 1);
+    EXPECT_EQ(Nccl().communicators, 1);
     world.rank() == 1 ? signals.Set("received") : void(signals.Wait("received"));
   }));
 }
@@ -324,12 +295,11 @@ TEST(Auto, HostMessagesOutliveTheDevicesFailure) {
 }
 
 TEST(Auto, MemberThatLeftBeforeTheOpeningIsNamed) {
-  const Signals signals;
   EXPECT_TRUE(RunOn("auto", 3, [&](const Group& world) {
     std::optional<Group> group = world.Split(0, 0);
     if (world.rank() == 2) group.reset();
     if (world.rank() == 0) {
-      EXPECT_TRUE(FailsWith([&] { group->Run(Message::To(0, 1, 8).op()); }, PLAIT_ERROR_PEER_LOST,
+      EXPECT_TRUE(FailsWith([&] { group->Run(Message::To(0, 2, 8).op()); }, PLAIT_ERROR_PEER_LOST,
                             {"rank 2 left"}));
     }
     world.Barrier();

@@ -9,9 +9,14 @@
 namespace plait::nccl {
 namespace {
 
+using namespace plait::plugin;
+
 Transport& Of(plait_transport* self) { return *reinterpret_cast<Transport*>(self); }
 
 void Load() {
+  if (host->abi_minor < 4) {
+    throw Error(PLAIT_ERROR_UNAVAILABLE, "it is newer than libplait; install them together");
+  }
   LoadCuda();
   LoadNccl();
 }
@@ -22,9 +27,10 @@ constexpr plait_plugin kPlugin{
     .abi_minor = PLAIT_ABI_MINOR,
     .name = "nccl",
     .version = "0.1.0",
-    .wire_version = 1,
+    .wire_version = 2,
     .needs = PLAIT_NEEDS_CONFIRMATION,
-    .capabilities = PLAIT_CAPABILITY_ON_DEVICE,
+    .capabilities =
+        PLAIT_CAPABILITY_ON_DEVICE | PLAIT_CAPABILITY_CAPTURE | PLAIT_CAPABILITY_COALESCING,
     .open =
         [](const plait_setup* setup, plait_transport** opened) {
           return Guard([&] {
@@ -39,7 +45,7 @@ constexpr plait_plugin kPlugin{
     .abort = [](plait_transport* self) { Of(self).Abort(); },
     .probe = [] { return Guard(Load); },
     .supports = [](plait_transport* self, const plait_task* task) -> int32_t {
-      return Supports(*task, self != nullptr ? Of(self).ranks() : 0) ? 1 : 0;
+      return Supports(*task, self != nullptr ? Of(self).ranks() : Ranks{0, true}) ? 1 : 0;
     },
     .extension = [](const char* name) -> const void* {
       return std::strcmp(name, PLAIT_MEMORY_PROVIDER_EXTENSION) == 0 ? &kProvider : nullptr;

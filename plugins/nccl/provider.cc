@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <span>
 
 #include "plugins/boundary/host.h"
 #include "plugins/nccl/library.h"
@@ -52,6 +53,46 @@ CUresult Describe(int32_t number, plait_sink sink, void* context) {
   return result;
 }
 
+struct Capture {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  CUgraph graph = nullptr;
+  const CUgraphNode* last_nodes = nullptr;
+  size_t count = 0;
+};
+
+Capture CaptureOf(void* stream) {
+  Capture found;
+  Check(lib.get_capture_info(StreamOf(stream), &found.status, &found.id, &found.graph,
+                             &found.last_nodes, &found.count),
+        "tell whether a stream is being captured");
+  if (found.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+    throw Error(PLAIT_ERROR_INVALID, "an earlier error has invalidated the stream's capture");
+  }
+  return found;
+}
+
+CUresult WatchCapture(void* stream, void* event, uint32_t* flag, CUgraphNode& node) {
+  const Capture capture = CaptureOf(stream);
+  if (node != nullptr) {
+    for (const CUgraphNode& last : std::span(capture.last_nodes, capture.count)) {
+      // It refuses an edge that is already there.
+      const CUresult result = lib.add_dependencies(capture.graph, &last, &node, 1);
+      if (result != CUDA_SUCCESS && result != CUDA_ERROR_INVALID_VALUE) return result;
+    }
+    return CUDA_SUCCESS;
+  }
+  CUcontext context = nullptr;
+  Check(lib.cuCtxGetCurrent(&context), "tell the device");
+  const CUDA_MEMSET_NODE_PARAMS set{
+      .dst = Address(flag), .value = 1, .elementSize = sizeof(*flag), .width = 1, .height = 1};
+  Check(lib.cuGraphAddMemsetNode(&node, capture.graph, capture.last_nodes, capture.count, &set,
+                                 context),
+        "add a node to the graph");
+  CUgraphNode record = nullptr;
+  return lib.cuGraphAddEventRecordNode(&record, capture.graph, &node, 1, Event(event));
+}
+
 plait_status TestEvent(void* event) {
   const RelaxedCaptureMode relaxed;
   const CUresult result = lib.cuEventQuery(Event(event));
@@ -69,7 +110,12 @@ constexpr plait_memory_provider kProvider{
           return Try("count the GPUs", [&] { return lib.cuDeviceGetCount(count); });
         },
     .selected_device =
-        [](int32_t* device) { return Try("tell the device", [&] { return Selected(device); }); },
+        [](int32_t* device) {
+          return plugin::Guard([&] {
+            LoadCuda();
+            Check(Selected(device), "tell the device");
+          });
+        },
     .select_device =
         [](int32_t device) { return Try("select the device", [&] { return Select(device); }); },
     .allocate =
@@ -132,6 +178,20 @@ constexpr plait_memory_provider kProvider{
     .release_host =
         [](void* memory) {
           return Try("free host memory", [&] { return lib.cuMemFreeHost(memory); });
+        },
+    .stream_capture =
+        [](void* stream, uint64_t* capture) {
+          return plugin::Guard([&] {
+            LoadCuda();
+            const Capture found = CaptureOf(stream);
+            *capture = found.status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? found.id + 1 : 0;
+          });
+        },
+    .capture_watch =
+        [](void* stream, void* event, uint32_t* flag, void** node) {
+          return Try("add a node to the graph", [&] {
+            return WatchCapture(stream, event, flag, *reinterpret_cast<CUgraphNode*>(node));
+          });
         },
 };
 

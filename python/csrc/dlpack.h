@@ -20,7 +20,9 @@ enum class Code : uint8_t {
   kHandle = 3,
   kBfloat = 4,
   kComplex = 5,
-  kBool = 6
+  kBool = 6,
+  kFloat8E4M3 = 10,  // With no infinity, as the Open Compute Project has it.
+  kFloat8E5M2 = 12
 };
 
 struct DataType {

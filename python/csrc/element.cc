@@ -30,6 +30,10 @@ plait_type NumberType(Code code, uint64_t bytes) {
       return std::array{PLAIT_BYTE, PLAIT_FLOAT16, PLAIT_FLOAT32, PLAIT_FLOAT64}[power];
     case Code::kBfloat:
       return bytes == 2 ? PLAIT_BFLOAT16 : PLAIT_BYTE;
+    case Code::kFloat8E4M3:
+      return bytes == 1 ? PLAIT_FLOAT8_E4M3 : PLAIT_BYTE;
+    case Code::kFloat8E5M2:
+      return bytes == 1 ? PLAIT_FLOAT8_E5M2 : PLAIT_BYTE;
     case Code::kBool:
       return bytes == 1 ? PLAIT_BOOL : PLAIT_BYTE;
     default:

@@ -91,7 +91,7 @@ class Refused(RanksTest):
             ("Python objects", ctypes.py_object(ones)),
             ("can only be moved", np.zeros(2, [("Oscar", "f4")])),
             ("can only be moved", ones.astype(np.longdouble)),
-            ("can only be moved", torch.ones(1).to(torch.float8_e5m2)),
+            ("can only be moved", torch.ones(1).to(torch.float8_e5m2fnuz)),
             ("can only be moved", Exporter(ones, bits=32, lanes=2)),
             ("some fields", np.zeros(2, "f4,f4,f4")[["f0", "f2"]]),
             ("can only be moved", np.zeros(2, "f4,f4,f4")[1:]),

@@ -13,7 +13,12 @@ plait_cc_library(
 
 plait_cc_binary(
     name = "libcuda.so.1",
-    srcs = ["cuda_driver.cc"],
+    srcs = [
+        "cuda_controls.h",
+        "cuda_driver.cc",
+        "cuda_graphs.cc",
+        "cuda_graphs.h",
+    ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],
     linkshared = True,
     tags = ["manual"],
@@ -27,6 +32,7 @@ plait_cc_library(
     name = "cuda",
     srcs = [":libcuda.so.1"],
     hdrs = [
+        "cuda_controls.h",
         "hardware.h",
         "nccl_controls.h",
     ],
@@ -40,10 +46,12 @@ plait_cc_library(
 plait_cc_library(
     name = "nccl_kernels",
     srcs = [
+        "nccl_connections.cc",
         "nccl_kernels.cc",
         "wires.cc",
     ],
     hdrs = [
+        "nccl_connections.h",
         "nccl_kernels.h",
         "wires.h",
     ],
@@ -107,6 +115,14 @@ plait_cc_library(
         ["IGNORES_STREAMS"],
     ),
 ]]
+
+# The nccl plugin under the same name, so that PyTorch's imaginary device can run on it.
+plait_cc_binary(
+    name = "over_nccl/libplait_imaginary.so",
+    srcs = ["imaginary_over_nccl.cc"],
+    linkshared = True,
+    deps = ["//core:plugin_header"],
+)
 
 conformance_test(
     name = "imaginary_conformance_test",

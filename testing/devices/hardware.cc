@@ -26,13 +26,14 @@ struct Stream {
 
 struct Event {
   int device;
+  mutable std::mutex mutex{};
   std::shared_future<void> passed{};  // Invalid until it is recorded.
 };
 
 namespace {
 
 constexpr int kPinned = -1;
-constexpr uint64_t kMostBytes = uint64_t{16} << 30;
+constexpr uint64_t kMostBytes = uint64_t{16} << 30;  // In one allocation.
 
 struct Allocation {
   uint64_t bytes;
@@ -45,6 +46,7 @@ struct Machine {
   std::map<const std::byte*, Allocation> allocations;
   std::map<Stream*, std::shared_ptr<Stream>> streams;
   std::map<int, Stream*> default_streams;
+  uint64_t bytes_left = UINT64_MAX / 2;
   std::atomic<bool> broken = false;
 };
 
@@ -122,6 +124,11 @@ Allocation Locate(const void* memory, uint64_t bytes) {
 
 void* Add(uint64_t bytes, int device) {
   if (bytes == 0 || bytes > kMostBytes) return nullptr;
+  if (device != kPinned) {
+    const std::lock_guard lock(TheMachine().mutex);
+    if (bytes > TheMachine().bytes_left) return nullptr;
+    TheMachine().bytes_left -= bytes;
+  }
   auto* const contents =
       static_cast<std::byte*>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
   void* const address =
@@ -172,7 +179,9 @@ void Release(void* memory) {
   const auto node = machine.allocations.extract(static_cast<std::byte*>(memory));
   if (node.empty()) RuleBroken("only an allocation is freed, and once");
   std::free(node.mapped().contents);
-  if (node.mapped().device != kPinned) munmap(memory, node.mapped().bytes);
+  if (node.mapped().device == kPinned) return;
+  munmap(memory, node.mapped().bytes);
+  machine.bytes_left += node.mapped().bytes;
 }
 
 std::byte* Reach(const void* memory, uint64_t bytes, int device) {
@@ -189,6 +198,11 @@ uint64_t PinnedBytes() {
     bytes += each.device == kPinned ? each.bytes : 0;
   }
   return bytes;
+}
+
+void LeaveDeviceBytes(uint64_t bytes) {
+  const std::lock_guard lock(TheMachine().mutex);
+  TheMachine().bytes_left = bytes;
 }
 
 Stream* CreateStream() {
@@ -224,15 +238,19 @@ void DestroyEvent(Event* event) { delete event; }
 
 void Record(Event* event, Stream* stream) {
   if (event->device != RequireDevice()) RuleBroken("an event is recorded on its own device");
-  event->passed = Mark(*Find(stream));
+  const std::shared_future<void> passed = Mark(*Find(stream));
+  const std::lock_guard lock(event->mutex);
+  event->passed = passed;
 }
 
 bool Passed(const Event* event) {
+  const std::lock_guard lock(event->mutex);
   return !event->passed.valid() ||
          event->passed.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
 void StreamWait(Stream* stream, const Event* event) {
+  const std::lock_guard lock(event->mutex);
   if (event->passed.valid()) Launch(stream, [passed = event->passed] { passed.wait(); });
 }
 

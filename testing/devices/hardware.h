@@ -30,6 +30,8 @@ void Release(void* memory);
 std::byte* Reach(const void* memory, uint64_t bytes, int device);
 // For tests: all the pinned memory that there is.
 uint64_t PinnedBytes();
+// For tests: from now on, only this much more of the devices' memory can be in use.
+void LeaveDeviceBytes(uint64_t bytes);
 
 // A null stream is the selected device's default.
 Stream* CreateStream();

@@ -26,6 +26,34 @@ struct Bfloat16 {
   uint16_t bits;
 };
 
+// NCCL saturates, so a result is never infinite.
+template <int MantissaBits, uint8_t Largest>
+struct Float8 {
+  Float8() = default;
+  explicit Float8(float value) : bits(std::isnan(value) ? 0x7f : 0) {
+    if (std::isnan(value)) return;
+    const float magnitude = std::fabs(value);
+    for (; bits < Largest; ++bits) {
+      const float middle = (ValueOf(bits) + ValueOf(bits + 1)) / 2;
+      if (magnitude < middle || (magnitude == middle && bits % 2 == 0)) break;
+    }
+    if (std::signbit(value)) bits |= 0x80;
+  }
+  explicit operator float() const {
+    return ((bits & 0x80) != 0 ? -1.F : 1.F) * ValueOf(bits & 0x7f);
+  }
+
+  static float ValueOf(int code) {
+    constexpr int kOne = 1 << MantissaBits;
+    constexpr int kLeastExponent = 2 - (1 << (6 - MantissaBits)) - MantissaBits;
+    if (code > Largest) return code % kOne == 0 ? INFINITY : NAN;
+    const int steps = std::max(code / kOne - 1, 0);
+    return std::ldexp(static_cast<float>(code - steps * kOne), kLeastExponent + steps);
+  }
+
+  uint8_t bits;
+};
+
 // Gives `visit` an element, and the type in which it is computed.
 template <typename Visit>
 void WithType(ncclDataType_t type, Visit visit) {
@@ -39,6 +67,8 @@ void WithType(ncclDataType_t type, Visit visit) {
   if (type == ncclBfloat16) visit(Bfloat16{}, float{});
   if (type == ncclFloat32) visit(float{}, float{});
   if (type == ncclFloat64) visit(double{}, double{});
+  if (type == ncclFloat8e4m3) visit(Float8<3, 0x7e>{}, float{});
+  if (type == ncclFloat8e5m2) visit(Float8<2, 0x7b>{}, float{});
 }
 
 template <typename T, typename Wide>

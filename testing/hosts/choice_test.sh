@@ -15,11 +15,11 @@ test_auto_takes_gloo_if_one_rank_lacks_ucx() {
   says_times 3 'works with shm+gloo.'
 }
 
-test_auto_says_what_each_engine_lacks() {
+test_auto_needs_neither_engine_but_says_what_each_lacks() {
   cp "$tree"/lib/plait/libplait_{shm,ucx,gloo}.so .
-  run 1 job '1 2' env PLAIT_PLUGIN_PATH="$PWD" PLAIT_UCX_ROOT=/absent "$member"
-  says_times 2 'several hosts, which takes ucx or gloo'
-  says /absent/lib/libucp.so.0 gloo_engine.so
+  run 0 job '1 2' env PLAIT_PLUGIN_PATH="$PWD" PLAIT_UCX_ROOT=/absent "$member"
+  says_times 2 'works with shm+mesh.'
+  says 'which is slow' /absent/lib/libucp.so.0 gloo_engine.so
 }
 
 test_host_names_do_not_decide_who_shares_a_host() {

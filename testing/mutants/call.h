@@ -32,6 +32,8 @@ inline constexpr auto kTypes = std::to_array<TypeTraits>({
     {"bfloat16", 2, TypeTraits::kFloat, 7},
     {"float32", 4, TypeTraits::kFloat, 23},
     {"float64", 8, TypeTraits::kFloat, 52},
+    {"float8_e4m3", 1},
+    {"float8_e5m2", 1},
 });
 
 inline constexpr std::array kReductions{"sum",     "product", "min",    "max",

@@ -127,7 +127,8 @@ TEST(Mutants, NamesInDescriptionsAreThoseThatTheTriggersTake) {
       check("the reduction is ", PLAIT_REDUCTIONS, &Call::reduction);
     }
   }
-  EXPECT_EQ(seen.size(), kKinds.size() - 1 + kTypes.size() + kReductions.size());
+  // No mutant is drawn for the barrier, or for the two 8-bit floats.
+  EXPECT_EQ(seen.size(), kKinds.size() - 1 + kTypes.size() - 2 + kReductions.size());
 }
 
 }  // namespace

@@ -18,9 +18,9 @@ inline plait_backend_info DescribeBackend(const std::string& backend) {
 
 inline std::vector<std::string> CapabilityNames(uint64_t capabilities) {
   // By bit.
-  constexpr std::array kNames{"tagged",    "any_source",   "peer_isolation",
-                              "nan_wins",  "reproducible", "self_checking",
-                              "on_device", "subnormals",   "close_on_exec"};
+  constexpr std::array kNames{"tagged",        "any_source",    "peer_isolation", "nan_wins",
+                              "reproducible",  "self_checking", "on_device",      "subnormals",
+                              "close_on_exec", "capture",       "coalescing"};
   std::vector<std::string> names;
   for (size_t bit = 0; bit < kNames.size(); ++bit) {
     if ((capabilities >> bit & 1) != 0) names.emplace_back(kNames[bit]);

@@ -26,7 +26,7 @@ extern "C" {
 #define PLAIT_EXPORT __attribute__((visibility("default")))
 
 #define PLAIT_ABI_MAJOR 1
-#define PLAIT_ABI_MINOR 3
+#define PLAIT_ABI_MINOR 4
 
 /* The release of the loaded library, such as "0.1.0". */
 PLAIT_EXPORT const char* plait_version(void);
@@ -76,7 +76,11 @@ enum {
   PLAIT_FLOAT16 = 10,
   PLAIT_BFLOAT16 = 11,
   PLAIT_FLOAT32 = 12,
-  PLAIT_FLOAT64 = 13
+  PLAIT_FLOAT64 = 13,
+  /* Since ABI 1.4. The 8-bit floats of the Open Compute Project. A result that is too large for
+   * one, or infinite, becomes its largest finite value. */
+  PLAIT_FLOAT8_E4M3 = 14,
+  PLAIT_FLOAT8_E5M2 = 15
 };
 
 /* Integers wrap, and their average is the wrapped sum divided toward zero. On bool, sum and max
@@ -154,6 +158,10 @@ typedef struct plait_memory_provider plait_memory_provider;
 #define PLAIT_CAPABILITY_SUBNORMALS UINT64_C(0x80)
 /* Every descriptor that it opens, or that its libraries do, is close-on-exec. Since ABI 1.3. */
 #define PLAIT_CAPABILITY_CLOSE_ON_EXEC UINT64_C(0x100)
+/* Its operations can be captured into a device's graph. Since ABI 1.4. */
+#define PLAIT_CAPABILITY_CAPTURE UINT64_C(0x200)
+/* It launches coalesced collectives together. Since ABI 1.4. */
+#define PLAIT_CAPABILITY_COALESCING UINT64_C(0x400)
 
 typedef int32_t plait_option_type;
 enum {
@@ -196,7 +204,8 @@ PLAIT_EXPORT plait_status plait_backend_list(plait_sink sink, void* context);
 
 /* These load `backend`: a name, or a path (which has a slash or ends in ".so"). After "shm+", it
  * serves between hosts, and shm within each. "auto" is shm on one host; across hosts it is shm+ucx
- * if that connects, else shm+gloo. It gives device memory to the backend that provides it. */
+ * if that connects, else shm+gloo, or with neither the control mesh. It gives device memory to the
+ * backend that provides it. */
 PLAIT_EXPORT plait_status plait_backend_describe(const char* backend, plait_backend_info* info);
 /* Fails with the reason if the backend cannot run on this machine. */
 PLAIT_EXPORT plait_status plait_backend_probe(const char* backend);
@@ -320,10 +329,25 @@ PLAIT_EXPORT const char* plait_group_backend(const plait_group* group);
 PLAIT_EXPORT uint64_t plait_group_capabilities(const plait_group* group);
 
 /* The device on which an on_device backend takes this rank's buffers: the option `device`, else the
- * local rank's, or the only one that is visible. */
+ * local rank's, or the only one that is visible. With the option `lazy_device`, or with "auto" and
+ * no `device`, the group's first operation on such a backend may choose another. */
 PLAIT_EXPORT plait_status plait_group_device(const plait_group* group,
                                              const plait_memory_provider* provider,
                                              int32_t* device);
+
+/* `has_graphs` is nonzero if an operation of the group was captured: any replay may be affected. */
+typedef void (*plait_device_failure_callback)(void* context, plait_status status,
+                                              const char* message, int32_t has_graphs);
+
+/* Sets what to call when the group's on_device backend fails, just before its kernels are made to
+ * quit. Until the callback returns, work that follows them has not seen their undefined results, so
+ * it can end the process in time. It runs once, on any thread, and not for this rank's own abort,
+ * shrink or destroy. Of Plait it may call only plait_request_wait_enqueued, on a request that is
+ * enqueued. When this function returns, any earlier callback is over, and will not be called.
+ * `callback` may be null. Since ABI 1.4. */
+PLAIT_EXPORT plait_status plait_group_on_device_failure(plait_group* group,
+                                                        plait_device_failure_callback callback,
+                                                        void* context);
 
 /* Finds the number in `to` of a rank of `from`. Both descend from one plait_group_create. */
 PLAIT_EXPORT plait_status plait_group_translate(const plait_group* from, int32_t rank,
@@ -369,6 +393,21 @@ typedef struct plait_result {
  * group. plait_error_message() describes a failure. */
 typedef void (*plait_callback)(void* context, const plait_result* result);
 
+/* How a framework takes part in an operation on an on_device backend. Each function is optional,
+ * runs on any thread before the operation is complete, and must not call Plait. Since ABI 1.4. */
+typedef struct plait_op_hooks {
+  uint32_t struct_size;
+  uint32_t reserved;
+  /* Returns scratch memory on the device, aligned to 256, for use on the operation's stream; or
+   * null if there is none. The caller frees it once the operation is complete. */
+  void* (*allocate)(void* context, uint64_t bytes);
+  /* These two bracket the operation on its stream, however late it gets there, unless the backend
+   * is tagged. Plait's earlier operations on that stream are there before the first is called, and
+   * its later ones come after the second. All those of one batch are bracketed together. */
+  void (*starting)(void* context);
+  void (*enqueued)(void* context);
+} plait_op_hooks;
+
 /* Buffers must stay valid, and untouched, until the operation is complete; all else is copied.
  * Input and output may not overlap, except exactly in place: the same buffer or, where one side has
  * a block for each rank, this rank's block of it. The all-to-alls have no in-place form. Fields
@@ -398,6 +437,12 @@ typedef struct plait_op {
   void* stream; /* The operation follows what is on this stream of the provider's. */
   int32_t device;
   uint32_t reserved;
+  /* The rest is ignored unless an on_device backend runs the operation. Since ABI 1.4. */
+  const plait_op_hooks* hooks; /* Copied. */
+  void* hooks_context;
+  /* Nonzero in a batch: the backend may launch this collective together with the one before it, on
+   * the same stream. Every rank must ask alike. */
+  uint64_t coalesce;
 } plait_op;
 
 typedef struct plait_request plait_request;

@@ -71,10 +71,10 @@ typedef struct plait_fingerprint {
  *
  * Reductions. Those that the plugin runs follow plait_reduction in plait.h (NUM-2 to NUM-4), and
  * then apply `scale` (NUM-6). Every rank gets the same bits, except for which NaN, within the error
- * bound of docs/api.md (NUM-7). 16-bit floats round to nearest even (NUM-9), and a float16 average
- * is right even if its sum would overflow (NUM-10). Infinities, overflow, NaN in sums and products,
- * and the sign of zero follow IEEE 754; but either zero may come of a scale, an average, or a min
- * or max of both zeros (NUM-12). Three promises hold only if their capability is declared:
+ * bound of docs/api.md (NUM-7). Narrow floats round to nearest even (NUM-9, NUM-13), and a float16
+ * average is right even if its sum would overflow (NUM-10). Infinities, overflow, NaN in sums and
+ * products, and the sign of zero follow IEEE 754; but either zero may come of a scale, an average,
+ * or a min or max of both zeros (NUM-12). Three promises hold only if their capability is declared:
  * - nan_wins: NaN wins min and max (NUM-5);
  * - reproducible: bits repeat, whatever the group, allocator or alignment (NUM-8);
  * - subnormals: no subnormal input or result is flushed to zero (NUM-11).
@@ -99,7 +99,11 @@ typedef struct plait_fingerprint {
  * An on_device plugin gets only its provider's memory, on the group's device, which is selected
  * during every call but abort (DEV-5). It starts a task after all that is on the task's stream
  * (DEV-2). What it reduces is aligned to an element. The ranks' calls may still prove to differ; it
- * is then aborted. Any other plugin gets only host memory. */
+ * is then aborted. Any other plugin gets only host memory.
+ *
+ * An on_device plugin that is not tagged is opened again for each pair of ranks between which the
+ * user sends, so that one peer holds up no other (DEV-9). With the capability `coalescing`, one
+ * post may have several collectives of one stream, the same on every rank (DEV-10). */
 typedef struct plait_task {
   uint32_t struct_size;
   plait_kind kind;
@@ -123,6 +127,10 @@ typedef struct plait_task {
   const plait_fingerprint* fingerprint; /* Null in a send or receive. */
   /* PLAIT_TASK_SCRATCH_BYTES for the plugin, and no more; aligned to 16, not zeroed (PLG-6). */
   void* scratch;
+  /* Nonzero if `stream` is being captured, which only a plugin with the capability `capture` sees.
+   * It puts the task into the graph, and completes it without waiting for any replay. Since ABI
+   * 1.4. */
+  uint64_t capture;
 } plait_task;
 
 /* How a task ended. Its status is one of plait.h's, and not PLAIT_PENDING (PLG-5).
@@ -150,7 +158,7 @@ typedef struct plait_outcome {
 
 /* Combines `inputs` in order, divides by `divisor`, multiplies by `scale`, and stores the result in
  * every one of `outputs`. An output may be an input; other overlaps are not allowed. Pass 1 for no
- * divisor or scale. PLAIT_AVERAGE is the sum: its divisor belongs in the last step alone. 16-bit
+ * divisor or scale. PLAIT_AVERAGE is the sum: its divisor belongs in the last step alone. Narrower
  * floats are computed in float32, and rounded once, to nearest even. Needs no alignment. */
 typedef void (*plait_reduce_kernel)(const void* const* inputs, uint32_t input_count,
                                     void* const* outputs, uint32_t output_count, uint64_t count,
@@ -183,6 +191,11 @@ typedef struct plait_host {
   plait_reduce_kernel (*reduce_kernel)(plait_type type, plait_reduction reduction);
   /* Null if there is no such extension. */
   const void* (*extension)(const char* name);
+  /* For an on_device plugin whose library has failed while its kernels still hold their streams.
+   * Says so of its oldest pending task, where `complete` may be called. The plugin keeps its tasks
+   * until the core aborts it. The core can thus tell the application before later work sees
+   * undefined data. Since ABI 1.4. */
+  void (*failing)(const plait_task* task, const plait_outcome* outcome);
 } plait_host;
 
 /* Describes the group being opened, and carries its first messages. Valid only during `open`
@@ -226,7 +239,9 @@ typedef struct plait_transport plait_transport;
  * - its options have names of their own, and defaults that parse;
  * - any_source and peer_isolation come with tagged, and peer_isolation with fail_peer;
  * - on_device comes with a memory provider, and without peer_isolation, self_checking or idle
- *   progress. */
+ *   progress;
+ * - capture and coalescing come with on_device, and capture with the provider's functions for it.
+ */
 typedef struct plait_plugin {
   uint32_t struct_size;
   uint16_t abi_major; /* PLAIT_ABI_MAJOR */
@@ -251,7 +266,7 @@ typedef struct plait_plugin {
    * file behind (PRC-7). If abi_minor is 2 or more, it is also called when the process exits with
    * the group open, after static destructors. */
   void (*close)(plait_transport* transport);
-  /* Takes one collective, or sends and receives that must progress together. A task that cannot
+  /* Takes a collective, or sends and receives that must progress together. A task that cannot
    * start is completed with a failure. A send need not complete before its receive is posted
    * (PLG-9). */
   void (*post)(plait_transport* transport, const plait_task* const* tasks, uint64_t count);
@@ -332,10 +347,8 @@ typedef struct plait_shared_heap {
  * (PLG-18). Copies and events are ordered on their streams (DEV-1).
  *
  * Nothing may wait for a stream but the functions that release, and a copy to or from host memory
- * that is not from allocate_host (PLG-19).
- *
- * This extension has run only on simulated devices. If real ones need a change, that will be
- * version 2, beside this one. */
+ * that is not from allocate_host (PLG-19). No function may disturb a graph that is being captured
+ * on another stream. */
 struct plait_memory_provider {
   uint32_t struct_size;
   uint32_t reserved;
@@ -371,6 +384,16 @@ struct plait_memory_provider {
   plait_status (*reduce)(plait_type type, plait_reduction reduction, const void* const* inputs,
                          uint32_t input_count, void* output, uint64_t count, uint32_t divisor,
                          double scale, void* stream);
+  /* For a device that captures streams into graphs. Gives 0 if `stream` is not being captured, and
+   * otherwise a number that no other capture has. Before a capture, `reduce` may be given a count
+   * of 0, to ask whether it has the reduction. Since ABI 1.4. */
+  plait_status (*stream_capture)(void* stream, uint64_t* capture);
+  /* Lets the core see a replay that is stuck. Adds a node to the graph that `stream` is being
+   * captured into, which sets `*flag`, from allocate_host, to 1, and records `event`. The event is
+   * pending from the launch of each replay. The node follows all that is on the stream now, and
+   * nothing follows it. If `*node` is not null, it is the node from an earlier call in this
+   * capture, and only has to follow more. Since ABI 1.4. */
+  plait_status (*capture_watch)(void* stream, void* event, uint32_t* flag, void** node);
 };
 
 #ifdef __cplusplus

@@ -1,4 +1,5 @@
 // A provider has no way to block a stream, so these tests keep it busy with large copies.
+#include <deque>
 #include <future>
 #include <thread>
 
@@ -329,6 +330,69 @@ CONFORMANCE_TEST(DEV_8, ManyPieces, .most_ranks = 4, .where = kDevice) {
   }
   ASSERT_TRUE(Works(group, {.kind = PLAIT_REDUCE_SCATTERV, .count = 5003}));
   ASSERT_TRUE(PassesAround(group, 10007));
+}
+
+// Rank 0's receive from rank 1 is the first of its kind, and stays pending throughout.
+CONFORMANCE_TEST(DEV_9, PendingReceiveHoldsUpNothingElse, .fewest_ranks = 2, .most_ranks = 4,
+                 .where = kDevice) {
+  const Group other = Remade(rank, "");
+  const Accelerator::Handle stream = accelerator->MakeStream();
+  const Exercise in_world(rank.world(), {.salt = 1});
+  const Exercise in_other(other, {.salt = 2});
+  const int self = rank.number();
+  const auto between = [&](int from, int to) {
+    return self == from ? Message::To(from, to, 1000) : Message::From(to, from, 1000);
+  };
+  const Message late = between(1, 0);
+  const Message prompt = between(rank.size() - 1, 0);
+  for (const bool first_use : {true, false}) {
+    Op held = late.op();
+    held.stream = stream.get();
+    std::optional<Request> pending;
+    if (self == 0) pending = rank.world().Post(held);
+    rank.world().Run(in_world.op());
+    other.Run(in_other.op());
+    // With two ranks, the other peer is the same one in another group.
+    if (self == 0 || self == rank.size() - 1) {
+      (rank.size() > 2 ? rank.world() : other).Run(prompt.op());
+    }
+    rank.StoreBarrier(first_use ? "first" : "second");
+    if (self == 1) rank.world().Run(held);
+    if (pending) pending->Wait();
+  }
+  ASSERT_TRUE(in_world.Verify());
+  ASSERT_TRUE(in_other.Verify());
+  if (self == 0) ASSERT_TRUE(late.Verify());
+  if (self == 0) ASSERT_TRUE(prompt.Verify());
+}
+
+// Rank 0 batches what the others do one by one, in an order that would block a serial batch.
+CONFORMANCE_TEST(DEV_9, BatchProgressesWithEachPeer, .fewest_ranks = 3, .most_ranks = 3,
+                 .where = kDevice) {
+  const int self = rank.number();
+  const Message out = Message::To(self, rank.At(-1), 4 * kMiB);
+  const Message in = Message::From(self, rank.At(1), 4 * kMiB);
+  if (self == 0) {
+    WaitAll(rank.world().PostBatch(std::array{in.op(), out.op()}));
+  } else {
+    rank.world().Run(in.op());
+    rank.world().Run(out.op());
+  }
+  ASSERT_TRUE(in.Verify());
+}
+
+CONFORMANCE_TEST(DEV_10, CoalescedCollectives, .most_ranks = 4, .where = kDevice) {
+  std::deque<Exercise> exercises;
+  std::vector<Op> ops;
+  for (const plait_kind kind : kCollectives) {
+    for (const plait_type type : {PLAIT_FLOAT32, PLAIT_BOOL, PLAIT_INT16}) {
+      const Spec spec{.kind = kind, .count = 1001, .type = type, .salt = ops.size()};
+      ops.push_back(exercises.emplace_back(rank.world(), spec).op());
+      ops.back().coalesce = 1;
+    }
+  }
+  WaitAll(rank.world().PostBatch(ops));
+  for (const Exercise& exercise : exercises) ASSERT_TRUE(exercise.Verify());
 }
 
 }  // namespace

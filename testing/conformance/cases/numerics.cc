@@ -225,5 +225,34 @@ CONFORMANCE_TEST(NUM_11, SubnormalsAreKept, .needs = PLAIT_CAPABILITY_SUBNORMALS
 
 CONFORMANCE_TEST(NUM_12, SpecialFloats, .most_ranks = 3) { ReduceEveryPair(rank, true, kSpecial); }
 
+// Ranks 0 and 1 give the two operands, and any others leave the result alone.
+CONFORMANCE_TEST(NUM_13, EightBitFloatsRoundAndSaturate, .fewest_ranks = 2, .most_ranks = 3) {
+  struct Case {
+    plait_reduction reduction;
+    std::array<uint8_t, 3> e4m3;  // Two operands and the result.
+    std::array<uint8_t, 3> e5m2;
+    const char* what;
+  };
+  constexpr auto kCases = std::to_array<Case>({
+      {PLAIT_SUM, {0x38, 0x40, 0x44}, {0x3c, 0x40, 0x42}, "1 + 2"},
+      {PLAIT_SUM, {0x38, 0x18, 0x38}, {0x3c, 0x30, 0x3c}, "a tie, which rounds down to even"},
+      {PLAIT_SUM, {0x39, 0x18, 0x3a}, {0x3d, 0x30, 0x3e}, "a tie, which rounds up to even"},
+      {PLAIT_SUM, {0x7e, 0x7e, 0x7e}, {0x7b, 0x7b, 0x7b}, "twice the largest value"},
+      {PLAIT_PRODUCT, {0x44, 0xc0, 0xcc}, {0x42, 0xc0, 0xc6}, "3 * -2"},
+      {PLAIT_MIN, {0x38, 0xc0, 0xc0}, {0x3c, 0xc0, 0xc0}, "the least of 1 and -2"},
+      {PLAIT_MAX, {0x38, 0xc0, 0x38}, {0x3c, 0xc0, 0x3c}, "the greatest of 1 and -2"},
+  });
+  for (const Case& each : kCases) {
+    for (const plait_type type : {PLAIT_FLOAT8_E4M3, PLAIT_FLOAT8_E5M2}) {
+      const auto& codes = type == PLAIT_FLOAT8_E4M3 ? each.e4m3 : each.e5m2;
+      const uint8_t one = type == PLAIT_FLOAT8_E4M3 ? 0x38 : 0x3c;
+      const uint8_t neutral = each.reduction == PLAIT_SUM ? 0 : one;
+      EXPECT_TRUE(ReducesTo(rank.world(), rank.number() < 2 ? codes[rank.number()] : neutral,
+                            each.reduction, codes[2], type))
+          << "as the bits of " << each.what;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace plait::conformance

@@ -189,6 +189,7 @@ bool Driver::Progress() {
       Call("progress", true, [&] { return plugin_.table.progress(transport()); }) != 0;
   EXPECT_TRUE(moved || pending_ == before)
       << "progress completed a task, but returned 0, which says that nothing happened";
+  if (std::exchange(wants_abort_, false)) Abort();
   return moved;
 }
 
@@ -333,6 +334,15 @@ void Driver::OnEnqueued(const plait_task* view) {
   EXPECT_TRUE(task->view.provider != nullptr && !std::exchange(task->enqueued, true))
       << "host->enqueued was called for " << task->Describe()
       << (task->view.provider != nullptr ? " a second time" : ", which is on no stream");
+}
+
+void Driver::OnFailing(const plait_task* view, const plait_outcome* outcome) {
+  const MutexLock lock(Posted().mutex);
+  Task* const task = FindPending(view, "host->failing");
+  if (task == nullptr) return;
+  EXPECT_TRUE(task->view.provider != nullptr && outcome != nullptr && outcome->status != PLAIT_OK)
+      << "host->failing was called for " << task->Describe() << ", with no stream or no failure";
+  task->driver.wants_abort_ = true;
 }
 
 void Driver::OnComplete(const plait_task* view, const plait_outcome* outcome) {

@@ -104,6 +104,7 @@ class Driver {
   // The host's functions.
   static void OnComplete(const plait_task* view, const plait_outcome* outcome);
   static void OnEnqueued(const plait_task* view);
+  static void OnFailing(const plait_task* view, const plait_outcome* outcome);
 
  private:
   // What the plugin may use for as long as the group is open.
@@ -126,6 +127,7 @@ class Driver {
   bool open_ = true;
   bool poisons_ = false;
   std::atomic<int> pending_ = 0;
+  bool wants_abort_ = false;  // The plugin has called host->failing.
   // Device tasks completed in the current call, whose data is unchecked.
   std::vector<Task*> unread_;
 };

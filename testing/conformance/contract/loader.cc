@@ -92,6 +92,7 @@ const plait_plugin* StandInEntry(const plait_host* core) {
   host = *core;
   host.complete = Driver::OnComplete;
   host.enqueued = Driver::OnEnqueued;
+  host.failing = Driver::OnFailing;
   const plait_plugin* const original =
       CallPlugin("entry point", [] { return plugin_entry(&host); });
   if (original == nullptr) return nullptr;

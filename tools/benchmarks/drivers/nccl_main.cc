@@ -1,7 +1,6 @@
 // Bare NCCL calls in the benchmark loop, under `plait run`. Plait only supplies the memory, and a
-// host group to start with. With NCCL_BLOCKS=1 the communicator blocks, as it does by default.
+// host group to start with. As in PyTorch, the communicator blocks, and an event follows each call.
 #include <cstdio>
-#include <cstdlib>
 
 #include "plugins/nccl/library.h"
 #include "tools/plait/bench/device_library.h"
@@ -14,18 +13,19 @@ using nccl::lib;
 class BareNccl final : public DeviceLibrary {
  public:
   BareNccl() : DeviceLibrary(Group::Create({.backend = "auto"}), MemoryProviderOf("nccl")) {
+    nccl::LoadCuda();
     nccl::LoadNccl();
     ncclUniqueId id{};
     if (rank() == 0) nccl::Check(lib.ncclGetUniqueId(&id), "start");
     group().Run(Broadcast(id.internal, sizeof(id), 0));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = std::getenv("NCCL_BLOCKS") != nullptr ? 1 : 0;
     device().Select();
-    AwaitCall(lib.ncclCommInitRankConfig(&comm_, size(), id, rank(), &config));
+    nccl::Check(lib.ncclCommInitRankConfig(&comm_, size(), id, rank(), &config), "start");
+    nccl::Check(lib.cuEventCreate(&end_, CU_EVENT_DISABLE_TIMING), "make an event");
   }
 
   void Close() {
-    AwaitCall(lib.ncclCommFinalize(comm_));
+    nccl::Check(lib.ncclCommFinalize(comm_), "finish");
     lib.ncclCommDestroy(comm_);
   }
 
@@ -35,9 +35,9 @@ class BareNccl final : public DeviceLibrary {
     if (kind == PLAIT_BARRIER) {
       group().Barrier();
     } else if (kind == PLAIT_ALLREDUCE) {
-      AwaitCall(lib.ncclAllReduce(input, output, count, ncclFloat32, ncclSum, comm_, stream));
+      Record(lib.ncclAllReduce(input, output, count, ncclFloat32, ncclSum, comm_, stream));
     } else if (kind == PLAIT_ALLGATHER) {
-      AwaitCall(lib.ncclAllGather(input, output, count, ncclFloat32, comm_, stream));
+      Record(lib.ncclAllGather(input, output, count, ncclFloat32, comm_, stream));
     } else {
       throw Error(PLAIT_ERROR_UNSUPPORTED, "choose allreduce or allgather");
     }
@@ -49,12 +49,13 @@ class BareNccl final : public DeviceLibrary {
   }
 
  private:
-  void AwaitCall(ncclResult_t state) const {
-    while (state == ncclInProgress) nccl::Check(lib.ncclCommGetAsyncError(comm_, &state), "go on");
-    nccl::Check(state, "go on");
+  void Record(ncclResult_t called) const {
+    nccl::Check(called, "start a collective");
+    nccl::Check(lib.cuEventRecord(end_, nccl::StreamOf(device().stream())), "record an event");
   }
 
   ncclComm_t comm_ = nullptr;
+  CUevent end_ = nullptr;
 };
 
 }  // namespace
