@@ -26,6 +26,9 @@ void CoalescedBroadcast::Run(Communicator& comm, std::span<const std::span<std::
         comm.Post(Broadcast(tensor.data(), tensor.size(), root), stream);
       }
     }
+    // Earlier copies may still read this memory, which growing frees.
+    memory.WaitStream(stream, memory.own_stream());
+    if (bytes > packed_.bytes()) memory.Synchronize(stream);
     std::byte* const packed = packed_.Reserve(memory, bytes);
     const auto copy_small = [&](bool packs) {
       std::byte* next = packed;
@@ -38,10 +41,10 @@ void CoalescedBroadcast::Run(Communicator& comm, std::span<const std::span<std::
     };
     if (comm.rank() == root) copy_small(true);
     if (bytes != 0) comm.Post(Broadcast(packed, bytes, root), stream);
-    comm.AwaitAll();
+    comm.Follow(stream);
     if (comm.rank() != root) copy_small(false);
-    // The next round may free or overwrite what these copies read.
-    memory.Synchronize(stream);
+    // The next call may be on another stream, and overwrite what these copies read.
+    comm.blocks() ? memory.Synchronize(stream) : memory.WaitStream(memory.own_stream(), stream);
     tensors = tensors.subspan(count);
   }
 }
@@ -50,7 +53,7 @@ void GatheredRows::Run(Communicator& comm, const Parameter& parameter, const Row
                        void* stream) {
   counts_.assign(comm.size(), own.count);
   comm.PostAllgather(counts_);
-  comm.AwaitAll();
+  comm.AwaitAllOnHost();
   rows_.count = std::accumulate(counts_.begin(), counts_.end(), uint64_t{0});
   if (rows_.count == 0) return;
   const auto gather = [&](const void* input, ScratchBuffer& output, plait_type type,
@@ -65,7 +68,7 @@ void GatheredRows::Run(Communicator& comm, const Parameter& parameter, const Row
   };
   rows_.indices = static_cast<int64_t*>(gather(own.indices, indices_, PLAIT_INT64, 1));
   rows_.values = gather(own.values, values_, parameter.type, parameter.row);
-  comm.AwaitAll();
+  comm.Follow(stream);
 }
 
 }  // namespace plait::ddp

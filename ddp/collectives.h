@@ -11,7 +11,8 @@ namespace plait::ddp {
 
 // Compares the ranks' models. Throws on every rank alike, and names the first difference or the bad
 // parameter. Returns a random identity that all ranks share.
-uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes);
+uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes,
+                bool blocks);
 
 // Broadcasts large tensors in place, and small ones packed together.
 class CoalescedBroadcast {

@@ -30,10 +30,13 @@ void Handshake::WithStepInErrors(Call call) const {
   }
 }
 
-void Handshake::Post(const Intent& intent, uint64_t step) {
+void Handshake::Post(const Intent& intent, uint64_t step, void* stream) {
   step_ = step;
   intents_.assign(comm_.size(), intent);
-  WithStepInErrors([&] { comm_.PostAllgather(intents_); });
+  WithStepInErrors([&] {
+    comm_.PostMarker(stream);
+    comm_.PostAllgather(intents_);
+  });
 }
 
 void Handshake::RequireSameIntent(size_t leader, size_t rank) const {
@@ -56,7 +59,7 @@ void Handshake::RequireSameIntent(size_t leader, size_t rank) const {
 }
 
 Handshake::Outcome Handshake::Await() {
-  WithStepInErrors([&] { comm_.AwaitFirst(); });
+  WithStepInErrors([&] { comm_.AwaitFirstOnHost(); });
   std::optional<size_t> leader;
   std::optional<size_t> joined;
   size_t last_active = 0;

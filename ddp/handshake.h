@@ -39,7 +39,7 @@ class Handshake {
   explicit Handshake(Communicator& comm) : comm_(comm) {}
 
   // No other operation may be pending. `step` is for error messages.
-  void Post(const Intent& intent, uint64_t step);
+  void Post(const Intent& intent, uint64_t step, void* stream);
   Outcome Await();
 
  private:

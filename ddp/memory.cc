@@ -37,15 +37,18 @@ class DeviceGuard {
 
 }  // namespace
 
-Memory::Memory(const plait_memory_provider* provider, int32_t device, bool copy_on_fork)
-    : provider_(provider), device_(provider != nullptr ? device : 0), copy_on_fork_(copy_on_fork) {
-  if (provider == nullptr) return;
+Memory::Memory(const Options& options)
+    : provider_(options.provider),
+      device_(provider_ != nullptr ? options.device : 0),
+      copy_on_fork_(options.copy_on_fork),
+      allocate_(options.allocate) {
+  if (provider_ == nullptr) return;
   const DeviceGuard selected(provider_, device_);
   void* handle = nullptr;
   Check(selected->stream_create(&handle));
-  stream_ = Own(handle, provider->stream_destroy);
+  stream_ = Own(handle, provider_->stream_destroy);
   Check(selected->event_create(&handle));
-  event_ = Own(handle, provider->event_destroy);
+  event_ = Own(handle, provider_->event_destroy);
   zeros_ = Allocate(kZeroBytes);
   const std::vector<std::byte> zeros(kZeroBytes);
   Copy(zeros_.get(), zeros.data(), kZeroBytes, own_stream());
@@ -67,6 +70,7 @@ std::shared_ptr<void> Memory::Allocate(uint64_t bytes) const {
     const std::shared_ptr<void> owned(memory, plait_free);
     return copy_on_fork_ ? CopyOnFork(owned, bytes) : owned;
   }
+  if (allocate_) return allocate_(bytes);
   Check(DeviceGuard(provider_, device_)->allocate(bytes, &memory));
   return Own(memory, provider_->release);
 }

@@ -1,8 +1,10 @@
 // Allocates and copies in the host's memory, or in one device's. Streams are ignored on the host.
 #pragma once
 
+#include <functional>
 #include <memory>
 
+#include "plait/ddp.hpp"
 #include "plait/plugin.h"
 
 namespace plait::ddp {
@@ -10,7 +12,7 @@ namespace plait::ddp {
 // Every call leaves the thread's selected device as it was.
 class Memory {
  public:
-  Memory(const plait_memory_provider* provider, int32_t device, bool copy_on_fork);
+  explicit Memory(const Options& options);
 
   const plait_memory_provider* provider() const { return provider_; }
   int32_t device() const { return device_; }
@@ -30,6 +32,7 @@ class Memory {
   const plait_memory_provider* provider_;
   int32_t device_;
   bool copy_on_fork_;
+  std::function<std::shared_ptr<void>(uint64_t)> allocate_;
   std::shared_ptr<void> stream_;
   std::shared_ptr<void> event_;
   std::shared_ptr<void> zeros_;  // A provider has no memset, so Zero copies these.
@@ -39,6 +42,7 @@ class Memory {
 class ScratchBuffer {
  public:
   std::byte* Reserve(const Memory& memory, uint64_t bytes);
+  uint64_t bytes() const { return bytes_; }
 
  private:
   std::shared_ptr<void> data_;

@@ -37,18 +37,21 @@ Reducer::State::State(const Group& group, std::vector<Parameter> described, Opti
     : parameters(std::move(described)),
       own_rules{BucketBytes(options), BucketBytes(options), false},
       pytorch_rules(PyTorchRules(options)),
-      memory(options.provider, options.device, options.copy_on_fork),
-      comm(group, memory, std::move(options.while_waiting), std::move(options.observer)),
+      before_move(options.before_move),
+      memory(options),
+      comm(group, memory, options),
       reports(parameters.size()),
       gathered(parameters.size()),
       gradients(parameters.size()) {
-  identity = Verify(comm, parameters, own_rules.bytes);
+  const bool blocks = options.provider == nullptr || !options.before_following;
+  identity = Verify(comm, parameters, own_rules.bytes, blocks);
   // Until the first step shows the real order, assume that gradients come in reverse.
   std::vector<size_t> order;
   for (size_t i = parameters.size(); i-- > 0;) {
     if (!parameters[i].frozen && parameters[i].row == 0) order.push_back(i);
   }
   AbortOnError([&] {
+    if (!blocks) comm.StopBlocking(std::move(options.before_following));
     SetLayout(Layout::Make(parameters, Layout::Plan(parameters, order, own_rules), memory));
   });
 }
@@ -80,10 +83,10 @@ void Reducer::Broadcast(std::span<const std::span<std::byte>> tensors, void* str
     const std::optional<Handshake::Outcome> told = state.outcome;
     const bool ends_join = told && told->turn == Turn::kEnd;
     if (ends_join) {
-      state.comm.AwaitAll();
+      state.comm.AwaitAllOnHost();
       state.Reset();
     }
-    if (!state.has_posted_handshake) state.PostHandshake(Turn::kBroadcast, sizes);
+    if (!state.has_posted_handshake) state.PostHandshake(Turn::kBroadcast, stream, sizes);
     const Handshake::Outcome outcome = state.AwaitHandshake();
     if (outcome.sizes != sizes) {
       throw Error(PLAIT_ERROR_MISMATCH,
@@ -91,7 +94,7 @@ void Reducer::Broadcast(std::span<const std::span<std::byte>> tensors, void* str
                       std::to_string(outcome.root) + " and rank " +
                       std::to_string(state.comm.rank()));
     }
-    state.comm.AwaitAll();
+    state.comm.Follow(stream);
     state.broadcast.Run(state.comm, tensors, ends_join ? told->root : outcome.root, stream);
     state.Reset();
   });
@@ -165,13 +168,18 @@ Turn Reducer::Join() {
     throw Error(PLAIT_ERROR_INVALID, "Join was called, but had asked for Broadcast");
   }
   return state.AbortOnError([&] {
-    state.PostHandshake(Turn::kEnd);
+    state.PostHandshake(Turn::kEnd, state.memory.own_stream());
     return state.AwaitHandshake().turn;
   });
 }
 
 bool Reducer::Recover(const Group& survivors, void* stream) {
   State& state = *state_;
+  if (!state.comm.blocks()) {
+    throw Error(
+        PLAIT_ERROR_UNSUPPORTED,
+        "with before_following, the model may have taken a step that failed; it cannot recover");
+  }
   state.comm.Attach(survivors);
   state.Reset();
   // New buffers, here and below, since a rank that was left out may still write to the old ones.
@@ -194,6 +202,7 @@ bool Reducer::Recover(const Group& survivors, void* stream) {
     state.is_averaged = false;
     state.last_trained = std::min(state.last_trained, whole);
     state.gathered.assign(state.parameters.size(), {});
+    if (state.memory.provider() != nullptr) state.FreeBuckets(stream);
     state.SetLayout(Layout::Make(state.parameters, state.layout.buckets, state.memory));
     return false;
   });

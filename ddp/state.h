@@ -7,6 +7,7 @@
 //   3. The report: which parameters were used or amended on any rank, and in what order.
 //   4. The amended gradients again, and the sparse ones.
 //   5. A barrier. If any rank gets through it, all have their averages. Recover relies on that.
+//      It is left out if the host does not wait for the device.
 #pragma once
 
 #include <chrono>
@@ -67,7 +68,7 @@ class Reducer::State {
 
   const Parameter& Find(size_t parameter) const;
   void RequireBetweenSteps(const char* call) const;
-  void PostHandshake(Turn turn, uint64_t sizes = 0);
+  void PostHandshake(Turn turn, void* stream, uint64_t sizes = 0);
   const Handshake::Outcome& AwaitHandshake();
 
   void Ready(size_t parameter, void* stream);
@@ -77,10 +78,13 @@ class Reducer::State {
   // Forgets the step in progress.
   void Reset();
   void SetLayout(Layout fresh);
+  // Leaves the layout as a plan, without memory.
+  void FreeBuckets(void* stream);
 
   const std::vector<Parameter> parameters;
   const Layout::Rules own_rules;
   const Layout::Rules pytorch_rules;
+  const std::function<void()> before_move;
   const Memory memory;
   Communicator comm;
   Handshake handshake{comm};
@@ -116,7 +120,7 @@ class Reducer::State {
   void* last_stream = nullptr;
 
  private:
-  void Begin();
+  void Begin(void* stream);
   void StartBucket(void* stream);
   void PostAverage(void* data, uint64_t count, plait_type type, BucketState* state, void* stream);
   void FinishBuckets(void* stream);

@@ -18,12 +18,12 @@ void RecordEndTime(Op& op, Clock::time_point& end) {
 
 }  // namespace
 
-void Reducer::State::PostHandshake(Turn turn, uint64_t sizes) {
+void Reducer::State::PostHandshake(Turn turn, void* stream, uint64_t sizes) {
   has_posted_handshake = true;
   has_joined = turn == Turn::kEnd;
   handshake.Post({static_cast<uint64_t>(turn), static_cast<uint64_t>(uneven),
                   static_cast<uint64_t>(root), last_trained, sizes, identity, checksum, continues},
-                 steps + 1);
+                 steps + 1, stream);
 }
 
 const Handshake::Outcome& Reducer::State::AwaitHandshake() {
@@ -31,8 +31,8 @@ const Handshake::Outcome& Reducer::State::AwaitHandshake() {
   return *outcome;
 }
 
-void Reducer::State::Begin() {
-  if (!has_posted_handshake) PostHandshake(Turn::kFinish);
+void Reducer::State::Begin(void* stream) {
+  if (!has_posted_handshake) PostHandshake(Turn::kFinish, stream);
   // With kDivideBySize the divisor is known, and the backward pass need not wait for the others.
   if (uneven != Uneven::kDivideBySize) AwaitHandshake();
   divisor = uneven == Uneven::kDivideByActive ? outcome->active : comm.size();
@@ -59,24 +59,27 @@ void Reducer::State::PostAverage(void* data, uint64_t count, plait_type type, Bu
   Op op = Op(PLAIT_ALLREDUCE).Buffers(data, data, count, type).Reduction(PLAIT_AVERAGE);
   const double scale = static_cast<double>(comm.size()) / divisor;
   if (divisor != comm.size()) op.scale = &scale;
-  if (state != nullptr) RecordEndTime(op, state->end);
+  if (state != nullptr && comm.blocks()) RecordEndTime(op, state->end);
   comm.Post(op, stream);
 }
 
 void Reducer::State::StartBucket(void* stream) {
-  if (num_started == 0) Begin();
+  if (num_started == 0) Begin(stream);
   const Bucket& bucket = layout.buckets[num_started];
   BucketState& state = bucket_states[num_started++];
   state.start = Clock::now();
   if (!hook) return PostAverage(bucket.data.get(), bucket.count, bucket.type, &state, stream);
   std::optional<Op> op = hook->Start(bucket, divisor, stream);
   if (!op) return;
-  if (op->callback == nullptr) RecordEndTime(*op, state.end);
+  if (op->callback == nullptr && comm.blocks()) RecordEndTime(*op, state.end);
   comm.Post(*op, stream);
 }
 
 void Reducer::State::FinishBuckets(void* stream) {
-  if (bucket_states.empty()) Begin();
+  if (bucket_states.empty()) Begin(stream);
+  if (!layout.buckets.empty() && !layout.buckets[0].data) {
+    throw Error(PLAIT_ERROR_ABORTED, "an earlier failure has left the model without buckets");
+  }
   while (num_started < bucket_states.size()) {
     for (const size_t number : layout.buckets[num_started].parameters) {
       if (gradients[number].position != 0) continue;
@@ -85,12 +88,12 @@ void Reducer::State::FinishBuckets(void* stream) {
     StartBucket(stream);
   }
   active = AwaitHandshake().active;
-  comm.AwaitAll();
+  comm.Follow(stream);
   if (!hook) return;
   for (const Bucket& bucket : layout.buckets) {
     hook->Finish(bucket, stream);
     BucketState& state = bucket_states[bucket.index];
-    if (state.end < state.start) state.end = Clock::now();
+    if (state.end < state.start && comm.blocks()) state.end = Clock::now();
   }
 }
 
@@ -109,7 +112,7 @@ void Reducer::State::ExchangeReports() {
           .Buffers(whole.data(), whole.data(), whole.size() / sizeof(uint32_t), PLAIT_UINT32)
           .Reduction(PLAIT_MAX),
       whole);
-  comm.AwaitAll();
+  comm.AwaitAllOnHost();
 }
 
 // Every rank has the average so far, so averaging again adds just the average of the amendments.
@@ -123,7 +126,7 @@ void Reducer::State::AverageAmended(size_t parameter, void* stream) {
   }
   if (gradients[parameter].amendment) gradients[parameter].amendment();
   PostAverage(data.get(), described.count, described.type, nullptr, stream);
-  comm.AwaitAll();
+  comm.Follow(stream);
 }
 
 void Reducer::State::RecordTimings(Clock::time_point computed) {
@@ -155,8 +158,8 @@ void Reducer::State::Finish(void* stream) {
   }
   if (!has_joined) last_trained = steps + 1;
   is_averaged = true;
-  comm.PostBarrier();
-  comm.AwaitAll();
+  if (comm.blocks()) comm.PostBarrier();
+  comm.AwaitAllOnHost();
   Commit(stream);
 }
 
@@ -184,14 +187,32 @@ void Reducer::State::RebuildBuckets(void* stream) {
 }
 
 void Reducer::State::MoveTo(std::vector<Bucket> plan, void* stream) {
+  std::vector<std::shared_ptr<void>> contents;
+  for (const Layout::Slot& slot : layout.slots) contents.push_back(slot.data);
+  // A device may have no room for the buckets twice, so their contents wait on the host.
+  if (memory.provider() != nullptr) {
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (!contents[i]) continue;
+      contents[i].reset(new std::byte[BytesOf(parameters[i])], std::default_delete<std::byte[]>());
+      memory.Copy(contents[i].get(), layout.slots[i].data.get(), BytesOf(parameters[i]), stream);
+    }
+    for (Bucket& bucket : plan) bucket.data.reset();
+    FreeBuckets(stream);
+  }
   Layout fresh = Layout::Make(parameters, std::move(plan), memory);
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!fresh.slots[i].data) continue;
-    memory.Copy(fresh.slots[i].data.get(), layout.slots[i].data.get(), BytesOf(parameters[i]),
-                stream);
+    memory.Copy(fresh.slots[i].data.get(), contents[i].get(), BytesOf(parameters[i]), stream);
   }
   memory.Synchronize(stream);
   SetLayout(std::move(fresh));
+}
+
+void Reducer::State::FreeBuckets(void* stream) {
+  memory.Synchronize(stream);
+  if (before_move) before_move();
+  for (Bucket& bucket : layout.buckets) bucket.data.reset();
+  for (Layout::Slot& slot : layout.slots) slot.data.reset();
 }
 
 void Reducer::State::SetLayout(Layout fresh) {

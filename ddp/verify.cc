@@ -11,6 +11,7 @@ struct Summary {
   uint64_t hash;
   uint64_t text_bytes;
   uint64_t bucket_bytes;
+  uint64_t blocks;
   uint64_t identity;
 };
 
@@ -70,7 +71,8 @@ void Validate(const Parameter& parameter) {
 
 }  // namespace
 
-uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes) {
+uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes,
+                bool blocks) {
   std::string text;
   uint64_t hash = 0xcbf29ce484222325;
   for (const Parameter& parameter : parameters) {
@@ -80,7 +82,8 @@ uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint6
     }
     hash = Mix(hash, Describe(parameter));
   }
-  std::vector<Summary> all(comm.size(), {hash, text.size(), bucket_bytes, std::random_device()()});
+  std::vector<Summary> all(comm.size(),
+                           {hash, text.size(), bucket_bytes, blocks, std::random_device()()});
   comm.PostAllgather(all);
   comm.AwaitAll();
 
@@ -89,6 +92,13 @@ uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint6
       const std::vector<std::string> first = FieldsOf(comm, 0, text, all[0].text_bytes);
       const std::vector<std::string> other = FieldsOf(comm, rank, text, all[rank].text_bytes);
       throw Error(PLAIT_ERROR_MISMATCH, FirstDifference(first, other, rank));
+    }
+    if (all[rank].blocks != all[0].blocks) {
+      throw Error(PLAIT_ERROR_MISMATCH,
+                  "only one of ranks 0 and " + std::to_string(rank) +
+                      " waits for its device in each step; give all the same "
+                      "TORCH_NCCL_ASYNC_ERROR_HANDLING and TORCH_NCCL_BLOCKING_WAIT, or in C++ the "
+                      "same before_following");
     }
     if (all[rank].bucket_bytes != all[0].bucket_bytes) {
       throw Error(PLAIT_ERROR_MISMATCH, "rank 0 has buckets of " +

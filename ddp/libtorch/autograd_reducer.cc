@@ -117,10 +117,16 @@ AutogradReducer::AutogradReducer(const Group& group,
     const std::string backend = options.backend.empty() ? group.backend() : options.backend;
     reducer = std::make_unique<ddp::Reducer>(
         group, described,
-        ddp::Options{options.bucket_bytes,
-                     device.is_cpu() ? nullptr : FindProvider(device, backend).second,
-                     device.index(), options.while_waiting, RecordInProfiler,
-                     options.gradient_as_bucket_view});
+        ddp::Options{
+            .bucket_bytes = options.bucket_bytes,
+            .provider = device.is_cpu() ? nullptr : FindProvider(device, backend).second,
+            .device = device.index(),
+            .while_waiting = options.while_waiting,
+            .observer = RecordInProfiler,
+            .copy_on_fork = options.gradient_as_bucket_view,
+            .allocate = [where = device](uint64_t bytes) { return AllocateOn(where, bytes); },
+            .before_move = [this]() PLAIT_REQUIRES(mutex) { ReleaseBuckets(); },
+            .before_following = options.before_following});
   });
   reducer->set_hook(compression_);
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -321,6 +327,11 @@ void AutogradReducer::CopyBucketsToGrads() {
   joined_factor_ = static_cast<double>(reducer->divisor()) / reducer->active();
   const void* const first = reducer->buckets().empty() ? nullptr : reducer->buckets()[0].data.get();
   if (std::exchange(first_bucket_, first) != first && compression_) compression_->ReleaseBuckets();
+}
+
+void AutogradReducer::ReleaseBuckets() {
+  for (Gradient& gradient : gradients) gradient.ReleaseBucket();
+  if (compression_) compression_->ReleaseBuckets();
 }
 
 void AutogradReducer::AbandonStep() {

@@ -75,6 +75,7 @@ class AutogradReducer {
   void FinishAfterBackward(const std::shared_ptr<StepGuard>& guard) PLAIT_REQUIRES(mutex);
   void EndStep() PLAIT_REQUIRES(mutex);
   void CopyBucketsToGrads() PLAIT_REQUIRES(mutex);
+  void ReleaseBuckets() PLAIT_REQUIRES(mutex);
   void FailStep() PLAIT_REQUIRES(mutex);
   void DiscardGradients() PLAIT_REQUIRES(mutex);
 

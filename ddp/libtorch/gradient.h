@@ -43,6 +43,8 @@ class Gradient {
   void CopyBucketToGrad();
   // After a failure. `.grad` becomes undefined, or zeros if the program holds that tensor.
   void Discard();
+  // Before the buckets move.
+  void ReleaseBucket() { bucket_view_.reset(); }
 
  private:
   void Reset();

@@ -202,6 +202,12 @@ void Replica::Average(const std::function<at::Tensor&(const at::Tensor&)>& gradi
   });
 }
 
+void Replica::RequireRecoverable() const {
+  TORCH_CHECK(!autograd_->options.before_following,
+              "to recover on this device, each backward pass must wait for its gradients; set "
+              "TORCH_NCCL_ASYNC_ERROR_HANDLING=2 before the process group is made");
+}
+
 bool Replica::Recover(const Group& survivors) {
   bool has_gradients = false;
   autograd_->Locked([&]() PLAIT_REQUIRES(autograd_->mutex) {

@@ -27,6 +27,8 @@ std::pair<std::string, const plait_memory_provider*> FindProvider(c10::Device de
                                                                   const std::string& preferred);
 void* StreamHandle(const c10::Stream& stream);
 void* CurrentStreamHandle(c10::Device device);
+// From PyTorch's allocator, as ddp::Options::allocate.
+std::shared_ptr<void> AllocateOn(c10::Device device, uint64_t bytes);
 
 // A tensor that keeps `data` alive.
 at::Tensor Wrap(const std::shared_ptr<void>& data, at::IntArrayRef sizes, at::IntArrayRef strides,

@@ -106,12 +106,14 @@ def _create(request: Any, options: object) -> "native.Backend":
         share_stock_ddp_buckets()
     # Before 2.14, PyTorch does not show the group, and so not its `device_id` either.
     device = _chosen_device(getattr(request, "process_group", None))
+    # The group follows its first tensor's device. `device` is for a rank that has none to give.
+    defaults = "lazy_device=on," + ("" if device is None else f"device={device},")
     settings = native.Settings(
         # PyTorch's names for a subgroup differ between ranks after use_local_synchronization.
         # With none, Plait tells subgroups apart by their members and order.
         "" if parent is not None else request.group_id if ranks else "world",
         backend,
-        options.options if device is None else f"device={device},{options.options}",
+        defaults + options.options,
         request.timeout,
         has_accelerator,
     )
@@ -121,18 +123,23 @@ def _create(request: Any, options: object) -> "native.Backend":
 
 
 def _keep_shrunk_groups_custom() -> None:
-    """shrink_group labels any backend as Gloo or NCCL. Stock DDP then casts it, and crashes."""
-    create = c10d._create_shrunk_process_group
+    """shrink_group keeps a backend for only one device, and labels it as Gloo or NCCL.
 
-    def create_shrunk_group(*args: Any, **kwargs: Any) -> dist.ProcessGroup:
-        group = create(*args, **kwargs)
+    Stock DDP would then cast it, and crash.
+    """
+    finalize = c10d._finalize_shrunk_group
+
+    def finalize_shrunk_group(old: Any, *args: Any, **kwargs: Any) -> dist.ProcessGroup:
+        devices = old["process_group"]._device_types
+        group = finalize(old, *args, **kwargs)
         if backend := backend_of(group):
             custom = dist.ProcessGroup.BackendType.CUSTOM
-            group._register_backend(group._device_types[0], custom, backend)
+            for device in devices:
+                group._register_backend(device, custom, backend)
             group._set_default_backend(custom)
         return group
 
-    c10d._create_shrunk_process_group = create_shrunk_group
+    c10d._finalize_shrunk_group = finalize_shrunk_group
 
 
 register()

@@ -7,6 +7,7 @@ PyTorch's own timeout for that.
 import atexit
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -69,5 +70,11 @@ def offer_backend() -> None:
 # Registered now, so that it runs after the exit handlers of the program that imports this.
 @atexit.register
 def _stop_threads() -> None:
-    if is_loaded():
+    if not is_loaded():
+        return
+    try:
+        # After an uncaught exception, the other ranks should hear of this exit at once.
+        if not hasattr(sys, "last_value"):
+            native.drain_devices()
+    finally:
         native.stop_completion_threads()

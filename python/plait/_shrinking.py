@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
-from plait._backend import backend_of
 from plait._extension import native
 from plait._signing import broadcast_signed
 from plait._store import serve
@@ -81,7 +80,6 @@ def shrink(group: Any, backend: "native.Backend", device: torch.device) -> dist.
     if not lost:
         return group  # type: ignore[no-any-return]
     old_ranks = dist.get_process_group_ranks(group)
-    devices = group._device_types
     is_default = group is dist.group.WORLD
     name, store = c10d._world.pg_map[group]
     group_count = c10d._world.group_count
@@ -91,13 +89,11 @@ def shrink(group: Any, backend: "native.Backend", device: torch.device) -> dist.
     # Other backends' groups still meet in it. Their names begin again, so old keys must not show.
     c10d._world.pg_map[shrunk] = (name, PrefixStore("shrunk", store))
 
-    # shrink_group mistakes group ranks for global ones, and keeps the backend for only one device.
+    # shrink_group mistakes group ranks for global ones.
     kept = [each for rank, each in enumerate(old_ranks) if rank not in lost]
     c10d._world.pg_group_ranks[shrunk] = {
         rank if is_default else each: rank for rank, each in enumerate(kept)
     }
-    for each in devices:
-        shrunk._register_backend(each, dist.ProcessGroup.BackendType.CUSTOM, backend_of(shrunk))
     if not is_default:
         # New groups are named by this count, which the ranks outside this group have not changed.
         c10d._world.group_count = group_count

@@ -328,6 +328,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         Returns True if that is the one whose backward pass failed here. Its gradients are then in
         place after all, and the optimizer has yet to apply them. Otherwise there are no gradients.
         """
+        self._replica().require_recoverable()
         # Another model on the same group may have shrunk it already.
         self.process_group = latest_group(self.process_group or dist.group.WORLD)
         if self._replica().is_on(backend := _backend(self.process_group)):

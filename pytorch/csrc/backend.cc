@@ -120,16 +120,31 @@ Backend::Backend(Group group, Settings settings)
       plugin_(group.backend()),
       tagged_((CapabilitiesOf(settings_.backend) & PLAIT_CAPABILITY_TAGGED) != 0),
       timeout_(settings_.timeout),
-      devices_(settings_.backend),
-      group_(std::make_shared<Group>(std::move(group))) {
+      policy_(settings_.has_accelerator ? FailurePolicy::FromEnvironment() : FailurePolicy()),
+      devices_(std::make_shared<Devices>(settings_.backend)) {
+  Adopt(std::move(group));
   init();
+}
+
+void Backend::Adopt(Group group) {
+  auto failures = Translated([&] { return DeviceFailures::Watch(group, policy_, devices_); });
+  std::shared_ptr<const Group> shared(new Group(std::move(group)),
+                                      [failures](const Group* owned) { delete owned; });
+  const MutexLock lock(mutex_);
+  failures_ = std::move(failures);
+  group_.swap(shared);
+}
+
+std::shared_ptr<DeviceFailures> Backend::failures() const {
+  const MutexLock lock(mutex_);
+  return failures_;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): pybind11 throws only if Python is broken.
 Backend::~Backend() {
   std::shared_ptr<const Group> group = std::move(group_);
   WithoutGil([&] {
-    AwaitReportedDone([] {});
+    failures()->AwaitReportedDone([] {});
     group.reset();
   });
   completion_thread_->StopWhenIdle();
@@ -164,15 +179,16 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 
 std::vector<int64_t> Backend::FindLost() {
   const std::shared_ptr<const Group> parent = group();
+  failures()->Disarm();
   Group survivors = MakeInterruptibly([parent] { return parent->Shrink(); });
   std::vector<int64_t> lost;
   for (int rank = 0; rank < size_; ++rank) {
     if (!parent->Translate(rank, survivors)) lost.push_back(rank);
   }
-  const MutexLock lock(mutex_);
   if (lost.empty()) {
-    group_ = std::make_shared<Group>(std::move(survivors));
+    Adopt(std::move(survivors));
   } else {
+    const MutexLock lock(mutex_);
     shrunk_ = {lost, std::move(survivors)};
   }
   return lost;
@@ -200,20 +216,23 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
 }
 
 void Backend::abort() {
+  failures()->Disarm();
   const MutexLock lock(mutex_);
   if (const Group* group = group_.get()) Translated([&] { group->Abort(); });
 }
 
-// Closing the group would abort them. The wait is bounded, since each has a timeout.
-void Backend::AwaitReportedDone(void (*while_waiting)()) {
-  MutexLock lock(mutex_);
-  const std::vector<std::weak_ptr<Operation>> operations = std::exchange(on_device_, {});
-  lock.unlock();
-  for (const std::weak_ptr<Operation>& each : operations) {
-    const std::shared_ptr<Operation> operation = each.lock();
-    if (!operation || !operation->is_reported_done()) continue;
-    while (!operation->AwaitCompletion(kSignalInterval)) while_waiting();
-  }
+ddp::BeforeFollowing Backend::GuardForFollowing(c10::Device device) {
+  if (device.is_cpu() || !policy_.ends_process) return nullptr;
+  const std::shared_ptr<Device> place = Translated([&] { return devices_->Of(device); });
+  if (!place->blocks_streams()) return nullptr;
+  return [place, failures = failures()](const Request& request) -> std::shared_ptr<void> {
+    place->IsCaptured(place->current_stream());  // So that its replays are drained.
+    const auto entry = std::make_shared<DeviceFailures::Entry>(failures);
+    entry->SetRequests({&request, 1});
+    entry->MarkEnqueued();
+    if (const std::optional<Error> failure = entry->ReportDone()) throw Error(*failure);
+    return entry;
+  };
 }
 
 void Backend::shutdown() {
@@ -222,7 +241,7 @@ void Backend::shutdown() {
   const std::shared_ptr<Operation> last = last_collective_.lock();
   lock.unlock();
   WithoutGil([&] {
-    AwaitReportedDone(CheckSignals);
+    failures()->Drain(CheckSignals);
     if (last) last->AwaitCompletion(kShutdownTimeout);
     group.reset();
   });
@@ -270,16 +289,9 @@ WorkPointer Backend::Start(const std::shared_ptr<Operation>& operation, const Ca
   return work;
 }
 
-void Backend::Track(const std::shared_ptr<Operation>& operation, bool is_on_device) {
-  MutexLock lock(mutex_);
-  if (is_on_device) {
-    if (on_device_.size() == on_device_.capacity()) {
-      std::erase_if(on_device_, [](const auto& each) { return each.expired(); });
-      on_device_.reserve(2 * on_device_.size());
-    }
-    on_device_.push_back(operation);
-  }
+void Backend::Track(const std::shared_ptr<Operation>& operation) {
   if (!operation->in_order()) return;
+  MutexLock lock(mutex_);
   last_collective_ = operation;
   const std::weak_ptr<Operation> earlier = last_with_epilogue_;
   if (operation->has_epilogue()) last_with_epilogue_ = operation;
@@ -288,21 +300,20 @@ void Backend::Track(const std::shared_ptr<Operation>& operation, bool is_on_devi
 }
 
 void Backend::Post(const std::shared_ptr<Operation>& operation, bool async) {
-  std::optional<Placement> placement;
   try {
     Translated([&] {
       const std::optional<c10::Device> device = operation->device();
-      if (device && !device->is_cpu()) placement = devices_.Place(*device, async);
+      std::optional<Placement> placement;
+      if (device && !device->is_cpu())
+        placement = {devices_->Of(*device), failures(), async, rank_};
       operation->Post(group(), placement);
     });
   } catch (...) {
     operation->Fail(std::current_exception());
     throw;
   }
-  Track(operation, placement.has_value());
-  // Enqueued now, or a wait for it would also wait for what is launched on that stream meanwhile.
-  if (!placement || !placement->blocks_stream) return;
-  while (!operation->AwaitDelivery(kSignalInterval)) CheckSignals();
+  Track(operation);
+  operation->EndPosting();
 }
 
 }  // namespace plait::pytorch

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "plait/ddp.hpp"
 #include "plait/mutex.hpp"
 #include "pytorch/csrc/completion_thread.h"
 #include "pytorch/csrc/operation.h"
@@ -47,6 +48,8 @@ class Backend final : public c10d::Backend {
   const std::string& asked_for() const { return settings_.backend; }
   // Throws after shutdown.
   std::shared_ptr<const Group> group() const;
+  // For plait.ddp. Null unless a failure after a stream has gone on ends the process.
+  ddp::BeforeFollowing GuardForFollowing(c10::Device device);
 
   // NOLINTNEXTLINE(readability-const-return-type): PyTorch's signature.
   const std::string getBackendName() const override { return "plait"; }
@@ -138,28 +141,29 @@ class Backend final : public c10d::Backend {
   // Posts the operation, or adds it to the batch that is being coalesced.
   WorkPointer Start(const std::shared_ptr<Operation>& operation, const Call& call);
   void Post(const std::shared_ptr<Operation>& operation, bool async);
-  void Track(const std::shared_ptr<Operation>& operation, bool is_on_device);
-  // Waits for the device operations that were reported as done when they were only enqueued.
-  void AwaitReportedDone(void (*while_waiting)());
+  void Track(const std::shared_ptr<Operation>& operation);
+  void Adopt(Group group);
+  std::shared_ptr<DeviceFailures> failures() const;
   WorkPointer StartP2p(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
 
   const Settings settings_;
   const std::string plugin_;
   const bool tagged_;
   std::atomic<std::chrono::milliseconds> timeout_;
+  const FailurePolicy policy_;
   std::atomic<uint64_t> collectives_ = 0;
   std::atomic<uint32_t> monitored_barriers_ = 0;
-  Devices devices_;
+  const std::shared_ptr<Devices> devices_;
   const std::shared_ptr<CompletionThread> completion_thread_ = std::make_shared<CompletionThread>();
 
   mutable Mutex mutex_;
   std::shared_ptr<const Group> group_ PLAIT_GUARDED_BY(mutex_);  // Null after shutdown.
+  std::shared_ptr<DeviceFailures> failures_ PLAIT_GUARDED_BY(mutex_);
   // The lost ranks and the group of the rest, from FindLost for `shrink`.
   std::pair<std::vector<int64_t>, std::optional<Group>> shrunk_ PLAIT_GUARDED_BY(mutex_);
   std::shared_ptr<Operation> coalesced_ PLAIT_GUARDED_BY(mutex_);
   std::weak_ptr<Operation> last_collective_ PLAIT_GUARDED_BY(mutex_);
   std::weak_ptr<Operation> last_with_epilogue_ PLAIT_GUARDED_BY(mutex_);
-  std::vector<std::weak_ptr<Operation>> on_device_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::pytorch

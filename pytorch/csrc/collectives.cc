@@ -88,7 +88,7 @@ void AddAllgather(Operation& operation, const Tensors& outputs, const at::Tensor
 WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
   const auto operation = std::make_shared<Operation>();
   // What a program does after a barrier may count on what every rank's device did before.
-  devices_.Synchronize(getBoundDeviceId());
+  Translated([&] { devices_->Synchronize(getBoundDeviceId()); });
   operation->Add(Op(PLAIT_BARRIER));
   return Start(operation, {OpType::BARRIER, "plait:barrier", {}, options});
 }
@@ -298,6 +298,9 @@ WorkPointer Backend::StartP2p(OpType type, const char* title, Tensors& tensors, 
   const at::Tensor& tensor = OnlyTensor(tensors);
   Op op = type == OpType::SEND ? OpOn(PLAIT_SEND, operation->Input(tensor), {}, tensor.numel())
                                : OpOn(PLAIT_RECV, {}, operation->Output(tensor), tensor.numel());
+  // As PyTorch's NCCL backend does.
+  const auto ignores_tags = [&] { return devices_->Of(tensor.device())->blocks_streams(); };
+  if (tag != 0 && !tensor.is_cpu() && Translated(ignores_tags)) tag = 0;
   TORCH_CHECK_VALUE(tag >= 0, "the tag is ", tag, "; use 0 or above");
   operation->Add(op.Peer(peer).Tag(tag));
   operation->Returns(tensors);

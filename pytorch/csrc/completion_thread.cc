@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
 #include <thread>
 
 namespace plait::pytorch {
@@ -23,8 +22,8 @@ std::atomic<int> busy_threads = 0;
 
 void CompletionThread::Watch(std::shared_ptr<Operation> operation) {
   const MutexLock lock(mutex_);
+  if (watched_.empty()) changed_.notify_all();
   watched_.push_back(std::move(operation));
-  changed_.notify_all();
   if (running_) return;
   if (threads_process.exchange(getpid()) != getpid()) busy_threads = 0;
   std::thread([self = shared_from_this()] { self->Run(); }).detach();
@@ -82,18 +81,12 @@ void CompletionThread::PollOnce(const std::vector<std::shared_ptr<Operation>>& o
   for (const std::shared_ptr<Operation>& operation : operations) {
     if (!operation->posted() || (is_held_up && operation->in_order())) continue;
     // After one wait, take all that have ended. Otherwise a backlog would cost a loop for each.
-    const auto timeout = waited || !operation->in_order() ? 0ms
-                         : all_in_order                   ? kSignalInterval
-                                                          : kP2pPollInterval;
-    const bool ended = operation->AwaitCompletion(timeout);
-    waited |= operation->in_order() && (!ended || operation->is_finished());
+    // Nobody is waiting for what is already on its stream, and a wait would compete with launches.
+    const bool may_wait = operation->in_order() && !waited && !operation->is_delivered();
+    const auto timeout = !may_wait ? 0ms : all_in_order ? kSignalInterval : kP2pPollInterval;
+    const bool ended = operation->AwaitDelivery(timeout) && operation->AwaitCompletion(0ms);
+    waited |= may_wait && (!operation->is_delivered() || ended);
     is_held_up |= operation->in_order() && !ended;
-    if (const std::string failure = operation->late_failure();
-        operation->is_finished() && !failure.empty()) {
-      std::fprintf(stderr,
-                   "plait: later work on a stream has used the undefined result of a failure: %s\n",
-                   failure.c_str());
-    }
   }
   if (!waited) std::this_thread::sleep_for(kP2pPollInterval);
 }

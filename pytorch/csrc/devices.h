@@ -1,15 +1,20 @@
-// Chooses the memory provider and the stream for a group's calls on device tensors. Thread-safe.
+// What a group keeps for each device that its tensors are on. Thread-safe.
 #pragma once
 
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <atomic>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "ddp/libtorch/tensors.h"
 #include "plait/mutex.hpp"
 #include "plait/plait.hpp"
+#include "plait/plugin.h"
 
 namespace plait::pytorch {
 
@@ -17,71 +22,59 @@ inline c10::Stream CurrentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-inline uint64_t CapabilitiesOf(const std::string& backend) {
-  plait_backend_info info{sizeof(plait_backend_info)};
-  Check(plait_backend_describe(backend.c_str(), &info));
-  return info.capabilities;
-}
+uint64_t CapabilitiesOf(const std::string& backend);
 
-struct Placement {
-  const plait_memory_provider* provider;
-  c10::Stream stream;
-  // As with NCCL: the backend enqueues kernels at once, and they block the stream until they end.
-  bool blocks_stream;
+// Operations with different keys get different streams, so that none holds up another.
+struct StreamKey {
+  auto operator<=>(const StreamKey&) const = default;
+
+  std::vector<int> peers;  // Of sends and receives.
+  bool captured = false;   // A capture keeps a stream to itself until it ends.
+  bool follows = false;    // It is for what comes after them: epilogues and futures.
+};
+
+class Device {
+ public:
+  // `backend` is what the group was asked for.
+  Device(c10::Device device, const std::string& backend);
+
+  const plait_memory_provider* provider() const { return provider_; }
+  // As with NCCL: the backend has no tags, and its kernels block their stream until they end.
+  bool blocks_streams() const { return blocks_streams_; }
+  c10::Stream current_stream() const { return CurrentStream(device_); }
+  bool IsCaptured(const c10::Stream& stream);
+  // Whether IsCaptured has ever been true.
+  bool has_graphs() const { return has_graphs_; }
+  // The current stream, on a device that has no other.
+  c10::Stream StreamFor(const StreamKey& key);
+  c10::Event TakeEvent();
+  void Recycle(c10::Event event);
+
+ private:
+  const c10::Device device_;
+  const plait_memory_provider* provider_;
+  bool blocks_streams_;
+  std::atomic<bool> has_graphs_ = false;
+  Mutex mutex_;
+  std::map<StreamKey, std::optional<c10::Stream>> streams_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<c10::Event> events_ PLAIT_GUARDED_BY(mutex_);
 };
 
 class Devices {
  public:
-  // `backend` is what the group was asked for.
   explicit Devices(std::string backend) : backend_(std::move(backend)) {}
 
-  // An asynchronous call gets the group's own stream, and any other the current stream.
-  Placement Place(c10::Device device, bool async) {
-    const MutexLock lock(mutex_);
-    const std::pair key(device.type(), device.index());
-    if (!states_.contains(key)) states_.emplace(key, Find(device));
-    const DeviceState& state = states_.at(key);
-    const c10::Stream current = CurrentStream(device);
-    return {state.provider, async ? state.own_stream.value_or(current) : current,
-            state.blocks_stream};
-  }
-
-  // Waits for the current stream of each device that was placed on, and of `bound`.
-  void Synchronize(std::optional<c10::Device> bound) {
-    std::vector<c10::Device> devices;
-    if (bound && !bound->is_cpu()) devices.push_back(*bound);
-    MutexLock lock(mutex_);
-    for (const auto& [key, state] : states_) devices.emplace_back(key.first, key.second);
-    lock.unlock();
-    for (const c10::Device device : devices) CurrentStream(device).synchronize();
-  }
+  // Throws a plait::Error if no backend provides its memory.
+  std::shared_ptr<Device> Of(c10::Device device);
+  // Waits for the current stream of each device that has been used, and of `bound`.
+  void Synchronize(std::optional<c10::Device> bound);
+  // An event on the current stream of each device on which the group may be in a graph.
+  std::vector<c10::Event> MarkReplays();
 
  private:
-  struct DeviceState {
-    const plait_memory_provider* provider;
-    bool blocks_stream;
-    std::optional<c10::Stream> own_stream;
-  };
-
-  DeviceState Find(c10::Device device) const {
-    const auto [name, provider] = libtorch::detail::FindProvider(device, backend_);
-    plait_backend_info asked{sizeof(plait_backend_info)};
-    Check(plait_backend_describe(backend_.c_str(), &asked));
-    const bool runs_on_it = name == backend_ || std::string_view(asked.name) == "auto";
-    const uint64_t style =
-        CapabilitiesOf(name) & (PLAIT_CAPABILITY_ON_DEVICE | PLAIT_CAPABILITY_TAGGED);
-    DeviceState state{provider, runs_on_it && style == PLAIT_CAPABILITY_ON_DEVICE};
-    try {
-      state.own_stream = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
-    } catch (const c10::Error&) {
-      state.own_stream.reset();  // A device with one stream.
-    }
-    return state;
-  }
-
-  std::string backend_;
+  const std::string backend_;
   Mutex mutex_;
-  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, DeviceState> states_
+  std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, std::shared_ptr<Device>> devices_
       PLAIT_GUARDED_BY(mutex_);
 };
 

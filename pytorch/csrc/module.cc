@@ -25,6 +25,6 @@ PYBIND11_MODULE(_C, module) {
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
   BindReplica(module);
   BindRpc(module);
-  module.def("stop_completion_threads", &CompletionThread::StopAll,
-             py::call_guard<py::gil_scoped_release>());
+  module.def("stop_completion_threads", NoGil([] { CompletionThread::StopAll(); }));
+  module.def("drain_devices", NoGil([] { DeviceFailures::DrainAll(CheckSignals); }));
 }

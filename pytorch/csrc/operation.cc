@@ -3,7 +3,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cassert>
 
@@ -12,14 +11,20 @@
 namespace plait::pytorch {
 namespace {
 
-bool IsP2p(const Op& op) { return op.kind == PLAIT_SEND || op.kind == PLAIT_RECV; }
-
 template <typename T>
 void Append(T& to, T& from) {
   to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
 }
 
 }  // namespace
+
+// The epilogues' kernels, and a graph's replays, may outlast Plait's requests.
+// NOLINTNEXTLINE(bugprone-exception-escape): its tensors must not be freed while they are in use.
+Operation::~Operation() {
+  if (on_device_ && !on_device_->origin_follows() && (has_epilogue_ || on_device_->captured())) {
+    on_device_->Protect(kept_);
+  }
+}
 
 at::Tensor Operation::Input(const at::Tensor& tensor) {
   if (IsPlain(tensor)) return kept_.emplace_back(tensor);
@@ -103,26 +108,26 @@ void Operation::Post(const std::shared_ptr<const Group>& group,
                      const std::optional<Placement>& placement) {
   assert(!posted_);
   group_ = group;
-  if (placement) {
-    const c10::Stream stream = stream_.emplace(placement->stream);
-    if (const c10::Stream current = origin_.emplace(CurrentStream(stream.device()));
-        current != stream) {
-      c10::Event inputs_ready(stream.device_type());
-      inputs_ready.record(current);
-      inputs_ready.block(stream);
-    }
-    void* const handle = libtorch::detail::StreamHandle(stream);
-    for (Op& op : ops_) op.On(placement->provider, stream.device_index(), handle);
-  }
   in_order_ = std::ranges::none_of(ops_, IsP2p);
   has_epilogue_ = !epilogues_.empty();
-  if (placement && placement->blocks_stream) defers_timeouts_ = false;
+  if (placement) {
+    on_device_ = std::make_unique<DeviceCall>(
+        *placement, ops_, has_epilogue_ ? [this] { RunEpilogues(); } : std::function<void()>());
+    if (on_device_->blocks_stream()) defers_timeouts_ = false;
+    if (on_device_->must_be_enqueued_now()) on_device_->watch().BeginCall();
+  }
   std::vector<Op> untimed;
   if (defers_timeouts_) untimed = ops_;
   for (Op& op : untimed) {
     if (IsP2p(op)) op.timeout_ms = PLAIT_NO_TIMEOUT;
   }
-  if (!ops_.empty()) requests_ = group->PostBatch(untimed.empty() ? ops_ : untimed);
+  try {
+    if (!ops_.empty()) requests_ = group->PostBatch(untimed.empty() ? ops_ : untimed);
+  } catch (...) {
+    if (on_device_ && on_device_->must_be_enqueued_now()) on_device_->watch().EndCall();
+    throw;
+  }
+  if (on_device_) on_device_->watch().SetRequests(requests_);
   posted_ = true;
   if (!defers_timeouts_) return;
   // The program may have taken a future while the call was being coalesced.
@@ -130,6 +135,27 @@ void Operation::Post(const std::shared_ptr<const Group>& group,
   const bool has_future = future_ != nullptr;
   lock.unlock();
   if (has_future) StartTimeouts();
+}
+
+// A program may go on to synchronize the device, and never wait for the operation itself.
+void Operation::EndPosting() {
+  if (!on_device_ || !on_device_->must_be_enqueued_now()) return;
+  try {
+    while (!AwaitDelivery(kSignalInterval)) CheckSignals();
+  } catch (...) {
+    EndCall();
+    throw;
+  }
+  EndCall();
+  if (const std::exception_ptr failure = error()) std::rethrow_exception(failure);
+}
+
+void Operation::EndCall() {
+  const std::optional<Error> failure = on_device_->watch().EndCall();
+  if (!failure) return;
+  const std::shared_ptr<const Group> group = group_.lock();
+  const MutexLock lock(mutex_);
+  if (!error_) error_ = DistributedError(failure->status(), failure->what(), group.get());
 }
 
 void Operation::StartTimeouts() {
@@ -190,7 +216,7 @@ bool Operation::AwaitState(plait_state goal, std::chrono::milliseconds timeout) 
     }
     failed |= failure.has_value();
     if (!failure || error_) continue;
-    if (delivered_) late_failure_ = failure->what();
+    if (reported_done_) on_device_->watch().OnLateFailure(failure->what());
     error_ = DistributedError(failure->status(), failure->what(), group.get());
   }
   if (reached || failed) Deliver();
@@ -201,15 +227,14 @@ bool Operation::AwaitState(plait_state goal, std::chrono::milliseconds timeout) 
 void Operation::RunEpilogues() {
   // Below autograd, as Plait's own writes are.
   const at::AutoDispatchBelowADInplaceOrView untracked;
-  const c10::OptionalStreamGuard on_stream(stream_);
   for (const std::function<void()>& epilogue : epilogues_) epilogue();
-  if (!stream_) return;
-  ready_.emplace(stream_->device_type()).record(*stream_);
-  // The epilogues' kernels may outlast Plait's requests, and so this object.
-  for (const at::Tensor& each : epilogues_.empty() ? std::vector<at::Tensor>() : kept_) {
-    c10::impl::VirtualGuardImpl(stream_->device_type())
-        .recordDataPtrOnStream(each.storage().data_ptr(), *stream_);
-  }
+}
+
+void Operation::ReportDone() {
+  if (!on_device_ || error_ || reported_done_) return;
+  const std::optional<Error> failure = on_device_->watch().ReportDone();
+  reported_done_ = !failure;
+  if (failure) error_ = DistributedError(failure->status(), failure->what(), group_.lock().get());
 }
 
 // A program may wait for only its last collective, or a barrier, and then read earlier results.
@@ -228,36 +253,40 @@ void Operation::DeliverEarlier() {
 void Operation::Deliver() {
   DeliverEarlier();
   MutexLock lock(mutex_);
-  if (std::exchange(delivered_, true)) return;
+  if (delivered_.exchange(true)) return;
   try {
-    if (!error_) RunEpilogues();
+    if (!error_) on_device_ ? on_device_->OnEnqueued() : RunEpilogues();
   } catch (...) {
     error_ = std::current_exception();
   }
+  if (error_ && on_device_) on_device_->OnFailed();
   const std::vector<std::function<void()>> hooks = std::move(hooks_);
-  const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
-  const std::exception_ptr error = error_;
+  const std::function<void()> complete_future = future_ ? FutureCompletion() : nullptr;
   lock.unlock();
   for (const std::function<void()>& hook : hooks) hook();
-  if (future) CompleteFuture(*future, error);
+  if (complete_future) complete_future();
 }
 
-void Operation::CompleteFuture(c10::ivalue::Future& future, const std::exception_ptr& error) const {
-  if (error) return future.setError(error);
-  const c10::OptionalStreamGuard on_stream(stream_);
-  future.markCompleted(c10::IValue(results_));
+std::function<void()> Operation::FutureCompletion() {
+  ReportDone();
+  if (error_) return [future = future_, error = error_] { future->setError(error); };
+  const auto stream = on_device_ ? std::optional(on_device_->StreamAfter()) : std::nullopt;
+  return [future = future_, stream, results = results_] {
+    const c10::OptionalStreamGuard on_stream(stream);
+    future->markCompleted(c10::IValue(results));
+  };
 }
 
 bool Operation::AwaitDelivery(std::chrono::milliseconds timeout) {
   TORCH_CHECK(posted_, "this work starts only when its coalescing ends");
-  return is_finished_ || AwaitState(stream_ ? PLAIT_ENQUEUED : PLAIT_COMPLETE, timeout);
+  return is_finished_ || AwaitState(on_device_ ? PLAIT_ENQUEUED : PLAIT_COMPLETE, timeout);
 }
 
 bool Operation::AwaitCompletion(std::chrono::milliseconds timeout) {
   return AwaitDelivery(timeout) && (is_finished_ || AwaitState(PLAIT_COMPLETE, timeout));
 }
 
-void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
+void Operation::AwaitFor(std::optional<std::chrono::milliseconds> timeout) {
   if (timeout) {
     const auto deadline = Deadline(*timeout);
     for (; !AwaitCompletion(std::min(*timeout, kSignalInterval)); CheckSignals()) {
@@ -268,15 +297,29 @@ void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
     }
   } else {
     StartTimeouts();
-    while (!AwaitDelivery(kSignalInterval)) CheckSignals();
+    // A captured operation is complete once the ranks' calls have been compared.
+    const bool completes =
+        on_device_ && (on_device_->captured() || on_device_->watch().policy().waits_on_host);
+    while (!(completes ? AwaitCompletion(kSignalInterval) : AwaitDelivery(kSignalInterval))) {
+      CheckSignals();
+    }
   }
+}
+
+void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
+  // The result of one that is finished is known, whatever has become of the group since.
+  const bool is_at_risk = posted_ && on_device_ && !is_finished_;
+  if (is_at_risk) on_device_->watch().BeginCall();
+  try {
+    AwaitFor(timeout);
+  } catch (...) {
+    if (is_at_risk) EndCall();
+    throw;
+  }
+  if (is_at_risk) EndCall();
   MutexLock lock(mutex_);
-  waited_ = true;
-  if (ready_) {
-    const c10::Stream current = CurrentStream(stream_->device());
-    ready_->block(current);
-    origin_follows_ |= current == origin_;
-  }
+  ReportDone();
+  if (on_device_) error_ ? on_device_->OnFailed() : on_device_->Follow();
   const c10::intrusive_ptr<c10::ivalue::Future> future = future_;
   const std::exception_ptr error = error_;
   lock.unlock();
@@ -288,24 +331,15 @@ void Operation::Wait(std::optional<std::chrono::milliseconds> timeout) {
 // Otherwise a program that runs far ahead of its device would hold the tensors of every call.
 void Operation::ReleaseTensorsIfFollowed() {
   MutexLock lock(mutex_);
-  if (!origin_follows_ || error_) return;
-  const std::tuple released(std::move(kept_), std::move(epilogues_), std::move(results_));
+  if (!on_device_ || !on_device_->origin_follows() || error_) return;
+  const std::tuple released(std::move(kept_), std::move(epilogues_), std::move(results_),
+                            on_device_->TakeScratch());
   lock.unlock();
-}
-
-bool Operation::is_reported_done() const {
-  const MutexLock lock(mutex_);
-  return delivered_ && (waited_ || future_);
 }
 
 std::exception_ptr Operation::error() const {
   const MutexLock lock(mutex_);
   return error_;
-}
-
-std::string Operation::late_failure() const {
-  const MutexLock lock(mutex_);
-  return late_failure_;
 }
 
 int Operation::source() const {
@@ -322,7 +356,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Operation::Future() {
   future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
   // Safe under the lock, since the new future has no callbacks.
-  if (delivered_) CompleteFuture(*future_, error_);
+  if (delivered_) FutureCompletion()();
   return future_;
 }
 

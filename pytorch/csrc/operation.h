@@ -6,7 +6,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/core/ivalue.h>
-#include <c10/core/Event.h>
 
 #include <functional>
 #include <list>
@@ -14,13 +13,18 @@
 #include <vector>
 
 #include "plait/mutex.hpp"
-#include "pytorch/csrc/devices.h"
+#include "pytorch/csrc/device_call.h"
 #include "pytorch/csrc/interpreter.h"
 
 namespace plait::pytorch {
 
 class Operation {
  public:
+  Operation() = default;
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  ~Operation();
+
   // These return plain tensors (see IsPlain), which live until the operation is complete.
   at::Tensor Input(const at::Tensor& tensor);
   // What is written to the result ends up in `tensor`.
@@ -43,6 +47,8 @@ class Operation {
   std::optional<c10::Device> device() const;
 
   void Post(const std::shared_ptr<const Group>& group, const std::optional<Placement>& placement);
+  // Waits until it is enqueued, if it must be now. Throws if it has failed by then.
+  void EndPosting();
   void StartTimeouts();
   // Delivering this first delivers `earlier`, a collective that was posted before it.
   void DeliverAfter(std::weak_ptr<Operation> earlier);
@@ -58,13 +64,10 @@ class Operation {
   // Whether it is known to be delivered, and to need its tensors no more.
   bool is_finished() const { return is_finished_; }
   bool has_epilogue() const { return has_epilogue_; }
-  // Whether a wait or a future has told the program that it is done. On a device it may still run.
-  bool is_reported_done() const;
+  bool is_delivered() const { return delivered_; }
   bool posted() const { return posted_; }
   bool in_order() const { return in_order_; }
   std::exception_ptr error() const;
-  // A failure that came after its delivery.
-  std::string late_failure() const;
   int source() const;
   const std::vector<at::Tensor>& results() const { return results_; }
   c10::intrusive_ptr<c10::ivalue::Future> Future();
@@ -78,20 +81,24 @@ class Operation {
   bool AwaitState(plait_state goal, std::chrono::milliseconds timeout);
   std::optional<Error> FailureOf(size_t index, plait_status status,
                                  const plait_result& result) const;
+  void AwaitFor(std::optional<std::chrono::milliseconds> timeout);
+  void EndCall();
   void DeliverEarlier();
   void Deliver();
-  void RunEpilogues() PLAIT_REQUIRES(mutex_);
-  void CompleteFuture(c10::ivalue::Future& future, const std::exception_ptr& error) const;
+  void RunEpilogues();
+  // Before a wait or a future tells the program that it is done. On a device it may still run.
+  void ReportDone() PLAIT_REQUIRES(mutex_);
+  // The result completes `future_`, and so runs its callbacks.
+  std::function<void()> FutureCompletion() PLAIT_REQUIRES(mutex_);
 
   std::vector<Op> ops_;
   std::list<std::vector<uint64_t>> counts_;
   std::vector<at::Tensor> kept_;
   std::vector<std::function<void()>> epilogues_;
   std::vector<at::Tensor> results_;
-  std::optional<c10::Stream> stream_;
-  std::optional<c10::Stream> origin_;  // The caller's stream, which owns the temporaries.
   std::weak_ptr<const Group> group_;
   std::vector<Request> requests_;
+  std::unique_ptr<DeviceCall> on_device_;
   std::atomic<bool> defers_timeouts_ = false;
   bool in_order_ = false;  // It completes after the group's earlier collectives.
   bool has_epilogue_ = false;
@@ -99,14 +106,11 @@ class Operation {
   std::atomic<bool> is_finished_ = false;
 
   mutable Mutex mutex_;
-  bool delivered_ PLAIT_GUARDED_BY(mutex_) = false;
-  bool waited_ PLAIT_GUARDED_BY(mutex_) = false;
-  bool origin_follows_ PLAIT_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> delivered_ = false;                  // Set under the mutex.
+  bool reported_done_ PLAIT_GUARDED_BY(mutex_) = false;  // Only on a device.
   std::weak_ptr<Operation> earlier_ PLAIT_GUARDED_BY(mutex_);
   std::exception_ptr error_ PLAIT_GUARDED_BY(mutex_);
-  std::string late_failure_ PLAIT_GUARDED_BY(mutex_);
   std::optional<int> source_ PLAIT_GUARDED_BY(mutex_);
-  std::optional<c10::Event> ready_ PLAIT_GUARDED_BY(mutex_);
   std::vector<std::function<void()>> hooks_ PLAIT_GUARDED_BY(mutex_);
   c10::intrusive_ptr<c10::ivalue::Future> future_ PLAIT_GUARDED_BY(mutex_);
 };

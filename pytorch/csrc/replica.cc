@@ -64,7 +64,7 @@ struct PythonReplica {
   std::shared_ptr<Replica> replica;
 };
 
-PythonReplica MakeReplica(const Backend& backend, const NamedTensors& parameters,
+PythonReplica MakeReplica(Backend& backend, const NamedTensors& parameters,
                           const NamedTensors& buffers, uint64_t bucket_bytes,
                           std::optional<at::ScalarType> compression, bool as_bucket_view,
                           bool find_unused) {
@@ -81,9 +81,11 @@ PythonReplica MakeReplica(const Backend& backend, const NamedTensors& parameters
     std::rethrow_exception(
         DistributedError(PLAIT_ERROR_ABORTED, "the model's process group was destroyed"));
   };
+  const c10::Device device = parameters.empty() ? at::kCPU : std::get<1>(parameters[0]).device();
   return {current, Replica::Make(*first, named(parameters), named(buffers),
                                  {bucket_bytes, compression, as_bucket_view, find_unused,
-                                  backend.asked_for(), CheckSignals, around})};
+                                  backend.asked_for(), CheckSignals, around,
+                                  device.is_meta() ? nullptr : backend.GuardForFollowing(device)})};
 }
 
 }  // namespace
@@ -116,6 +118,7 @@ void BindReplica(py::module_& module) {
       .def("join", NoGil([](Self& self, const std::function<Tensors()>& buffers,
                             const std::function<void()>& step,
                             uint64_t turns) { return self->Join(buffers, step, turns); }))
+      .def("require_recoverable", NoGil([](Self& self) { self->RequireRecoverable(); }))
       .def("is_on", NoGil([](Self& self, const Backend& backend) {
              return self.group->lock() == backend.group();
            }))

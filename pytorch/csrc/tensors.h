@@ -15,6 +15,8 @@ using libtorch::detail::Elements;
 // Whether its memory holds just its values, in their logical order.
 bool IsPlain(const at::Tensor& tensor);
 
+inline bool IsP2p(const Op& op) { return op.kind == PLAIT_SEND || op.kind == PLAIT_RECV; }
+
 // Both must be plain, and either may be undefined. `elements` is the count in their own type.
 Op OpOn(plait_kind kind, const at::Tensor& input, const at::Tensor& output, int64_t elements);
 

@@ -1,3 +1,4 @@
+load("//plugins/nccl:missing.bzl", NCCL_MISSING = "MISSING")
 load("//tools/build:cc.bzl", "plait_installed_binary")
 load(":rules.bzl", "python_test")
 
@@ -95,7 +96,24 @@ python_test(
     name = "device_test",
     data = [
         "collectives_test.py",
+        "gpus.py",
         ":imaginary_device.so",
         "//testing/devices:libplait_imaginary.so",
     ],
+)
+
+python_test(
+    name = "cuda_test",
+    data = [
+        "collectives_test.py",
+        "gpus.py",
+        ":imaginary_device.so",
+        "//testing/devices:gpu",
+        "//testing/devices:over_nccl/libplait_imaginary.so",
+    ],
+    env = {
+        "LD_LIBRARY_PATH": "testing/devices",
+        "SIMULATED_GPU": ".",
+    },
+    missing = NCCL_MISSING,
 )

@@ -262,7 +262,7 @@ class OnTheHost(RanksTest):
 
     @on_ranks(SIZE)
     def test_other_types_move_as_bytes(self, rank):
-        tensor = data(rank, 5).to(torch.float8_e4m3fn)
+        tensor = data(rank, 5).to(torch.float8_e4m3fnuz)
         dist.broadcast(tensor, 2)
         self.same(tensor.float(), data(2, 5))
         objects = [None] * SIZE
@@ -282,7 +282,7 @@ class OnTheHost(RanksTest):
             "do not share 6 rows": lambda: dist.all_to_all_single(
                 ones.clone(), ones, [1, 1, 1], [2, 2, 2]
             ),
-            "no sum of Float8": lambda: dist.all_reduce(ones.to(torch.float8_e5m2)),
+            "no sum of Float8": lambda: dist.all_reduce(ones.to(torch.float8_e5m2fnuz)),
             "bit_or does not apply to float32": lambda: dist.all_reduce(ones, dist.ReduceOp.BOR),
             "single memory location": lambda: dist.all_reduce(torch.ones(1).expand(3)),
             "the tag is -1": lambda: dist.send(ones, (rank + 1) % SIZE, tag=-1),

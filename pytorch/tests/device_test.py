@@ -1,28 +1,20 @@
 """Collectives on a vendor's device, of which pytorch/ knows nothing. The device is simulated."""
 
 import os
-import types
+import tempfile
 import unittest
+from pathlib import Path
 
 import collectives_test
 import torch
 import torch.distributed as dist
 from collectives_test import SIZE
+from gpus import install_imaginary_device
 from ranks import RanksTest, import_before_forking, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
 import plait
 from plait._replacing import replace_backends
-
-
-def install_device():
-    os.environ["PLAIT_PLUGIN_PATH"] = os.path.abspath("testing/devices")
-    torch.ops.load_library("pytorch/tests/imaginary_device.so")
-    torch.utils.rename_privateuse1_backend("imaginary")
-    module = types.ModuleType("imaginary")
-    module.is_available = module.is_initialized = lambda: True
-    module.device_count = lambda: 8
-    torch._register_device_module("imaginary", module)
 
 
 class OnTheDevice(collectives_test.Collectives):
@@ -137,8 +129,10 @@ class Streams(RanksTest):
     @on_ranks(1)
     def test_a_device_without_a_plugin_is_named(self, rank):
         tensor = torch.ones(3).to(self.device)
-        del os.environ["PLAIT_PLUGIN_PATH"]
-        with self.assertRaisesRegex(dist.DistBackendError, "no backend provides imaginary memory"):
+        os.environ["PLAIT_PLUGIN_PATH"] = tempfile.mkdtemp()
+        Path(os.environ["PLAIT_PLUGIN_PATH"], "libplait_broken.so").touch()
+        reason = "(?s)no backend provides imaginary memory.*broken: .*file too short"
+        with self.assertRaisesRegex(dist.DistBackendError, reason):
             dist.all_reduce(tensor)
 
 
@@ -173,5 +167,5 @@ class InPlaceOfAnother(RanksTest):
 
 if __name__ == "__main__":
     import_before_forking()
-    install_device()
+    install_imaginary_device("testing/devices")
     unittest.main()

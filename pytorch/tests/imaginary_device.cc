@@ -12,7 +12,11 @@
 #include <torch/library.h>
 
 #include <array>
+#include <list>
+#include <mutex>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "plait/plait.hpp"
 #include "plait/plugin.h"
@@ -40,6 +44,16 @@ const plait_memory_provider& On(c10::DeviceIndex device) {
   Check(Hardware().select_device(device));
   return Hardware();
 }
+
+struct Block {
+  void* memory;
+  size_t bytes;
+  c10::Stream stream;
+  std::vector<c10::Stream> other_streams{};
+  std::vector<c10::Event> last_uses{};
+};
+
+void Free(void* context);
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
@@ -82,6 +96,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     destroyEvent(event, stream.device_index());
   }
 
+  // Freeing memory waits for all of a device's streams.
+  void synchronizeDevice(const c10::DeviceIndex device) const override {
+    void* memory = nullptr;
+    Check(On(device).allocate(1, &memory));
+    Check(Hardware().release(memory));
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    auto* const block = data.cast_context<Block>(Free);
+    if (block != nullptr && block->stream != stream) block->other_streams.push_back(stream);
+  }
+
   void record(void** event, const c10::Stream& stream, const c10::DeviceIndex /*device*/,
               const c10::EventFlag /*flag*/) const override {
     if (*event == nullptr) Check(On(stream.device_index()).event_create(event));
@@ -98,25 +123,52 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
+// As CUDA's: a block that is freed is reused at once, but only on the stream that it was made for.
+// If it was recorded on others, it first waits for those.
 struct Allocator final : c10::Allocator {
-  struct Block {
-    void* memory;
-    c10::DeviceIndex device;
-  };
-
   c10::DataPtr allocate(size_t bytes) override {
-    auto* const block = new Block{nullptr, current_device};
-    Check(On(current_device).allocate(std::max<size_t>(bytes, 1), &block->memory));
-    const c10::DeleterFnPtr release = [](void* context) {
-      const std::unique_ptr<Block> owned(static_cast<Block*>(context));
-      On(owned->device).release(owned->memory);
-    };
-    return {block->memory, block, release, {kType, current_device}};
+    const c10::Stream stream = Guard().getStream({kType, current_device});
+    const std::lock_guard lock(mutex);
+    const auto fits = std::ranges::find_if(cached, [&](const Block* each) {
+      return each->bytes == bytes && each->stream == stream &&
+             std::ranges::all_of(each->last_uses, &c10::Event::query);
+    });
+    Block* const block = fits != cached.end() ? *fits : new Block{nullptr, bytes, stream};
+    if (fits != cached.end()) cached.erase(fits);
+    if (block->memory == nullptr) {
+      Check(On(current_device).allocate(std::max<size_t>(bytes, 1), &block->memory));
+    }
+    peak = std::max(peak, in_use += static_cast<int64_t>(bytes));
+    return {block->memory, block, Free, {kType, current_device}};
   }
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
     TORCH_CHECK(false, "the imaginary device has no lazy copies");
   }
+
+  std::mutex mutex;
+  std::list<Block*> cached;  // The last to be freed comes first.
+  int64_t in_use = 0;
+  int64_t peak = 0;
 };
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): tensors may outlive static objects.
+Allocator& allocator = *new Allocator;
+
+void Free(void* context) {
+  auto* const block = static_cast<Block*>(context);
+  const std::lock_guard lock(allocator.mutex);
+  block->last_uses.clear();
+  for (const c10::Stream& other : std::exchange(block->other_streams, {})) {
+    block->last_uses.emplace_back(kType).record(other);
+  }
+  allocator.in_use -= static_cast<int64_t>(block->bytes);
+  allocator.cached.push_front(block);
+}
+
+int64_t TakePeakBytes() {
+  const std::lock_guard lock(allocator.mutex);
+  return std::exchange(allocator.peak, allocator.in_use);
+}
 
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
@@ -124,7 +176,6 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return true; }
 };
 
-Allocator allocator;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 at::Tensor Empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type,
@@ -187,6 +238,8 @@ void RunOnHost(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 // NOLINTBEGIN
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+TORCH_LIBRARY(imaginary, library) { library.def("take_peak_bytes", TakePeakBytes); }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   c10::SetAllocator(kType, &allocator);

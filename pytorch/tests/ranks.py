@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import resource
 import signal
 import socket
 import sys
@@ -86,13 +87,20 @@ def fork_ranks(size, body):
     return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
 
 
-def on_ranks(size, killed=(), **arguments):
-    """The test gets its rank. Its `store` is for ranks to wait for each other."""
+def on_ranks(size, killed=(), aborted=(), says=None, env=None, **arguments):
+    """The test gets its rank. Its `store` is for ranks to wait for each other.
+
+    `killed` and `aborted` are the ranks that end by those signals. Some rank prints `says`.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def run(self):
             def body(rank):
+                os.environ.update(env or {})
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                if says:
+                    os.dup2(os.open(printed, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
                 self.store = dist.FileStore(f"{directory}/signals")
                 self.store.set("size", str(size))
                 defaults = {"backend": "plait", "timeout": timedelta(seconds=40)}
@@ -105,8 +113,15 @@ def on_ranks(size, killed=(), **arguments):
                     dist.destroy_process_group()
 
             with tempfile.TemporaryDirectory() as directory:
-                expected = [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
-                self.assertEqual(fork_ranks(size, body), expected)
+                printed = Path(directory, "printed")
+                printed.touch()
+                ends = dict.fromkeys(killed, -signal.SIGKILL) | dict.fromkeys(
+                    aborted, -signal.SIGABRT
+                )
+                expected = [ends.get(rank, 0) for rank in range(size)]
+                self.assertEqual(fork_ranks(size, body), expected, printed.read_text())
+                if says:
+                    self.assertRegex(printed.read_text(), says)
 
         return run
 

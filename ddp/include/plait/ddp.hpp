@@ -32,6 +32,10 @@ struct Parameter {
 // runs on any thread once the operation is complete, and must not wait or throw.
 using Observer = std::function<std::function<void()>(const Op&)>;
 
+// Called before the caller's stream is made to wait for an operation that is enqueued, and may yet
+// fail. It may throw. The result is kept until the operation is complete.
+using BeforeFollowing = std::function<std::shared_ptr<void>(const Request&)>;
+
 struct Options {
   uint64_t bucket_bytes = 0;                        // Default: 4 MiB, or 25 MiB on a device.
   const plait_memory_provider* provider = nullptr;  // Owns every buffer. Null for host memory.
@@ -41,6 +45,16 @@ struct Options {
   Observer observer{};
   // A forked child gets a copy of the host's buckets, at the parent's cost. Else it shares them.
   bool copy_on_fork = false;
+
+  // The rest is for a device. This replaces the provider's allocator. Any stream may use the memory
+  // at once. When it is freed, only the caller's stream may still have work on it.
+  std::function<std::shared_ptr<void>(uint64_t bytes)> allocate{};
+  // Runs before the buckets move, for the caller to let go of them. They then never exist twice.
+  std::function<void()> before_move{};
+  // If set, Finish and Broadcast make the caller's stream wait, and not the host. A failure may
+  // then come after they have returned, so see plait_group_on_device_failure. Recover is refused,
+  // and `communication` is not timed. Every rank must choose alike.
+  BeforeFollowing before_following{};
 };
 
 // A sparse gradient. A row that appears more than once is the sum of its values.
@@ -67,7 +81,8 @@ class Hook {
   // The average is the sum over `divisor`. Returns an operation for the reducer to run, or nothing
   // if the hook communicates by itself.
   virtual std::optional<Op> Start(const Bucket& bucket, int32_t divisor, void* stream) = 0;
-  // Leaves the average in the bucket. The operation that Start returned is complete.
+  // Leaves the average in the bucket. The operation that Start returned is complete or, with
+  // before_following, precedes what is put on `stream`.
   virtual void Finish(const Bucket& bucket, void* stream) = 0;
   // For a hook whose result depends on the buckets' contents. From the second step on, they are
   // then those that PyTorch's DistributedDataParallel would make.

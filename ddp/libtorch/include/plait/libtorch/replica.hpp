@@ -40,6 +40,7 @@ struct ReplicaOptions {
   std::function<void()> while_waiting{};
   // Wraps each call that may use the group.
   std::function<void(c10::function_ref<void()>)> around = [](auto call) { call(); };
+  ddp::BeforeFollowing before_following{};
 };
 
 // Thread-safe.
@@ -79,6 +80,8 @@ class Replica {
   // A step on gradients that are not in `.grad`, as distributed autograd's are. It does nothing if
   // the last forward pass was under no_sync.
   void Average(const std::function<at::Tensor&(const at::Tensor& parameter)>& gradient_of);
+  // Throws if the host does not wait for the steps, and so cannot know which were whole.
+  void RequireRecoverable() const;
   bool Recover(const Group& survivors);
 
  private:
