@@ -10,6 +10,7 @@ from pathlib import Path
 
 from racing import collectives, cores, scaling
 from racing.libraries import Libraries
+from racing.peers import PEERS
 from racing.quiet import quietly
 
 PAGE = Path("docs/performance.md")
@@ -49,10 +50,17 @@ def race(libraries: Libraries, part: str, rounds: int) -> None:
         results = collectives.measure(libraries, rounds)
         publish("targets", method + collectives.targets(results))
         publish("cells", collectives.tables(results))
-        collectives.plot(results, PAGE.parent)
+        # Imported here, since a machine that only runs `cores` may lack matplotlib.
+        from racing.plots import plot
+
+        plot(results, PAGE.parent)
         publish("scaling", scaling.report(libraries))
     else:
         publish(part, compare(part, rounds))
+
+
+def sizes_of(text: str) -> list[int]:
+    return [int(each) for each in text.split(",")]
 
 
 def main() -> None:
@@ -60,18 +68,29 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--build", type=Path, metavar="DIR", help="only build the programs there")
     parser.add_argument("--built", type=Path, metavar="DIR", help="run the programs that are there")
+    parser.add_argument("--peers", default=",".join(PEERS), help="the MPIs that --build takes")
+    parser.add_argument("--print", action="store_true", help="only print the results of `cores`")
+    parser.add_argument("--sizes", type=sizes_of, default=collectives.SIZES, help="for --print")
     parser.add_argument("parts", nargs="*", choices=PARTS, metavar="|".join(PARTS))
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     has_cores = len(os.sched_getaffinity(0)) >= cores.FEWEST_PROCESSORS
     parts = arguments.parts or [part for part in PARTS if part != "cores" or has_cores]
-    if "cores" in parts and not has_cores:
+    if arguments.print and parts != ["cores"]:
+        parser.error("--print goes with `cores` alone")
+    if "cores" in parts and not (has_cores or arguments.build or arguments.print):
         parser.error(f"cores takes a machine with {cores.FEWEST_PROCESSORS} processors or more")
+    peers = [each.strip() for each in arguments.peers.split(",")]
+    if not set(peers) <= set(PEERS):
+        parser.error(f"--peers takes some of {','.join(PEERS)}")
     with tempfile.TemporaryDirectory() as scratch:
         libraries = Libraries((arguments.build or arguments.built or Path(scratch)).absolute())
         if not arguments.built and {"collectives", "cores"} & set(parts):
-            libraries.build()
+            libraries.build(peers)
+        if arguments.print:
+            results = cores.report(libraries, arguments.rounds, arguments.sizes)
+            return print(f"{machine()} From {arguments.rounds} rounds.\n\n{results}")
         for part in parts if not arguments.build else ():
             race(libraries, part, arguments.rounds)
 

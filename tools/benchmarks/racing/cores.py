@@ -36,15 +36,16 @@ def measure(
     chosen = processors(ranks)
     listed = ",".join(map(str, chosen))
     openmpi = f"-n {ranks} --use-hwthread-cpus --bind-to hwthread"
-    runs = {
-        "Open MPI": libraries.openmpi(operation, sizes, openmpi),
-        "MPICH": libraries.mpich(operation, sizes, f"-n {ranks} -bind-to user:{listed}"),
-        "UCC": libraries.openmpi(operation, sizes, openmpi, ucc=True),
-        "Intel MPI": libraries.intel(
-            operation, sizes, f"-genv I_MPI_PIN_PROCESSOR_LIST {listed} -n {ranks}"
-        ),
-        PLAIN: libraries.plait(operation, sizes, f"--ranks={ranks}"),
-    }
+    runs = {}
+    if libraries.has("openmpi"):
+        runs["Open MPI"] = libraries.openmpi(operation, sizes, openmpi)
+        runs["UCC"] = libraries.openmpi(operation, sizes, openmpi, ucc=True)
+    if libraries.has("mpich"):
+        runs["MPICH"] = libraries.mpich(operation, sizes, f"-n {ranks} -bind-to user:{listed}")
+    if libraries.has("intel"):
+        pinned = f"-genv I_MPI_PIN_PROCESSOR_LIST {listed} -n {ranks}"
+        runs["Intel MPI"] = libraries.intel(operation, sizes, pinned)
+    runs[PLAIN] = libraries.plait(operation, sizes, f"--ranks={ranks}")
     if operation == "allreduce":
         runs[SHARED] = libraries.plait(operation, sizes, f"--ranks={ranks}", "--memory=shared")
     # `plait bench` and Open MPI pin their ranks to these, in order.
@@ -52,11 +53,11 @@ def measure(
         return in_turns(runs, rounds)
 
 
-def report(libraries: Libraries, rounds: int) -> str:
+def report(libraries: Libraries, rounds: int, sizes: Sequence[int] = SIZES) -> str:
     most = len(os.sched_getaffinity(0))
     counts = [2**power for power in range(1, (most - 1).bit_length())] + [most]
     cases = [("allreduce", ranks) for ranks in counts] + [(each, most) for each in OPERATIONS]
-    results = {case: measure(libraries, *case, SIZES, rounds) for case in cases}
+    results = {case: measure(libraries, *case, sizes, rounds) for case in cases}
     rows = []
     for own in (SHARED, PLAIN):
         for (operation, ranks), times in results.items():
@@ -64,9 +65,9 @@ def report(libraries: Libraries, rounds: int) -> str:
                 continue
             cells = list(speed_ups(times, own).values())
             shown = [f"{x:.2f}" if x >= 1 else f"**{x:.2f}**" for x in cells]
-            shown += [""] * (len(SIZES) - len(cells))
+            shown += [""] * (len(sizes) - len(cells))
             mean = f"{statistics.geometric_mean(cells):.2f}"
             rows.append([title(operation, own), str(ranks), mean, *shown])
-    heading = ["Speed-up over the best peer", "Ranks", "Mean", *map(size_text, SIZES)]
+    heading = ["Speed-up over the best peer", "Ranks", "Mean", *map(size_text, sizes)]
     on_all = {f"{each}, {most} ranks": results[each, most] for each in ("allreduce", *OPERATIONS)}
     return table(heading, rows) + tables(on_all)

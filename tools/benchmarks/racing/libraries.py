@@ -1,7 +1,6 @@
 """Builds the one benchmark for each library, and runs it with that library's best settings."""
 
 import contextlib
-import functools
 import os
 import statistics
 import subprocess
@@ -10,15 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from racing import peers
 from racing.quiet import quietly
 
 DRIVERS = Path("tools/benchmarks/drivers")
-# The arguments of need_conda_prefix.
-PEERS = {
-    "openmpi": "openmpi-5.0.11 openmpi=5.0.11",
-    "mpich": "mpich-5.0.2 mpich=5.0.2",
-    "intel": "impi-2021.18.1 python=3.13 pip pip:impi-devel==2021.18.1",
-}
 TRIES = 8
 KIB, MIB = 1 << 10, 1 << 20
 Command = list[str | Path]
@@ -34,15 +28,6 @@ def size_text(size: int) -> str:
 def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     rule = ["---"] + ["--:"] * (len(heading) - 1)
     return "".join("| " + " | ".join(row) + " |\n" for row in [heading, rule, *rows]) + "\n"
-
-
-# Each peer is installed on first use, since the PyTorch and RPC comparisons need none.
-@functools.cache
-def _prefix(peer: str) -> Path:
-    script = 'source tools/build/setup.sh && need_conda_prefix "$0" "$@"'
-    return Path(
-        subprocess.check_output(["bash", "-c", script, *PEERS[peer].split()], text=True).strip()
-    )
 
 
 def _figures(command: Command, name: str) -> Figures:
@@ -79,18 +64,23 @@ class Libraries:
     def __init__(self, work: Path) -> None:
         self._work = work
 
-    def build(self) -> None:
+    def has(self, peer: str) -> bool:
+        return (self._work / peer).exists()
+
+    def build(self, chosen: Sequence[str]) -> None:
         install: Command = ["tools/bazel", "run", "--noshow_progress", "//tools:install", "--"]
         subprocess.run([*install, self._work], check=True, stdout=sys.stderr)
         loop = "tools/plait/bench/benchmark.cc"
-        for prefix in map(_prefix, PEERS):
-            self._compile(prefix.name, prefix, "mpi", loop, DRIVERS / "mpi_main.cc")
-        self._compile("costs", self._work, "plait", DRIVERS / "costs_main.cc")
+        for name in chosen:
+            prefix = peers.install(peers.PEERS[name])
+            peers.copy(peers.PEERS[name], prefix, self._work / name)
+            self._compile(f"{name}/bin/driver", prefix, "mpi", loop, DRIVERS / "mpi_main.cc")
+        self._compile("bin/costs", self._work, "plait", DRIVERS / "costs_main.cc")
 
     def _compile(self, program: str, prefix: Path, library: str, *sources: str | Path) -> None:
         command: Command = ["g++", "-std=c++20", "-O2", "-I.", "-Icore/include", *sources]
         command += ["-DMPICH_SKIP_MPICXX", f"-isystem{prefix}/include"]
-        command += [prefix / f"lib/lib{library}.so", f"-Wl,-rpath,{prefix}/lib"]
+        command += [prefix / f"lib/lib{library}.so", "-Wl,-rpath,$ORIGIN/../lib"]
         subprocess.run(
             [*command, "-Wl,--allow-shlib-undefined", "-o", self._work / program], check=True
         )
@@ -102,27 +92,30 @@ class Libraries:
 
     def cost(self, name: str, ranks: int, *sizes: int) -> Run:
         command: Command = [self._work / "bin/plait", "run", "-n", str(ranks), "--"]
-        return lambda: _figures([*command, self._work / "costs", *map(str, sizes)], name)
+        return lambda: _figures([*command, self._work / "bin/costs", *map(str, sizes)], name)
 
     def _mpi(self, prefix: Path, launch: Command, operation: str, sizes: Sequence[int]) -> Run:
-        command = ["env", "UCX_TLS=self,sm", *launch, self._work / prefix.name, operation]
+        command = ["env", "UCX_TLS=self,sm", *launch, prefix / "bin/driver", operation]
         return lambda: _figures([*command, *map(str, sizes)], operation)
 
     def openmpi(self, operation: str, sizes: Sequence[int], flags: str, ucc: bool = False) -> Run:
         settings = {"pml": "ob1", "btl": "self,sm"}
         if ucc:
             settings |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
-        launch: Command = [_prefix("openmpi") / "bin/mpirun", "--allow-run-as-root", *flags.split()]
+        prefix = self._work / "openmpi"
+        launch: Command = [f"{part}_PREFIX={prefix}" for part in ("OPAL", "PMIX", "PRTE")]
+        launch += [prefix / "bin/mpirun", "--allow-run-as-root", *flags.split()]
         for name, value in settings.items():
             launch += ["--mca", name, value]
-        return self._mpi(_prefix("openmpi"), launch, operation, sizes)
+        return self._mpi(prefix, launch, operation, sizes)
 
     def mpich(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
-        launch: Command = [_prefix("mpich") / "bin/mpiexec", *flags.split()]
-        return self._mpi(_prefix("mpich"), launch, operation, sizes)
+        prefix = self._work / "mpich"
+        return self._mpi(prefix, [prefix / "bin/mpiexec", *flags.split()], operation, sizes)
 
     def intel(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
-        launch: Command = [f"I_MPI_ROOT={_prefix('intel')}", "I_MPI_FABRICS=shm"]
-        launch += [_prefix("intel") / "bin/mpiexec.hydra", "-hosts", "127.0.0.1"]
+        prefix = self._work / "intel"
+        launch: Command = [f"I_MPI_ROOT={prefix}", "I_MPI_FABRICS=shm"]
+        launch += [prefix / "bin/mpiexec.hydra", "-hosts", "127.0.0.1"]
         launch += ["-bootstrap", "fork"]
-        return self._mpi(_prefix("intel"), [*launch, *flags.split()], operation, sizes)
+        return self._mpi(prefix, [*launch, *flags.split()], operation, sizes)
