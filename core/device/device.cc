@@ -110,28 +110,35 @@ void Device::Check(plait_status status, const char* action) const {
 
 void Device::ReturnToPool::operator()(void* item) const {
   const MutexLock lock(device->mutex_);
-  std::vector<void*>& items = device->pools_[pool];
-  Guard([&] { items.push_back(item); });
+  device->pools_[pool].idle.push_back(item);
 }
 
-template <typename Make>
-Device::Pooled Device::Take(size_t pool, Make make) {
-  void* item = nullptr;
+Device::Pooled Device::Reuse(size_t pool) {
+  const MutexLock lock(mutex_);
+  std::vector<void*>& idle = pools_[pool].idle;
+  if (idle.empty()) return {};
+  void* const item = idle.back();
+  idle.pop_back();
+  return {item, {this, pool}};
+}
+
+template <typename Create>
+Device::Pooled Device::Make(size_t pool, Create create) {
   {
     const MutexLock lock(mutex_);
-    if (!pools_[pool].empty()) {
-      item = pools_[pool].back();
-      pools_[pool].pop_back();
-    }
+    pools_[pool].idle.reserve(std::bit_ceil(++pools_[pool].made));
   }
-  if (item == nullptr) make(item);
+  const Selection selection(*this);
+  void* item = nullptr;
+  create(item);
   return {item, {this, pool}};
 }
 
 Device::Pooled Device::TakeMemory(Place place, uint64_t bytes) {
   bytes = std::bit_ceil(std::max(bytes, kMinPooledBytes));
-  return Take(2 + 64 * static_cast<size_t>(place) + std::countr_zero(bytes), [&](void*& memory) {
-    const Selection selection(*this);
+  const size_t pool = kMemory + 64 * static_cast<size_t>(place) + std::countr_zero(bytes);
+  if (Pooled memory = Reuse(pool)) return memory;
+  return Make(pool, [&](void*& memory) {
     if (place == Place::kDevice) {
       Check(provider_.allocate(bytes, &memory), "allocate scratch memory");
     } else if (provider_.allocate_host != nullptr) {
@@ -144,21 +151,18 @@ Device::Pooled Device::TakeMemory(Place place, uint64_t bytes) {
 }
 
 Device::Pooled Device::TakeEvent() {
-  return Take(0, [&](void*& made) { made = MakeEvent().release(); });
+  if (Pooled event = Reuse(kEvents)) return event;
+  return MakeEvent();
 }
 
 Device::Pooled Device::MakeEvent() {
-  const Selection selection(*this);
-  void* made = nullptr;
-  Check(provider_.event_create(&made), "make an event");
-  return {made, {this, 0}};
+  return Make(kEvents, [&](void*& made) { Check(provider_.event_create(&made), "make an event"); });
 }
 
 Device::Pooled Device::TakeStream() {
-  return Take(1, [&](void*& made) {
-    const Selection selection(*this);
-    Check(provider_.stream_create(&made), "make a stream");
-  });
+  if (Pooled stream = Reuse(kStreams)) return stream;
+  return Make(kStreams,
+              [&](void*& made) { Check(provider_.stream_create(&made), "make a stream"); });
 }
 
 void Device::Wait(void* stream, const Pooled& event) const {

@@ -87,6 +87,7 @@ class Device {
   // Host memory that the device copies quickly, or the device's own.
   Pooled TakeMemory(Place place, uint64_t bytes);
   Pooled TakeEvent();
+  // One that has never been recorded.
   Pooled MakeEvent();
   Pooled TakeStream();
   void Record(const Pooled& event, void* stream) const;
@@ -104,8 +105,21 @@ class Device {
   void WatchCapture(void* stream, const Pooled& event, uint32_t* flag, void** node) const;
 
  private:
-  template <typename Make>
-  Pooled Take(size_t pool, Make make);
+  // It has room for all that were made, so that giving one back cannot fail.
+  struct Pool {
+    std::vector<void*> idle;
+    size_t made = 0;
+  };
+
+  // Places in `pools_`. Memory has a pool for each place and each power of two.
+  static constexpr size_t kEvents = 0;
+  static constexpr size_t kStreams = 1;
+  static constexpr size_t kMemory = 2;
+
+  // Null if none is idle.
+  Pooled Reuse(size_t pool);
+  template <typename Create>
+  Pooled Make(size_t pool, Create create);
   void Check(plait_status status, const char* action) const;
 
   const plait_memory_provider provider_;
@@ -113,8 +127,7 @@ class Device {
   Mutex mutex_;
   std::atomic<uint64_t> tickets_ = 0;
   LaunchOrder launch_order_ PLAIT_GUARDED_BY(mutex_);
-  // The events, the streams, and then the memory of each place by the logarithm of its size.
-  std::array<std::vector<void*>, 2 + 2 * 64> pools_ PLAIT_GUARDED_BY(mutex_);
+  std::array<Pool, kMemory + 2 * 64> pools_ PLAIT_GUARDED_BY(mutex_);
   std::optional<void*> staging_stream_ PLAIT_GUARDED_BY(mutex_);
 };
 

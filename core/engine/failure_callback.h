@@ -28,13 +28,16 @@ class FailureCallback {
   void Run(plait_status status, const std::string& message) {
     const MutexLock lock(mutex_);
     if (std::exchange(over_, true) || callback_ == nullptr) return;
-    const auto whole = [&]() PLAIT_REQUIRES(mutex_) { return prefix_ + message; };
-    callback_(context_, status, TryFormat(whole).c_str(), has_graphs ? 1 : 0);
+    callback_(context_, status, Join(prefix_, message).c_str(), has_graphs ? 1 : 0);
   }
 
   std::atomic<bool> has_graphs = false;
 
  private:
+  static std::string Join(const std::string& prefix, const std::string& message) {
+    return TryFormat([&] { return prefix + message; });
+  }
+
   Mutex mutex_;
   plait_device_failure_callback callback_ PLAIT_GUARDED_BY(mutex_) = nullptr;
   void* context_ PLAIT_GUARDED_BY(mutex_) = nullptr;

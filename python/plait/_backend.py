@@ -129,9 +129,9 @@ def _keep_shrunk_groups_custom() -> None:
     """
     finalize = c10d._finalize_shrunk_group
 
-    def finalize_shrunk_group(old: Any, *args: Any, **kwargs: Any) -> dist.ProcessGroup:
-        devices = old["process_group"]._device_types
-        group = finalize(old, *args, **kwargs)
+    def finalize_shrunk_group(*args: Any, **kwargs: Any) -> dist.ProcessGroup:
+        devices = args[0]["process_group"]._device_types
+        group = finalize(*args, **kwargs)
         if backend := backend_of(group):
             custom = dist.ProcessGroup.BackendType.CUSTOM
             for device in devices:
