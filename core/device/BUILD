@@ -60,3 +60,8 @@ plait_unit_test(
         "//core/transport:test_plugin",
     ],
 )
+
+plait_unit_test(
+    name = "call_predictor_test",
+    deps = [":device"],
+)

@@ -2,10 +2,13 @@
 // flight at once. The DeviceQueue or Staging runs it. Not thread-safe.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "core/device/stream.h"
 #include "core/executor/team.h"
@@ -44,6 +47,11 @@ struct DeviceOp {
            executor.StreamDrained();
   }
 
+  bool MayStart() const {
+    const auto is_won = [](const auto& vote) { return vote(); };
+    return !awaits_check || (!votes.empty() && std::ranges::all_of(votes, is_won));
+  }
+
   const plait_task& task;
   const Tuning tuning;
   DeviceStream stream;
@@ -52,7 +60,10 @@ struct DeviceOp {
   Runner runner = Runner::kNone;
 
   // For the DeviceQueue.
-  bool awaits_check = false;            // It may not start until the mismatch check has passed.
+  // It may not start until the mismatch check has passed, or it has votes and all are won.
+  bool awaits_check = false;
+  std::vector<std::function<bool()>> votes;
+  DeviceOp* next_coalesced = nullptr;
   bool coalesced = false;               // It may be launched with the collective before it.
   std::shared_ptr<MessageBatch> batch;  // Null unless a pair's queue runs it.
   std::optional<Device::LaunchSlot> launch_slot;  // Until it is on its stream.
@@ -73,6 +84,8 @@ Routine RunStaged(Team& team, DeviceOp& op);
 
 class DeviceOpOwner {
  public:
+  // The queue has failed, and is about to abort a plugin that is open.
+  virtual void BeforeAbort(const Fault& /*fault*/) {}
   // Its turn on its stream has come.
   virtual void OnStarting(DeviceOp& /*op*/) {}
   virtual void OnEnqueued(DeviceOp& op) = 0;

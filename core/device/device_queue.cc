@@ -30,7 +30,9 @@ bool DeviceQueue::Progress(bool polls) {
     if (!open() && !fault_) TakeOpened();
     if (open()) moved = Launch(polls);
   } catch (...) {
-    Fail(Fault::FromException(-1));
+    const Fault fault = Fault::FromException(-1);
+    if (open()) owner_.BeforeAbort(fault);
+    Fail(fault);
     // Even if the device cannot be selected, the plugin must give its tasks back.
     if (open()) {
       PostBatch();
@@ -83,7 +85,7 @@ void DeviceQueue::Start(DeviceOp& op) {
 }
 
 bool DeviceQueue::Step(DeviceOp& op) {
-  if (fault_ || op.awaits_check) return false;
+  if (fault_) return false;
   Executor& executor = op.executor;
   if (!executor.started()) Start(op);
   const bool stepped = executor.Step();
@@ -104,11 +106,11 @@ bool DeviceQueue::StepFirstBatch() {
   auto end = std::next(waiting_.begin());
   while (end != waiting_.end() && Joins(**std::prev(end), **end)) ++end;
   const std::ranges::subrange batch(waiting_.begin(), end);
-  if (const DeviceOp& front = *waiting_.front(); !front.executor.started()) {
+  if (!waiting_.front()->executor.started()) {
     const auto has_turn = [](const DeviceOp* op) {
-      return !op->launch_slot || op->launch_slot->first();
+      return op->MayStart() && (!op->launch_slot || op->launch_slot->first());
     };
-    if (front.awaits_check || !std::ranges::all_of(batch, has_turn)) return false;
+    if (!std::ranges::all_of(batch, has_turn)) return false;
     for (DeviceOp* op : batch) owner_.OnStarting(*op);
   }
   bool stepped = false;

@@ -32,13 +32,18 @@ void ReplayMonitor::Add(Device& device, const plait_task& task) {
                       static_cast<uint32_t*>(flag_.get()), &node_);
 }
 
-Replays ReplayMonitor::Look(Time now) {
+bool ReplayMonitor::IsRunning() const {
   bool running = false;
   // A device that has failed runs nothing, and tells the application so itself.
   Guard([&] {
     running =
         std::ranges::any_of(events_, [&](const auto& each) { return !device_->Passed(each); });
   });
+  return running;
+}
+
+Replays ReplayMonitor::Look(Time now) {
+  const bool running = IsRunning();
   const bool any_ended = std::atomic_ref(*static_cast<uint32_t*>(flag_.get())).exchange(0) != 0;
   if (!running) {
     stalled_since_.reset();

@@ -29,6 +29,7 @@ class ReplayMonitor {
   // For a captured operation that is on its stream.
   void Add(Device& device, const plait_task& task);
   bool has_graphs() const { return device_ != nullptr; }
+  bool IsRunning() const;
   Replays Look(Time now);
 
  private:

@@ -78,6 +78,7 @@ plait_unit_test(
     name = "scheduler_test",
     deps = [
         ":engine",
+        "//core/membership:test_mesh",
         "//core/transport:test_plugin",
     ],
 )

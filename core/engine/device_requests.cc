@@ -16,7 +16,12 @@ using Runner = DeviceOp::Runner;
 
 // The device's fault is reported only after the check, since a mismatch would explain it better.
 Routine CheckAndAwaitDevice(Team& team, DeviceOp& op, bool confirms) {
-  if (team.tuning().check) co_await CheckCollective(team, op.task);
+  // Those of one launch end together, so all are checked before the first is waited for.
+  if (team.tuning().check && !op.coalesced) {
+    for (const DeviceOp* each = &op; each != nullptr; each = each->next_coalesced) {
+      co_await CheckCollective(team, each->task);
+    }
+  }
   op.awaits_check = false;
   co_await team.executor().Until(
       [&op] { return op.runner == Runner::kNone || op.executor.fault().has_value(); });
@@ -32,7 +37,8 @@ std::unique_ptr<DeviceOp> MakeCheck(const DeviceOp& op, const GroupInfo& group) 
 
 DeviceRequests::DeviceRequests(const Backend& backend, const DeviceTransport& transport,
                                const GroupInfo& group, const EngineConfig& config,
-                               Requests& requests, Transports& transports)
+                               const std::shared_ptr<Membership>& membership, Requests& requests,
+                               Transports& transports)
     : backend_(backend),
       group_(group),
       config_(config),
@@ -40,8 +46,10 @@ DeviceRequests::DeviceRequests(const Backend& backend, const DeviceTransport& tr
       transports_(transports),
       device_backend_(backend.Has(PLAIT_CAPABILITY_ON_DEVICE) ? &backend : nullptr),
       opened_backend_(transport ? backend.name() : ""),
+      agreement_(*membership),
       queues_(*this, transport),
-      staging_(*this) {}
+      staging_(*this),
+      abort_barrier_(membership) {}
 
 // Null if the memory is to be staged.
 const Backend* DeviceRequests::BackendFor(const plait_memory_provider* provider) const {
@@ -128,6 +136,8 @@ const Backend* DeviceRequests::Prepare(const plait_op& op, Request& request,
                    !config_.strict_check && request.collective() && previous != nullptr &&
                    previous->collective() && previous->form == Form::kOnDevice &&
                    previous->view.stream == task.stream;
+  if (made.coalesced) previous->device_op->next_coalesced = &made;
+  if (!tagged() && (plugin->plugin().needs & PLAIT_NEEDS_CONFIRMATION) != 0) abort_barrier_.Arm();
   if (!request.collective() && !tagged()) {
     if (queues_.FindPair(task.peer) != nullptr) return nullptr;
     queues_.AddPair(group_.rank, task.peer,
@@ -156,9 +166,11 @@ void DeviceRequests::Start(Request& request) {
     return staging_.Add(op, transports_);
   }
   if (!request.collective() && !tagged()) return StartInPair(request);
-  // A capture is in no hurry, and a graph should get nothing that the ranks disagree on.
-  op.awaits_check =
-      request.collective() && (config_.strict_check || (op.task.capture != 0 && !op.coalesced));
+  if (request.collective() && !op.coalesced) {
+    // A capture is in no hurry, and a graph should get nothing that the ranks disagree on.
+    op.awaits_check = config_.strict_check || op.task.capture != 0;
+    if (!op.awaits_check && config_.tuning.check && group_.size > 1) agreement_.AddCollective(op);
+  }
   // Without tags, kernels block their streams, so the order of launches matters across groups.
   if (!tagged()) {
     if (!op.coalesced) last_ticket_ = op.stream.device().NextTicket();
@@ -179,6 +191,7 @@ void DeviceRequests::StartInPair(Request& request) {
     op.batch = std::make_shared<MessageBatch>(MessageBatch{device.NextTicket(), op.task.peer});
   }
   op.batch->has_several_peers |= op.task.peer != op.batch->first_peer;
+  if (config_.tuning.check && op.task.capture == 0) agreement_.AddMessage(op);
   op.launch_slot.emplace(device, op.batch->ticket, op.task);
   op.check = MakeCheck(op, group_);
   staging_.Compare(op, transports_, NeedsConfirmation(op));
@@ -196,8 +209,13 @@ Routine DeviceRequests::HostRoutine(Team& team, Request& request) const {
   return CheckAndAwaitDevice(team, op, NeedsConfirmation(op));
 }
 
+void DeviceRequests::BeforeAbort(const Fault& fault) {
+  failure_callback_.Run(fault.status, fault.message);
+  abort_barrier_.Pass(fault.status, fault.message, ScopeOfAbort());
+}
+
 void DeviceRequests::Fail(const Fault& fault) {
-  if (bound_device() >= 0) failure_callback_.Run(fault.status, fault.message);
+  if (bound_device() >= 0) BeforeAbort(fault);
   queues_.Fail(fault);
 }
 

@@ -7,13 +7,16 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <string>
 
 #include "core/device/device_queues.h"
 #include "core/device/replay_monitor.h"
 #include "core/device/staging.h"
+#include "core/engine/abort_barrier.h"
 #include "core/engine/config.h"
 #include "core/engine/failure_callback.h"
+#include "core/engine/launch_agreement.h"
 #include "core/registry/backend.h"
 #include "core/request/requests.h"
 #include "core/transport/transports.h"
@@ -23,7 +26,8 @@ namespace plait::core {
 class DeviceRequests final : DeviceOpOwner {
  public:
   DeviceRequests(const Backend& backend, const DeviceTransport& transport, const GroupInfo& group,
-                 const EngineConfig& config, Requests& requests, Transports& transports);
+                 const EngineConfig& config, const std::shared_ptr<Membership>& membership,
+                 Requests& requests, Transports& transports);
 
   // Validates the operation and makes its DeviceOp, or throws. `previous` is the request before it
   // in its batch, if any. If the other ranks must be asked to open a device plugin for it, returns
@@ -35,7 +39,8 @@ class DeviceRequests final : DeviceOpOwner {
   void Start(Request& request);
   // The host's part of a collective.
   Routine HostRoutine(Team& team, Request& request) const;
-  // Tells the application, and then ends all operations on the device plugin.
+  // Tells the application here and on the other ranks, and then ends all operations on the device
+  // plugin.
   void Fail(const Fault& fault);
 
   bool busy() const { return queues_.busy() || staging_.busy(); }
@@ -49,7 +54,12 @@ class DeviceRequests final : DeviceOpOwner {
   DeviceQueues& queues() { return queues_; }
   ReplayMonitor& replays() { return replays_; }
 
-  // These two are thread-safe. The device is negative until an operation has bound the group.
+  AbortScope ScopeOfAbort() const {
+    return replays_.IsRunning() ? AbortScope::kReplays : AbortScope::kOperations;
+  }
+
+  // These three are thread-safe. The device is negative until an operation has bound the group.
+  AbortBarrier& abort_barrier() { return abort_barrier_; }
   FailureCallback& failure_callback() { return failure_callback_; }
   int bound_device() const { return bound_device_.load(std::memory_order_relaxed); }
 
@@ -63,6 +73,7 @@ class DeviceRequests final : DeviceOpOwner {
   void StartInPair(Request& request);
   bool tagged() const { return device_backend_->Has(PLAIT_CAPABILITY_TAGGED); }
   bool NeedsConfirmation(const DeviceOp& op) const;
+  void BeforeAbort(const Fault& fault) override;
   void OnStarting(DeviceOp& op) override;
   void OnEnqueued(DeviceOp& op) override;
   void OnFault(DeviceOp& op) override;
@@ -78,10 +89,12 @@ class DeviceRequests final : DeviceOpOwner {
   std::string opened_backend_;     // Empty until one is open, or being opened, for the whole group.
   std::atomic<int> bound_device_ = -1;
   uint64_t last_ticket_ = 0;  // Of a collective.
+  LaunchAgreement agreement_;
   DeviceQueues queues_;
   Staging staging_;
   ReplayMonitor replays_;
   FailureCallback failure_callback_;
+  AbortBarrier abort_barrier_;
 };
 
 }  // namespace plait::core

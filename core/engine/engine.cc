@@ -34,7 +34,7 @@ Engine::Engine(const Backend& backend, const Transports& transports,
       membership_(std::move(membership)),
       transports_(transports),
       requests_(group_.rank),
-      devices_(backend, on_device, group_, config_, requests_, transports_),
+      devices_(backend, on_device, group_, config_, membership_, requests_, transports_),
       scheduler_(group_, config_, requests_, transports_, devices_),
       failures_(group_, *membership_, requests_, transports_, devices_, scheduler_,
                 std::bind_front(&Engine::DumpOnFailure, this)) {
@@ -133,6 +133,7 @@ WaitSet Engine::IdleProgress(const Doorbell& bell) {
 void Engine::OnEvent(Event::Kind kind) {
   const bool opens_device = kind == Event::Kind::kOpenDeviceRequest;
   (opens_device ? device_requested_ : new_events_) = true;
+  if (kind == Event::Kind::kReadyForAbort) abort_heard_ = true;
   sleepers.Wake();
   watchdog_.Wake();
   // With tracing on, a rank that is stuck outside Plait, the likely culprit, must leave a dump too.

@@ -1,7 +1,7 @@
 // Runs one group's operations. It holds the group's lock and its parts, and passes requests between
-// them. Thread-safe, and only Run and Close block. submit.cc accepts requests, engine.cc advances
-// them, results.cc ends them, fast_path.cc has the blocking calls, watchdog.cc looks for a stuck
-// device, and shutdown.cc ends the group.
+// them. Thread-safe, and only Run, Close and a device's abort block. submit.cc accepts requests,
+// engine.cc advances them, results.cc ends them, fast_path.cc has the blocking calls, watchdog.cc
+// looks for a stuck device, and shutdown.cc ends the group.
 //
 // Once a request is accepted, nothing throws past it: a lack of memory fails the request instead.
 #pragma once
@@ -167,12 +167,14 @@ class Engine final : public ProgressSource {
   // For each request on the device plugin.
   void WatchOver(const Request& request) PLAIT_REQUIRES(mutex_);
   void WatchLaunch(Membership& membership, LaunchSeen& seen);
-  // These two return whether they have failed the group's collectives.
+  // These three return whether they have failed the group's collectives.
   bool WatchRequests() PLAIT_REQUIRES(mutex_);
   bool WatchReplays() PLAIT_REQUIRES(mutex_);
+  bool WatchAborts() PLAIT_REQUIRES(mutex_);
 
   // shutdown.cc
   [[noreturn, gnu::noinline]] void RefuseWhileClosing() PLAIT_REQUIRES(mutex_);
+  bool TryLockAWhile() PLAIT_THREAD_SAFETY(try_acquire_capability(true, mutex_));
   void AbortPlugins(const Cause& cause);
   [[gnu::noinline]] void Release() PLAIT_REQUIRES(mutex_);
 
@@ -202,6 +204,7 @@ class Engine final : public ProgressSource {
   // Set by the control mesh's thread.
   std::atomic<bool> new_events_ = false;
   std::atomic<bool> device_requested_ = false;
+  std::atomic<bool> abort_heard_ = false;
 
   // An abort reaches the plugins without `mutex_`, which a call that is stuck in one may hold.
   Mutex abort_mutex_;

@@ -95,6 +95,11 @@ Verdict FindFailure(const Situation& situation, const Request& request) {
 
   const Cause& cause = *verdict.cause;
   const bool receives = request.view.kind == PLAIT_RECV;
+  // This rank may have told another that it has nothing on the device, and launches no more.
+  if (request.state == State::kNew && request.form == Form::kOnDevice &&
+      situation.log.HasAbort(AbortScope::kOperations)) {
+    return verdict;
+  }
   const bool cannot_succeed = request.fault || (request.state == State::kNew && !receives);
   // What the peer had sent may be waiting for a receive, however late that was posted.
   const bool may_drain = receives && !cannot_succeed;

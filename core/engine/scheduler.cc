@@ -104,6 +104,8 @@ bool Scheduler::HoldsBuffers(const Request& request) const {
   if (request.held || (running_ == &request && executor_.holds_tasks())) return true;
   DeviceOp* const op = request.device_op.get();
   if (op == nullptr) return false;
+  // The first collective of its launch may be running its check.
+  if (op->coalesced && executor_.holds_tasks()) return true;
   const auto runs = [](const DeviceOp& each) { return each.runner != DeviceOp::Runner::kNone; };
   return runs(*op) || (op->check && runs(*op->check)) || !op->executor.StreamDrained();
 }

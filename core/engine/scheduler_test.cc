@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/membership/test_mesh.h"
 #include "core/transport/test_plugin.h"
 
 namespace plait::core {
@@ -57,7 +58,8 @@ struct Rig {
   std::deque<Request> all;
   Transports transports;
   Requests requests{group.rank};
-  DeviceRequests devices{backend, {}, group, config, requests, transports};
+  const TestJob job{1};
+  DeviceRequests devices{backend, {}, group, config, job.world[0], requests, transports};
   Scheduler scheduler{group, config, requests, transports, devices};
 };
 

@@ -14,10 +14,26 @@
 
 namespace plait::core {
 
+bool Engine::TryLockAWhile() {
+  for (const Time deadline = Clock::now() + kStuckLockTimeout; !mutex_.try_lock(); sched_yield()) {
+    if (Clock::now() >= deadline) return false;
+  }
+  return true;
+}
+
 // The analysis is off because this alone reaches the plugins without the group's lock. It calls
 // only their abort, which is thread-safe.
 void Engine::AbortPlugins(const Cause& cause) PLAIT_THREAD_SAFETY(no_thread_safety_analysis) {
   devices_.failure_callback().Cancel();
+  if (devices_.abort_barrier().armed()) {
+    AbortScope scope =
+        devices_.failure_callback().has_graphs ? AbortScope::kReplays : AbortScope::kOperations;
+    if (scope == AbortScope::kReplays && TryLockAWhile()) {
+      const LightLock lock(mutex_, std::adopt_lock);
+      scope = devices_.ScopeOfAbort();
+    }
+    devices_.abort_barrier().Pass(cause.status, cause.message, scope);
+  }
   const MutexLock lock(abort_mutex_);
   if (!abort_cause_) abort_cause_ = cause;
   transports_.Abort();
@@ -107,9 +123,7 @@ void Engine::Release() {
 // error would set other threads and callbacks running during the exit. Nothing is polled either,
 // since the buffers may be gone.
 void Engine::CloseAtExit() {
-  for (const Time deadline = Clock::now() + kExitLockTimeout; !mutex_.try_lock(); sched_yield()) {
-    if (Clock::now() >= deadline) return;
-  }
+  if (!TryLockAWhile()) return;
   const LightLock lock(mutex_, std::adopt_lock);
   if (phase_ != Phase::kOpen || !transports_.closes_at_exit()) return;
   phase_ = Phase::kExited;

@@ -20,6 +20,7 @@ Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* con
     if (request->device_op) [[unlikely]] {
       Call call = request->call();
       call.coalesced = request->device_op->coalesced;
+      call.continued = request->device_op->next_coalesced != nullptr;
       call.captured = request->view.capture != 0;
       request->fingerprint = Pack(call);
     }

@@ -1,6 +1,6 @@
 // The thread that watches a group whose kernels block their streams, for what no request covers:
-// a launch that blocks with the group's lock held, and the replay of a graph. It never launches
-// anything itself, so it cannot be stuck too.
+// a launch that blocks with the group's lock held, the replay of a graph, and another rank's abort.
+// It never launches anything itself, so it cannot be stuck too.
 #include <algorithm>
 
 #include "core/abi/guard.h"
@@ -27,7 +27,7 @@ void Engine::WatchOver(const Request& request) {
         bool changed = false;
         Guard([&] {
           mutex_.AssertHeld();
-          changed = phase_ == Phase::kOpen && (WatchRequests() || WatchReplays());
+          changed = phase_ == Phase::kOpen && (WatchRequests() || WatchReplays() || WatchAborts());
         });
         lock.unlock();
         if (changed) sleepers.Wake();
@@ -49,6 +49,7 @@ void Engine::WatchLaunch(Membership& membership, LaunchSeen& seen)
       membership.Read([&](const EventLog& log) { return FindStallCause(log, stall, now); });
   if (!cause) return;
   devices_.failure_callback().Run(cause->status, cause->message);
+  devices_.abort_barrier().Pass(cause->status, cause->message, AbortScope::kReplays);
   const MutexLock lock(abort_mutex_);
   if (!device_abort_cause_) device_abort_cause_ = cause;
   devices_.queues().Abort();
@@ -78,6 +79,23 @@ bool Engine::WatchReplays() {
     return aborted ? log.GroupCause() : FindStallCause(log, stall, now);
   });
   if (cause) failures_.FailCollectives(*cause);
+  return cause.has_value();
+}
+
+// A rank with operations on the device answers another's abort once they have failed, or ended.
+bool Engine::WatchAborts() {
+  if (!abort_heard_ || failures_.collective_failure() || devices_.queues().busy()) return false;
+  if (!devices_.replays().has_graphs()) {
+    abort_heard_ = false;
+    membership_->AllowAborts(AbortScope::kReplays);
+    return false;
+  }
+  // This rank's next replay could read what an aborted one has sent.
+  const bool is_running = devices_.replays().IsRunning();
+  const std::optional<Cause> cause = membership_->Read([&](const EventLog& log) {
+    return is_running || log.HasAbort(AbortScope::kReplays) ? log.GroupCause() : std::nullopt;
+  });
+  cause ? failures_.FailCollectives(*cause) : membership_->AllowAborts(AbortScope::kOperations);
   return cause.has_value();
 }
 

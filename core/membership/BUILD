@@ -59,7 +59,7 @@ plait_cc_library(
         ":test_mesh",
         "//third_party:gtest_main",
     ],
-) for part in ("bootstrap", "event_log", "liveness", "membership", "survivors")]
+) for part in ("bootstrap", "call_votes", "event_log", "liveness", "membership", "survivors")]
 
 plait_api_test(
     name = "socket_mesh_test",

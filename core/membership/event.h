@@ -12,6 +12,9 @@
 
 namespace plait::core {
 
+// What a rank's abort of its device plugin cuts short. Each includes those before it.
+enum class AbortScope : uint8_t { kNothing, kOperations, kReplays };
+
 struct Event {
   // What is known of `rank`. Its kLeft is called its goodbye. The values are on the wire.
   enum class Kind : uint8_t {
@@ -29,6 +32,9 @@ struct Event {
     kProposal,      // In round `index` of a shrink, it proposes `ranks` as the survivors.
     kDecision,      // It has decided that `ranks` are the survivors.
     kOpenDeviceRequest,  // It needs every member to open the device plugin that `reason` names.
+    // An abort with the AbortScope `index` can no longer feed its streams undefined data unawares.
+    // It also asks every other member to say so.
+    kReadyForAbort,
   };
 
   Kind kind;

@@ -26,7 +26,7 @@ Event DecodeEvent(Reader& reader, int size) {
               .status = KnownFailure(reader.Number<plait_status>()),
               .reason = std::string(reader.Bytes()),
               .ranks = reader.List([&] { return reader.Index(size); })};
-  if (event.kind > Event::Kind::kOpenDeviceRequest || event.sequence == INT64_MAX ||
+  if (event.kind > Event::Kind::kReadyForAbort || event.sequence == INT64_MAX ||
       std::ranges::adjacent_find(event.ranks, std::greater_equal()) != event.ranks.end()) {
     Reader::Malformed();
   }
@@ -66,6 +66,12 @@ bool EventLog::IsLoss(const Event& event) const {
 
 bool EventLog::AnyGone() const {
   return std::ranges::any_of(events_, [&](const Event& event) { return Gone(event.rank); });
+}
+
+bool EventLog::HasAbort(AbortScope scope) const {
+  return std::ranges::any_of(events_, [&](const Event& event) {
+    return event.kind == Kind::kReadyForAbort && event.index >= static_cast<int>(scope);
+  });
 }
 
 std::vector<int> EventLog::Lost(Time now) const {

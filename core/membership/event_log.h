@@ -38,6 +38,8 @@ class EventLog {
   // Whether `event` reports a death or a lost connection, and nothing better is known of that rank.
   bool IsLoss(const Event& event) const;
   bool AnyGone() const;
+  // Whether any rank has begun an abort of at least this scope.
+  bool HasAbort(AbortScope scope) const;
   // The ranks that are gone, or that did not answer a kTimedOut in time.
   std::vector<int> Lost(Time now) const;
 

@@ -16,7 +16,7 @@
 namespace plait::core {
 
 // Each of a group's messages on the mesh begins with one of these.
-enum class GroupFrame : uint8_t { kEvent, kFragment, kLastFragment };
+enum class GroupFrame : uint8_t { kEvent, kFragment, kLastFragment, kVote };
 
 class Mailbox {
  public:

@@ -99,6 +99,40 @@ void Membership::AnnounceRanks(Kind kind, int index, std::vector<int> ranks) {
   Publish({.kind = kind, .rank = rank_, .index = index, .ranks = std::move(ranks)});
 }
 
+void Membership::AllowAborts(AbortScope scope) {
+  const MutexLock lock(mutex());
+  allowed_aborts_ = scope;
+  // By position, since an answer adds to the log.
+  for (size_t i = 0; i < log_.events().size(); ++i) {
+    const Event& event = log_.events()[i];
+    if (event.kind == Kind::kReadyForAbort) AnswerAbort(event.index);
+  }
+}
+
+void Membership::AnswerAbort(int scope) {
+  if (scope > static_cast<int>(allowed_aborts_)) return;
+  Publish({.kind = Kind::kReadyForAbort, .rank = rank_, .index = scope});
+}
+
+std::function<bool()> Membership::AddCall(CallSeries series, uint64_t signature, bool predicted) {
+  const MutexLock lock(mutex());
+  CallVotes& votes = VotesOn(series);
+  const uint64_t number = votes.Add(signature, predicted);
+  if (number == 0) return nullptr;
+  return [&votes, number] { return votes.Won(number); };
+}
+
+CallVotes& Membership::VotesOn(CallSeries series) {
+  if (const auto known = votes_.find(series); known != votes_.end()) return known->second;
+  const bool in_pair = series.peer >= 0;
+  const auto send = [this, series, in_pair](int to, std::string_view body) {
+    mutex().AssertHeld();
+    Send(in_pair ? series.peer : to, GroupFrame::kVote, Cat(Encode(series.kind), body));
+  };
+  const int own = in_pair ? static_cast<int>(rank_ > series.peer) : rank_;
+  return votes_.try_emplace(series, own, in_pair ? 2 : size(), send).first->second;
+}
+
 void Membership::Leave(const char* how) {
   if (unfinished_sends_.load(std::memory_order_relaxed) != 0) {
     Announce(Kind::kDisconnected, PLAIT_ERROR_PEER_LOST,
@@ -140,6 +174,7 @@ void Membership::AwaitSentinels() {
 void Membership::Publish(Event event, int heard_from) {
   event.heard = Clock::now();
   const Kind kind = event.kind;
+  const int index = event.index;
   const std::string encoded = EncodeEvent(event);
   if (!log_.Add(std::move(event))) return;
   for (const int neighbor : neighbors_) {
@@ -148,6 +183,7 @@ void Membership::Publish(Event event, int heard_from) {
     Send(neighbor, GroupFrame::kEvent, encoded);
   }
   if (kind == Kind::kTimedOut) Publish(OwnEvent(Kind::kResponsive));
+  if (kind == Kind::kReadyForAbort) AnswerAbort(index);
   if (kind == Kind::kDead || kind == Kind::kEnded || kind == Kind::kLeft ||
       kind == Kind::kUnreachable) {
     repair_at_ = std::min(repair_at_, Clock::now() + kRingRepairDelay);
@@ -172,7 +208,10 @@ void Membership::OnMessage(int sender, std::string_view message) {
   Reader reader(message);
   const auto type = reader.Number<GroupFrame>();
   if (type == GroupFrame::kEvent) return Publish(DecodeEvent(reader, size()), from);
-  mailbox_.OnFrame(from, type, reader.rest());
+  if (type != GroupFrame::kVote) return mailbox_.OnFrame(from, type, reader.rest());
+  const auto kind = reader.Number<CallSeries::Kind>();
+  if (kind > CallSeries::Kind::kMessagesDown) Reader::Malformed();
+  VotesOn({kind, kind == CallSeries::Kind::kCollectives ? -1 : from}).OnFrame(reader.rest());
 }
 
 void Membership::OnLoss(int job_rank, PeerState state, const std::string& why) {

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/membership/call_votes.h"
 #include "core/membership/event_log.h"
 #include "core/membership/mailbox.h"
 #include "core/membership/mesh.h"
@@ -56,6 +57,11 @@ class Membership final : Mesh::Channel {
   void Announce(Event::Kind kind, plait_status status, std::string reason, int index = 0);
   // Announces a proposal or decision of a shrink.
   void AnnounceRanks(Event::Kind kind, int index, std::vector<int> ranks);
+  // Answers the aborts, past and future, of up to this scope. At first it answers all.
+  void AllowAborts(AbortScope scope);
+  // Notes this rank's next call. Returns null if it may be launched at once, or else a thread-safe
+  // test of whether its vote has been won.
+  std::function<bool()> AddCall(CallSeries series, uint64_t signature, bool predicted);
   // Says goodbye. `how` completes "rank 3 ...".
   void Leave(const char* how);
   // `listener` hears of each event, past and future, with the mesh locked.
@@ -84,6 +90,8 @@ class Membership final : Mesh::Channel {
   Event OwnEvent(Event::Kind kind) const;
   // Logs a new event, and forwards it to the neighbors.
   void Publish(Event event, int heard_from = -1) PLAIT_REQUIRES(mutex());
+  CallVotes& VotesOn(CallSeries series) PLAIT_REQUIRES(mutex());
+  void AnswerAbort(int scope) PLAIT_REQUIRES(mutex());
   void AddNeighbor(int rank) PLAIT_REQUIRES(mutex());
   void Send(int rank, GroupFrame type, std::string_view body) PLAIT_REQUIRES(mutex());
 
@@ -99,6 +107,8 @@ class Membership final : Mesh::Channel {
 
   EventLog log_ PLAIT_GUARDED_BY(mutex());
   Mailbox mailbox_ PLAIT_GUARDED_BY(mutex());
+  std::map<CallSeries, CallVotes> votes_ PLAIT_GUARDED_BY(mutex());
+  AbortScope allowed_aborts_ PLAIT_GUARDED_BY(mutex()) = AbortScope::kReplays;
   std::set<int> neighbors_ PLAIT_GUARDED_BY(mutex());
   std::set<int> repair_neighbors_ PLAIT_GUARDED_BY(mutex());  // Those that OnTick added.
   Time repair_at_ PLAIT_GUARDED_BY(mutex()) = kNever;

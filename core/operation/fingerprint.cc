@@ -18,7 +18,8 @@ std::string Describe(const Call& call) {
       Cat(call.form == Form::kOnHost   ? ""
           : call.form == Form::kStaged ? " on staged device memory"
                                        : " on device memory",
-          call.coalesced ? ", coalesced" : "", call.captured ? ", in a graph capture" : "");
+          call.coalesced ? ", coalesced" : "", call.continued ? ", with more in its launch" : "",
+          call.captured ? ", in a graph capture" : "");
   if (call.kind == PLAIT_BARRIER) return name + memory;
 
   const char* type = kTypes[call.type].name;

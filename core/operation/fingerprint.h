@@ -27,7 +27,8 @@ struct Call {
   uint8_t kind;
   uint8_t type;
   uint8_t reduction;
-  Form form : 6;
+  Form form : 5;
+  bool continued : 1;  // The collective after it is coalesced.
   bool coalesced : 1;  // Launched together with the collective before it.
   bool captured : 1;   // Put into a graph.
 };

@@ -44,8 +44,9 @@ constexpr auto kOutOfMemoryPause = 1ms;
 constexpr auto kBackgroundErrorPause = 100ms;
 // How long destroying a group waits for an aborted plugin to give its tasks back.
 constexpr auto kCloseTimeout = 5s;
-// How long exit waits for a group's lock. A thread that exits from a signal handler may hold it.
-constexpr auto kExitLockTimeout = 200ms;
+// How long an exit or an abort waits for a group's lock, whose holder may be stuck in a plugin, or
+// be exiting from a signal handler.
+constexpr auto kStuckLockTimeout = 200ms;
 // For fairness: after one level of a two-level backend has matched this many receives from any
 // source in a row, the other level is polled first.
 constexpr int kMaxAnySourceStreak = 16;
@@ -81,6 +82,13 @@ constexpr uint64_t kMinPooledBytes = 4096;
 // divided by this, and lies between kMinDevicePollInterval and kPollInterval.
 constexpr int kDevicePollDivisor = 64;
 constexpr auto kMinDevicePollInterval = 20us;
+// How many of a group's device collectives are remembered to predict the next. A loop with up to
+// half as many is learned whole.
+constexpr size_t kCollectiveHistory = 8192;
+// The same for the lengths that two ranks exchange. An all-to-all may search one for each peer.
+constexpr size_t kPairHistory = 256;
+// How long an abort waits for the other ranks' failure callbacks. PyTorch's may take a second.
+constexpr auto kAbortBarrierTimeout = 3s;
 // How often a group's watchdog looks for a stuck launch or replay.
 constexpr auto kWatchdogTick = 50ms;
 // A rank that left in good order may have done its part of a launch or replay that is merely slow.

@@ -31,7 +31,7 @@ optional_plugin(
         exclude = [
             "*_test.cc",
             "library.*",
-            "test_ranks.h",
+            "test_*.h",
         ],
     ),
     missing = MISSING,
@@ -55,7 +55,10 @@ unless_missing(
 unless_missing(
     name = "nccl_test",
     size = "medium",
-    srcs = glob(["*_test.cc"]) + ["test_ranks.h"],
+    srcs = glob([
+        "*_test.cc",
+        "test_*.h",
+    ]),
     engines = ["nccl"],
     missing = MISSING,
     rule = plait_api_test,

@@ -34,9 +34,12 @@ struct Counts {
 std::array<int, 7> LaunchesWithAnEventEach(int count) { return {count, 0, count}; }
 
 // Posts each of `batches` behind a stream that stands still, so any synchronization would hang.
-// Returns what the second round took: the first makes the connections and the events.
+// Returns what the second round took: the first makes the events.
 std::array<int, 7> CostOf(const Group& world, const std::vector<std::vector<Op>>& batches) {
-  for (const std::vector<Op>& batch : batches) conformance::WaitAll(world.PostBatch(batch));
+  // Until the core has learned the loop.
+  for (int step = 0; step < 3; ++step) {
+    for (const std::vector<Op>& batch : batches) conformance::WaitAll(world.PostBatch(batch));
+  }
   std::array<int, 7> cost{};
   for (int round = 0; round < 2; ++round) {
     Gate gate(*accelerator, accelerator->stream());

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <functional>
+#include <thread>
 
 #include "testing/devices/cuda_controls.h"
 #include "testing/devices/gate.h"
@@ -48,10 +49,13 @@ class FailureWitness {
     bool stream_was_held;  // What followed the failed kernel had not run yet.
   };
 
-  explicit FailureWitness(const Group& group) : group_(group) {
+  // The callback takes `delay` before it looks at the stream.
+  explicit FailureWitness(const Group& group, std::chrono::milliseconds delay = {})
+      : group_(group), delay_(delay) {
     const auto callback = [](void* context, plait_status status, const char* message,
                              int32_t has_graphs) {
       auto& self = *static_cast<FailureWitness*>(context);
+      std::this_thread::sleep_for(self.delay_);
       self.failure_.set_value({status, message, has_graphs != 0, !self.follower_ran_});
     };
     Check(plait_group_on_device_failure(group.get(), callback, this));
@@ -71,6 +75,7 @@ class FailureWitness {
 
  private:
   const Group& group_;
+  const std::chrono::milliseconds delay_;
   std::atomic<bool> follower_ran_ = false;
   std::promise<Failure> failure_;
   std::future<Failure> told_ = failure_.get_future();

@@ -502,6 +502,20 @@ class Failures(OnGpus):
         self.reduce_and_go_on(rank)
         self.fail("it could have saved the result")
 
+    @on_ranks(2, aborted=[0], says="sum.*max(.|\n)*ending this process")
+    def test_so_does_one_whose_call_differs_but_would_finish(self, rank):
+        tensor = self.full(1)
+        for op in (dist.ReduceOp.MAX, dist.ReduceOp.SUM, dist.ReduceOp.SUM):
+            dist.all_reduce(tensor, op, async_op=True).wait(timedelta(seconds=30))
+        if rank == 1:
+            self.store.wait(["followed"])
+            with self.assertRaisesRegex(dist.DistBackendError, "sum.*max"):
+                dist.all_reduce(tensor, dist.ReduceOp.MAX)
+            return
+        dist.all_reduce(tensor)
+        self.store.set("followed", "")
+        self.fail(f"it could have saved {tensor.cpu()}")
+
     @on_ranks(2, killed=[1], aborted=[0], says="rank 1 died")
     def test_so_does_one_that_only_synchronizes(self, rank):
         self.kill_rank_1(rank, after="enqueued")

@@ -314,7 +314,8 @@ PLAIT_EXPORT plait_status plait_group_shrink(plait_group* parent, const plait_gr
                                              plait_group** group);
 
 /* Ends every pending and later operation on this rank with PLAIT_ERROR_ABORTED, and tells the
- * other ranks. Waits for none of them. `reason` may be null. */
+ * other ranks. It needs no call from them. If its kernels' end could release theirs, it first waits
+ * up to 3 s for their plait_device_failure_callback. `reason` may be null. */
 PLAIT_EXPORT plait_status plait_group_abort(plait_group* group, const char* reason);
 
 /* Aborts what is pending and waits for no other rank. Requests outlive their group. */
@@ -339,7 +340,7 @@ PLAIT_EXPORT plait_status plait_group_device(const plait_group* group,
 typedef void (*plait_device_failure_callback)(void* context, plait_status status,
                                               const char* message, int32_t has_graphs);
 
-/* Sets what to call when the group's on_device backend fails, just before its kernels are made to
+/* Sets what to call when the group's on_device backend fails, before any rank's kernels are made to
  * quit. Until the callback returns, work that follows them has not seen their undefined results, so
  * it can end the process in time. It runs once, on any thread, and not for this rank's own abort,
  * shrink or destroy. Of Plait it may call only plait_request_wait_enqueued, on a request that is

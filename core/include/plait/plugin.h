@@ -230,6 +230,7 @@ typedef struct plait_transport plait_transport;
 #define PLAIT_NEEDS_IDLE_PROGRESS UINT32_C(0x1)
 /* For an on_device plugin whose abort can end a peer's task as if it had succeeded. The core then
  * reports success only once the ranks that gave the data have confirmed theirs, on the host.
+ * Unless it is `tagged`, the core also tells every rank's application before it aborts on any.
  * Without this, a task must not succeed unless its data has come (PLG-17). */
 #define PLAIT_NEEDS_CONFIRMATION UINT32_C(0x2)
 
