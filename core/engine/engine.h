@@ -222,7 +222,8 @@ class Engine final : public ProgressSource {
   std::atomic<uint64_t> device_timeout_ms_ = 0;
   uint64_t posts_since_retiring_ PLAIT_GUARDED_BY(mutex_) = 0;
   bool is_watched_ PLAIT_GUARDED_BY(mutex_) = false;
-  Ticker watchdog_;  // Last, since its thread uses the rest.
+  bool answered_abort_ PLAIT_GUARDED_BY(mutex_) = false;  // With graphs, and without failing.
+  Ticker watchdog_;                                       // Last, since its thread uses the rest.
 };
 
 }  // namespace plait::core

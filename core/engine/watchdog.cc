@@ -70,7 +70,8 @@ bool Engine::WatchReplays() {
   if (!devices_.replays().has_graphs() || failures_.collective_failure()) return false;
   const Time now = Clock::now();
   const Replays replays = devices_.replays().Look(now);
-  if (!replays.any) return false;
+  // One that ended before this rank answered an abort has its right result.
+  if (!replays.stalled_since && !(replays.any && answered_abort_)) return false;
   const Stall stall{"the replay of a graph", group_.rank, replays.stalled_since.value_or(now),
                     device_timeout_ms_};
   const std::optional<Cause> cause = membership_->Read([&](const EventLog& log) {
@@ -95,8 +96,13 @@ bool Engine::WatchAborts() {
   const std::optional<Cause> cause = membership_->Read([&](const EventLog& log) {
     return is_running || log.HasAbort(AbortScope::kReplays) ? log.GroupCause() : std::nullopt;
   });
-  cause ? failures_.FailCollectives(*cause) : membership_->AllowAborts(AbortScope::kOperations);
-  return cause.has_value();
+  if (cause) {
+    failures_.FailCollectives(*cause);
+    return true;
+  }
+  membership_->AllowAborts(AbortScope::kOperations);
+  answered_abort_ = true;
+  return false;
 }
 
 }  // namespace plait::core

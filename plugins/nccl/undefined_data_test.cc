@@ -63,6 +63,7 @@ TEST(UndefinedData, IdleRankWithGraphsIsToldOnlyIfAReplayIsAborted) {
       const Exercise exercise(world, {});
       const FailureWitness witness(world);
       const Graph graph([&] { world.Run(exercise.op()); });
+      graph.Replay();
       world.Barrier();
       if (world.rank() == 1) {
         signals.Set("idle");

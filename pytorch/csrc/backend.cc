@@ -127,9 +127,8 @@ Backend::Backend(Group group, Settings settings)
 }
 
 void Backend::Adopt(Group group) {
-  auto failures = Translated([&] { return DeviceFailures::Watch(group, policy_, devices_); });
-  std::shared_ptr<const Group> shared(new Group(std::move(group)),
-                                      [failures](const Group* owned) { delete owned; });
+  auto [shared, failures] =
+      Translated([&] { return DeviceFailures::Watch(std::move(group), policy_, devices_); });
   const MutexLock lock(mutex_);
   failures_ = std::move(failures);
   group_.swap(shared);
@@ -179,7 +178,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 
 std::vector<int64_t> Backend::FindLost() {
   const std::shared_ptr<const Group> parent = group();
-  failures()->Disarm();
+  Translated([&] { failures()->BeforeAbort(); });
   Group survivors = MakeInterruptibly([parent] { return parent->Shrink(); });
   std::vector<int64_t> lost;
   for (int rank = 0; rank < size_; ++rank) {
@@ -216,7 +215,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
 }
 
 void Backend::abort() {
-  failures()->Disarm();
+  Translated([&] { failures()->BeforeAbort(); });
   const MutexLock lock(mutex_);
   if (const Group* group = group_.get()) Translated([&] { group->Abort(); });
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <utility>
@@ -18,6 +19,10 @@ using namespace std::chrono_literals;
 // For a program that has started an operation to get to its wait, and so to the exception.
 constexpr auto kWaiterGrace = 1s;
 constexpr auto kRunningPollInterval = 200us;
+// For the ranks to confirm operations whose kernels have finished.
+constexpr auto kSettleTimeout = 250ms;
+
+std::atomic<uint64_t> entries_made = 0;
 
 struct AllWatches {
   Mutex mutex;
@@ -47,7 +52,8 @@ FailurePolicy FailurePolicy::FromEnvironment() {
   return {!blocks && mode != kNoHandling && mode != kCleanUpOnly, blocks};
 }
 
-DeviceFailures::Entry::Entry(std::shared_ptr<DeviceFailures> owner) : owner_(std::move(owner)) {
+DeviceFailures::Entry::Entry(std::shared_ptr<DeviceFailures> owner)
+    : owner_(std::move(owner)), number_(entries_made.fetch_add(1, std::memory_order_relaxed) + 1) {
   const MutexLock lock(owner_->mutex_);
   place_ = owner_->entries_.insert(owner_->entries_.end(), this);
 }
@@ -99,19 +105,36 @@ bool DeviceFailures::Entry::IsRunning() const {
          });
 }
 
-std::shared_ptr<DeviceFailures> DeviceFailures::Watch(const Group& group, FailurePolicy policy,
-                                                      std::shared_ptr<Devices> devices) {
+std::pair<std::shared_ptr<const Group>, std::shared_ptr<DeviceFailures>> DeviceFailures::Watch(
+    Group group, FailurePolicy policy, std::shared_ptr<Devices> devices) {
   auto made = std::make_shared<DeviceFailures>(policy, std::move(devices));
+  // A deleter lives as long as any weak pointer, and `made` has one.
+  const std::shared_ptr<const Group> shared(new Group(std::move(group)),
+                                            [kept = made](const Group* owned) mutable {
+                                              delete owned;
+                                              kept.reset();
+                                            });
+  made->group_ = shared;
   const plait_device_failure_callback callback = [](void* self, plait_status status,
                                                     const char* message, int32_t has_graphs) {
     static_cast<DeviceFailures*>(self)->OnFailure(Error(status, message), has_graphs != 0);
   };
-  Check(plait_group_on_device_failure(group.get(), callback, made.get()));
+  Check(plait_group_on_device_failure(shared->get(), callback, made.get()));
   AllWatches& all = Watches();
   const MutexLock lock(all.mutex);
   std::erase_if(all.each, [](const auto& watch) { return watch.second.expired(); });
   all.each.emplace_back(getpid(), made);
-  return made;
+  return {shared, made};
+}
+
+std::vector<std::shared_ptr<DeviceFailures>> DeviceFailures::All() {
+  std::vector<std::shared_ptr<DeviceFailures>> found;
+  AllWatches& all = Watches();
+  const MutexLock lock(all.mutex);
+  for (const auto& [process, watch] : all.each) {
+    if (auto each = process == getpid() ? watch.lock() : nullptr) found.push_back(std::move(each));
+  }
+  return found;
 }
 
 // The kernels still hold their streams, so nothing has seen their results yet.
@@ -161,6 +184,64 @@ void DeviceFailures::Disarm() {
   armed_ = false;
 }
 
+// A program that has synchronized its device takes its operations for over. Aborting them would
+// fail them on the other ranks, and end those processes.
+void DeviceFailures::BeforeAbort() {
+  Disarm();
+  const auto deadline = std::chrono::steady_clock::now() + kSettleTimeout;
+  while (MaySettle() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(kRunningPollInterval);
+  }
+  if (policy_.ends_process) AbortWithFollowers();
+}
+
+bool DeviceFailures::MaySettle() {
+  const MutexLock lock(mutex_);
+  return !failure_ && std::ranges::any_of(entries_, &Entry::IsRunning);
+}
+
+DeviceFailures::Pending DeviceFailures::FindPending() {
+  Pending pending;
+  const MutexLock lock(mutex_);
+  for (const Entry* each : entries_) {
+    if (each->enqueued_ && !each->IsRunning()) continue;
+    pending.first = std::min(pending.first, each->number_);
+    pending.last = each->number_;
+    if (each->reported_done_)
+      pending.first_followed = std::min(pending.first_followed, each->number_);
+  }
+  return pending;
+}
+
+// The abort releases a stream, on which other groups' operations would send the undefined result
+// to ranks that know of no failure. So those groups go first, while the stream is still held.
+void DeviceFailures::AbortWithFollowers() {
+  struct Each {
+    Pending pending;
+    std::shared_ptr<DeviceFailures> watch;
+  };
+  uint64_t undefined_from = FindPending().first_followed;
+  if (undefined_from == UINT64_MAX) return;
+  std::vector<Each> groups;
+  for (const auto& watch : All()) groups.push_back({watch->FindPending(), watch});
+  std::ranges::sort(groups, std::greater(), [](const Each& each) { return each.pending.last; });
+  std::vector<Each> affected;
+  for (const Each& each : groups) {
+    if (each.pending.last < undefined_from) break;
+    undefined_from = std::min(undefined_from, each.pending.first_followed);
+    affected.push_back(each);
+  }
+  std::ranges::sort(affected, std::greater(), [](const Each& each) { return each.pending.first; });
+  for (const Each& each : affected) each.watch->Disarm();
+  for (const Each& each : affected) {
+    const std::shared_ptr<const Group> group = each.watch->group_.lock();
+    if (!group) continue;
+    group->Abort(each.watch.get() == this
+                     ? ""
+                     : "its operations follow those of another group that the program aborted");
+  }
+}
+
 bool DeviceFailures::AnyReportedDoneIsRunning() {
   const MutexLock lock(mutex_);
   return std::ranges::any_of(entries_,
@@ -182,15 +263,7 @@ void DeviceFailures::Drain(void (*while_waiting)()) {
 }
 
 void DeviceFailures::DrainAll(void (*while_waiting)()) {
-  AllWatches& all = Watches();
-  MutexLock lock(all.mutex);
-  const auto watches = all.each;
-  lock.unlock();
-  for (const auto& [process, watch] : watches) {
-    if (const auto failures = process == getpid() ? watch.lock() : nullptr) {
-      failures->Drain(while_waiting);
-    }
-  }
+  for (const auto& watch : All()) watch->Drain(while_waiting);
 }
 
 }  // namespace plait::pytorch

@@ -12,6 +12,8 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "plait/mutex.hpp"
 #include "plait/plait.hpp"
@@ -59,6 +61,7 @@ class DeviceFailures {
     bool IsRunning() const;
 
     const std::shared_ptr<DeviceFailures> owner_;
+    const uint64_t number_;  // In the order of the calls of all groups.
     std::list<Entry*>::iterator place_;
     std::atomic<bool> enqueued_ = false;
     std::atomic<bool> needs_wait_ = false;
@@ -68,14 +71,15 @@ class DeviceFailures {
     bool reported_done_ = false;
   };
 
-  // The result must outlive the group.
-  static std::shared_ptr<DeviceFailures> Watch(const Group& group, FailurePolicy policy,
-                                               std::shared_ptr<Devices> devices);
+  // Returns the group, which keeps its watch alive, and that watch.
+  static std::pair<std::shared_ptr<const Group>, std::shared_ptr<DeviceFailures>> Watch(
+      Group group, FailurePolicy policy, std::shared_ptr<Devices> devices);
   DeviceFailures(FailurePolicy policy, std::shared_ptr<Devices> devices)
       : policy_(policy), devices_(std::move(devices)) {}
 
-  // The program is aborting the group, and knows what becomes of its operations.
-  void Disarm();
+  // The program is about to abort the group, and knows what becomes of its operations. The other
+  // ranks do not, so this spares them a needless failure, and any undefined data.
+  void BeforeAbort();
   // Waits for the operations that were reported done, since closing the group would abort them.
   // Each has a timeout.
   void AwaitReportedDone(void (*while_waiting)());
@@ -85,6 +89,18 @@ class DeviceFailures {
   static void DrainAll(void (*while_waiting)());
 
  private:
+  // The numbers of a group's operations that have not ended.
+  struct Pending {
+    uint64_t first = UINT64_MAX;
+    uint64_t first_followed = UINT64_MAX;
+    uint64_t last = 0;
+  };
+
+  static std::vector<std::shared_ptr<DeviceFailures>> All();
+  void Disarm();
+  Pending FindPending();
+  bool MaySettle();
+  void AbortWithFollowers();
   void OnFailure(const Error& failure, bool has_graphs);
   void OnLateFailure(const std::string& message);
   void EndProcessOrWarn(const std::string& message) PLAIT_REQUIRES(mutex_);
@@ -93,6 +109,7 @@ class DeviceFailures {
 
   const FailurePolicy policy_;
   const std::shared_ptr<Devices> devices_;
+  std::weak_ptr<const Group> group_;  // Set before anyone else has this.
   Mutex mutex_;
   std::condition_variable called_;
   std::list<Entry*> entries_ PLAIT_GUARDED_BY(mutex_);

@@ -106,6 +106,7 @@ python_test(
     name = "cuda_test",
     data = [
         "collectives_test.py",
+        "cuda_failures.py",
         "gpus.py",
         ":imaginary_device.so",
         "//testing/devices:gpu",

@@ -10,42 +10,20 @@ import signal
 import sys
 import tempfile
 import unittest
-from datetime import timedelta
 
 import collectives_test
 import torch
 import torch.distributed as dist
 from collectives_test import SIZE, data
-from gpus import Gpu, find_gpus, needs_a_real_gpu, needs_a_simulated_gpu
-from ranks import RanksTest, fork_ranks, import_before_forking, on_ranks, reserved_port
+from cuda_failures import Aborts, Failures  # noqa: F401 (unittest runs them)
+from gpus import Gpu, OnGpus, find_gpus, needs_a_real_gpu, needs_a_simulated_gpu
+from ranks import fork_ranks, import_before_forking, on_ranks, reserved_port
 from torch import nn
 
 import plait
 from plait._replacing import replace_backends
 
 synchronize = torch.accelerator.synchronize
-
-
-class OnGpus(RanksTest):
-    def prepare(self, rank):
-        self.gpu = Gpu(rank)
-        self.device = self.gpu.device
-        return {}
-
-    def full(self, value, count=1000):
-        return torch.full((count,), float(value)).to(self.device)
-
-    def late(self, value):
-        """A tensor that the current stream fills only after a while."""
-        tensor, source = self.full(-1), self.full(value)
-        self.gpu.keep_busy()
-        return tensor.copy_(source)
-
-    def warm_up(self):
-        """NCCL's first call of a kind waits for the other ranks."""
-        dist.all_reduce(self.full(1))
-        dist.barrier()
-        self.meet("warm")
 
 
 class Staged(OnGpus, collectives_test.Collectives):
@@ -461,114 +439,6 @@ class Ddp(OnGpus):
             for _ in range(1 + rank):
                 self.step(model, 4)
         self.same(model.module.weights[0].grad, self.full(2 if rank == 1 else 4, 4))
-
-
-class Failures(OnGpus):
-    def kill_rank_1(self, rank, after=None):
-        self.warm_up()
-        if rank == 1:
-            if after:
-                self.store.wait([after])
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def reduce_and_go_on(self, rank):
-        self.kill_rank_1(rank, after="followed")
-        tensor = self.full(1)
-        dist.all_reduce(tensor)
-        self.store.set("followed", "")
-        return tensor.cpu()
-
-    @on_ranks(3, killed=[1])
-    def test_a_death_is_named_and_the_survivors_shrink(self, rank):
-        self.kill_rank_1(rank)
-        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
-            dist.all_reduce(self.full(1), async_op=True).wait(timedelta(seconds=30))
-        synchronize()
-        dist.shrink_group([1])
-        tensor = self.full(rank + 1)
-        dist.all_reduce(tensor)
-        self.same(tensor, self.full(4))
-
-    @on_ranks(2)
-    def test_a_mismatch_shows_both_sides(self, rank):
-        self.warm_up()
-        tensor = self.full(1, 1000 * (rank + 1))
-        with self.assertRaisesRegex(dist.DistBackendError, "1000 float32.*2000 float32"):
-            dist.all_reduce(tensor, async_op=True).wait(timedelta(seconds=30))
-        synchronize()
-
-    @on_ranks(2, killed=[1], aborted=[0], says="rank 1 died(.|\n)*ending this process")
-    def test_the_process_ends_before_it_can_read_junk(self, rank):
-        self.reduce_and_go_on(rank)
-        self.fail("it could have saved the result")
-
-    @on_ranks(2, aborted=[0], says="sum.*max(.|\n)*ending this process")
-    def test_so_does_one_whose_call_differs_but_would_finish(self, rank):
-        tensor = self.full(1)
-        for op in (dist.ReduceOp.MAX, dist.ReduceOp.SUM, dist.ReduceOp.SUM):
-            dist.all_reduce(tensor, op, async_op=True).wait(timedelta(seconds=30))
-        if rank == 1:
-            self.store.wait(["followed"])
-            with self.assertRaisesRegex(dist.DistBackendError, "sum.*max"):
-                dist.all_reduce(tensor, dist.ReduceOp.MAX)
-            return
-        dist.all_reduce(tensor)
-        self.store.set("followed", "")
-        self.fail(f"it could have saved {tensor.cpu()}")
-
-    @on_ranks(2, killed=[1], aborted=[0], says="rank 1 died")
-    def test_so_does_one_that_only_synchronizes(self, rank):
-        self.kill_rank_1(rank, after="enqueued")
-        work = dist.all_reduce(self.full(1), async_op=True)
-        self.store.set("enqueued", "")
-        synchronize()
-        self.fail(f"it could have saved the result of {work}")
-
-    @on_ranks(2, killed=[1], aborted=[0], says="rank 1 died")
-    def test_so_does_one_whose_wait_has_given_up(self, rank):
-        self.kill_rank_1(rank, after="gave up")
-        work = dist.all_reduce(self.full(1), async_op=True)
-        with self.assertRaisesRegex(dist.DistBackendError, "gave up"):
-            work.wait(timedelta(milliseconds=1))
-        self.store.set("gave up", "")
-        synchronize()
-        self.fail("it could have saved the result")
-
-    @on_ranks(2, killed=[1])
-    def test_a_call_on_a_failed_group_raises_without_a_wait(self, rank):
-        self.kill_rank_1(rank)
-        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
-            dist.barrier()
-        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
-            dist.all_reduce(self.full(1), async_op=True)
-
-    @on_ranks(2)
-    def test_a_receive_that_nobody_waits_for_ends_no_process(self, rank):
-        tensor = self.full(1)
-        dist.send(tensor, 0) if rank == 1 else dist.recv(tensor, 1)
-        synchronize()
-        dist.barrier()
-        work = dist.irecv(tensor, 1) if rank == 0 else None
-        self.meet("posted")
-        if rank == 0:
-            # It returns once rank 1 has left, and the receive has failed.
-            synchronize()
-            with self.assertRaisesRegex(dist.DistBackendError, "rank 1 left"):
-                work.wait(timedelta(seconds=30))
-
-    @on_ranks(2, killed=[1], says="undefined result", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"})
-    def test_a_program_may_ask_to_live_on(self, rank):
-        self.reduce_and_go_on(rank)
-        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
-            dist.barrier()
-
-    @on_ranks(2, killed=[1], env={"TORCH_NCCL_BLOCKING_WAIT": "1"})
-    def test_a_blocking_wait_raises(self, rank):
-        self.kill_rank_1(rank, after="enqueued")
-        work = dist.all_reduce(self.full(1), async_op=True)
-        self.store.set("enqueued", "")
-        with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
-            work.wait()
 
     @on_ranks(3, killed=[1], env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"})
     def test_plait_ddp_recovers_if_it_may_live_on(self, rank):

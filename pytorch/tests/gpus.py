@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import os
+import signal
 import sys
 import types
 import unittest
 
 import torch
+import torch.distributed as dist
+from ranks import RanksTest
 
 import plait
 
@@ -135,3 +138,32 @@ class SimulatedGpu:
 
 
 Gpu = SimulatedGpu if IS_SIMULATED else RealGpu
+
+
+class OnGpus(RanksTest):
+    def prepare(self, rank):
+        self.gpu = Gpu(rank)
+        self.device = self.gpu.device
+        return {}
+
+    def full(self, value, count=1000):
+        return torch.full((count,), float(value)).to(self.device)
+
+    def late(self, value):
+        """A tensor that the current stream fills only after a while."""
+        tensor, source = self.full(-1), self.full(value)
+        self.gpu.keep_busy()
+        return tensor.copy_(source)
+
+    def warm_up(self):
+        """NCCL's first call of a kind waits for the other ranks."""
+        dist.all_reduce(self.full(1))
+        dist.barrier()
+        self.meet("warm")
+
+    def kill_rank_1(self, rank, after=None):
+        self.warm_up()
+        if rank == 1:
+            if after:
+                self.store.wait([after])
+            os.kill(os.getpid(), signal.SIGKILL)
