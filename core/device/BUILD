@@ -63,5 +63,8 @@ plait_unit_test(
 
 plait_unit_test(
     name = "call_predictor_test",
-    deps = [":device"],
+    deps = [
+        ":device",
+        "//core/settings",
+    ],
 )

@@ -17,7 +17,7 @@ int64_t Misses(CallPredictor& predictor, const std::vector<uint64_t>& calls) {
 
 // With few kinds of call and long runs, as a model with many equal layers has.
 TEST(CallPredictor, AnyLoopIsKnownAfterThreeSteps) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 200; ++trial) {
     std::vector<uint64_t> step;
     for (auto runs = 1 + random() % 30; runs > 0; --runs) {

@@ -46,7 +46,7 @@ std::vector<int> Launchers(const std::vector<uint64_t>& calls, std::mt19937& ran
 }
 
 TEST(CallVotes, RanksThatAgreeLaunchWithoutThoseThatHaveNotCalled) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 500; ++trial) {
     std::vector<uint64_t> calls(2 + trial % 12);
     std::vector<int> callers;
@@ -58,7 +58,7 @@ TEST(CallVotes, RanksThatAgreeLaunchWithoutThoseThatHaveNotCalled) {
 }
 
 TEST(CallVotes, DifferentCallsAreNeverBothLaunched) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 5000; ++trial) {
     std::vector<uint64_t> calls(2 + trial % 7);
     std::ranges::generate(calls, [&] { return random() % 4; });
