@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/algorithms/two_level.h"
+#include "core/operation/blocks.h"
 #include "core/operation/traits.h"
 #include "core/text/text.h"
 
@@ -53,7 +54,7 @@ Routine RunFlat(Team& team, const plait_task& task) {
 
 bool IsEmpty(const plait_task& task, int ranks) {
   if (task.kind == PLAIT_ALLTOALLV) return false;  // No rank knows all of its counts.
-  const uint64_t* counts = task.input_counts != nullptr ? task.input_counts : task.output_counts;
+  const uint64_t* counts = SharedCounts(task);
   if (counts == nullptr) return task.count == 0;
   return std::all_of(counts, counts + ranks, [](uint64_t count) { return count == 0; });
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/algorithms/two_level.h"
+#include "core/operation/blocks.h"
 #include "core/operation/fingerprint.h"
 #include "core/text/hash.h"
 #include "core/text/text.h"
@@ -39,7 +40,7 @@ struct Counts {
 };
 
 Counts CountsOf(const plait_task& task) {
-  const uint64_t* shared = task.input_counts != nullptr ? task.input_counts : task.output_counts;
+  const uint64_t* shared = SharedCounts(task);
   return {shared, task.kind == PLAIT_ALLTOALLV ? task.output_counts : shared};
 }
 

@@ -133,7 +133,6 @@ WaitSet Engine::IdleProgress(const Doorbell& bell) {
 void Engine::OnEvent(Event::Kind kind) {
   const bool opens_device = kind == Event::Kind::kOpenDeviceRequest;
   (opens_device ? device_requested_ : new_events_) = true;
-  if (kind == Event::Kind::kReadyForAbort) abort_heard_ = true;
   sleepers.Wake();
   watchdog_.Wake();
   // With tracing on, a rank that is stuck outside Plait, the likely culprit, must leave a dump too.

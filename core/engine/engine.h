@@ -204,7 +204,6 @@ class Engine final : public ProgressSource {
   // Set by the control mesh's thread.
   std::atomic<bool> new_events_ = false;
   std::atomic<bool> device_requested_ = false;
-  std::atomic<bool> abort_heard_ = false;
 
   // An abort reaches the plugins without `mutex_`, which a call that is stuck in one may hold.
   Mutex abort_mutex_;
@@ -222,7 +221,7 @@ class Engine final : public ProgressSource {
   std::atomic<uint64_t> device_timeout_ms_ = 0;
   uint64_t posts_since_retiring_ PLAIT_GUARDED_BY(mutex_) = 0;
   bool is_watched_ PLAIT_GUARDED_BY(mutex_) = false;
-  bool answered_abort_ PLAIT_GUARDED_BY(mutex_) = false;  // With graphs, and without failing.
+  bool answered_abort_ PLAIT_GUARDED_BY(mutex_) = false;  // Without failing.
   Ticker watchdog_;                                       // Last, since its thread uses the rest.
 };
 

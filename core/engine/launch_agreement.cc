@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/operation/blocks.h"
 #include "core/operation/fingerprint.h"
 #include "core/settings/settings.h"
 #include "core/text/hash.h"
@@ -21,8 +22,7 @@ void LaunchAgreement::AddCollective(DeviceOp& op) {
     if (task.kind == PLAIT_ALLTOALLV) {
       AddBlocks(op, task);
     } else if (IsCounted(task.kind)) {
-      const uint64_t* counts =
-          task.input_counts != nullptr ? task.input_counts : task.output_counts;
+      const uint64_t* counts = SharedCounts(task);
       for (int rank = 0; rank < membership_.size(); ++rank)
         signature = Mix(signature, counts[rank]);
     }

@@ -2,6 +2,7 @@
 // a launch that blocks with the group's lock held, the replay of a graph, and another rank's abort.
 // It never launches anything itself, so it cannot be stuck too.
 #include <algorithm>
+#include <functional>
 
 #include "core/abi/guard.h"
 #include "core/engine/engine.h"
@@ -85,23 +86,23 @@ bool Engine::WatchReplays() {
 
 // A rank with operations on the device answers another's abort once they have failed, or ended.
 bool Engine::WatchAborts() {
-  if (!abort_heard_ || failures_.collective_failure() || devices_.queues().busy()) return false;
-  if (!devices_.replays().has_graphs()) {
-    abort_heard_ = false;
-    membership_->AllowAborts(AbortScope::kReplays);
-    return false;
-  }
+  if (failures_.collective_failure() || devices_.queues().busy()) return false;
+  const auto has_abort = [this](AbortScope scope) PLAIT_REQUIRES(mutex_) {
+    return membership_->Read([scope](const EventLog& log) { return log.HasAbort(scope); });
+  };
+  if (!has_abort(AbortScope::kOperations)) return false;
+  const bool has_graphs = devices_.replays().has_graphs();
   // This rank's next replay could read what an aborted one has sent.
-  const bool is_running = devices_.replays().IsRunning();
-  const std::optional<Cause> cause = membership_->Read([&](const EventLog& log) {
-    return is_running || log.HasAbort(AbortScope::kReplays) ? log.GroupCause() : std::nullopt;
-  });
-  if (cause) {
-    failures_.FailCollectives(*cause);
-    return true;
+  if (has_graphs && (devices_.replays().IsRunning() || has_abort(AbortScope::kReplays))) {
+    if (const auto cause = membership_->Read(std::mem_fn(&EventLog::GroupCause))) {
+      failures_.FailCollectives(*cause);
+      return true;
+    }
   }
-  membership_->AllowAborts(AbortScope::kOperations);
-  answered_abort_ = true;
+  if (!answered_abort_) {
+    membership_->AllowAborts(has_graphs ? AbortScope::kOperations : AbortScope::kReplays);
+    answered_abort_ = true;
+  }
   return false;
 }
 

@@ -57,6 +57,12 @@ inline Blocks<std::byte> OutputBlocks(const plait_task& task) {
           task.output_offsets};
 }
 
+// The counts that all ranks give alike, in a "V" form other than the all-to-all. Null in a plain
+// one.
+inline const uint64_t* SharedCounts(const plait_task& task) {
+  return task.input_counts != nullptr ? task.input_counts : task.output_counts;
+}
+
 // The buffer of `count` elements; empty on a rank that does not use it.
 inline ConstBytes Input(const plait_task& task) {
   if (task.input == nullptr) return {};

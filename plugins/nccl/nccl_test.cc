@@ -95,7 +95,7 @@ TEST(Nccl, FinishedStreamIsNoSuccessAfterAnError) {
 // Rank 1 is stopped until rank 0's abort has given up waiting for it, so it finds its kernel over
 // before it hears anything.
 TEST(Nccl, KernelThatAPeersAbortReleasedIsNoSuccess) {
-  for (const bool collective : {true, false}) {
+  for (const bool collective : {true, false, true, false, true, false}) {
     const Signals signals;
     EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
       const Exercise exercise(world, {});

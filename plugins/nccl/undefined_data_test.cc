@@ -30,27 +30,25 @@ void End(Group group, Op op, Ending ending, const Signals& signals) {
 TEST(UndefinedData, PeersAbortWaitsForThisRanksCallback) {
   for (const bool collective : {true, false}) {
     for (const Ending ending : {Ending::kAbort, Ending::kDestroy, Ending::kTimeout}) {
+      SCOPED_TRACE(::testing::Message()
+                   << "collective " << collective << ", ending " << static_cast<int>(ending));
       const Signals signals;
-      EXPECT_TRUE(RunNccl(2,
-                          [&](const Group& world) {
-                            Group group = world.Subgroup({0, 1});
-                            const Exercise exercise(group, {});
-                            const Message message =
-                                world.rank() == 0 ? Message::To(0, 1, 9) : Message::From(1, 0, 9);
-                            const Op op = collective ? exercise.op() : message.op();
-                            group.Run(op);
-                            world.Barrier();
-                            if (world.rank() == 0)
-                              return End(std::move(group), op, ending, signals);
-                            FailureWitness witness(group, kSlowCallback);
-                            const Request request = group.Post(op);
-                            plait_request_wait_enqueued(request.get(), PLAIT_NO_TIMEOUT, nullptr);
-                            witness.LaunchFollower();
-                            signals.Set("followed");
-                            EXPECT_TRUE(witness.Await().stream_was_held);
-                            signals.Set("told");
-                          }))
-          << "collective " << collective << ", ending " << static_cast<int>(ending);
+      EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
+        Group group = world.Subgroup({0, 1});
+        const Exercise exercise(group, {});
+        const Message message = world.rank() == 0 ? Message::To(0, 1, 9) : Message::From(1, 0, 9);
+        const Op op = collective ? exercise.op() : message.op();
+        group.Run(op);
+        world.Barrier();
+        if (world.rank() == 0) return End(std::move(group), op, ending, signals);
+        FailureWitness witness(group, kSlowCallback);
+        const Request request = group.Post(op);
+        plait_request_wait_enqueued(request.get(), PLAIT_NO_TIMEOUT, nullptr);
+        witness.LaunchFollower();
+        signals.Set("followed");
+        EXPECT_TRUE(witness.Await().stream_was_held);
+        signals.Set("told");
+      }));
     }
   }
 }
@@ -105,32 +103,30 @@ TEST(UndefinedData, IdleRankLaunchesNothingAfterAPeersAbort) {
 TEST(UndefinedData, CallsThatDifferAreNeverBothLaunched) {
   for (const bool coalesced : {false, true}) {
     for (const int early : {0, 1}) {
+      SCOPED_TRACE(::testing::Message() << "coalesced " << coalesced << ", early " << early);
       const Signals signals;
-      EXPECT_TRUE(RunNccl(2,
-                          [&](const Group& world) {
-                            const Exercise first(world, {.kind = PLAIT_ALLGATHER});
-                            const Exercise sum(world, {});
-                            const Exercise max(world, {.reduction = PLAIT_MAX});
-                            const auto post = [&](const Exercise& last) {
-                              std::vector<Op> batch{last.op()};
-                              if (coalesced) batch.insert(batch.begin(), first.op());
-                              for (Op& op : batch) op.coalesce = 1;
-                              return world.PostBatch(batch);
-                            };
-                            for (const Exercise* each : {&max, &sum, &sum, &sum})
-                              conformance::WaitAll(post(*each));
-                            const int launches = Nccl().launches;
-                            if (world.rank() != early) signals.Wait("launched");
-                            std::vector<Request> requests = post(world.rank() == 0 ? sum : max);
-                            if (world.rank() == early) {
-                              requests.back().WaitEnqueued();
-                              signals.Set("launched");
-                            }
-                            EXPECT_TRUE(FailsWith([&] { requests.back().Wait(); },
-                                                  PLAIT_ERROR_MISMATCH, {"sum", "max"}));
-                            EXPECT_EQ(Nccl().launches - launches, world.rank() == early ? 1 : 0);
-                          }))
-          << "coalesced " << coalesced << ", early " << early;
+      EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
+        const Exercise first(world, {.kind = PLAIT_ALLGATHER});
+        const Exercise sum(world, {});
+        const Exercise max(world, {.reduction = PLAIT_MAX});
+        const auto post = [&](const Exercise& last) {
+          std::vector<Op> batch{last.op()};
+          if (coalesced) batch.insert(batch.begin(), first.op());
+          for (Op& op : batch) op.coalesce = 1;
+          return world.PostBatch(batch);
+        };
+        for (const Exercise* each : {&max, &sum, &sum, &sum}) conformance::WaitAll(post(*each));
+        const int launches = Nccl().launches;
+        if (world.rank() != early) signals.Wait("launched");
+        std::vector<Request> requests = post(world.rank() == 0 ? sum : max);
+        if (world.rank() == early) {
+          requests.back().WaitEnqueued();
+          signals.Set("launched");
+        }
+        EXPECT_TRUE(
+            FailsWith([&] { requests.back().Wait(); }, PLAIT_ERROR_MISMATCH, {"sum", "max"}));
+        EXPECT_EQ(Nccl().launches - launches, world.rank() == early ? 1 : 0);
+      }));
     }
   }
 }
@@ -140,39 +136,37 @@ TEST(UndefinedData, CallsThatDifferAreNeverBothLaunched) {
 TEST(UndefinedData, LengthsThatDifferAreNeverBothLaunched) {
   for (const bool alltoall : {false, true}) {
     for (const int early : {0, 1}) {
+      SCOPED_TRACE(::testing::Message() << "alltoall " << alltoall << ", early " << early);
       const Signals signals;
-      EXPECT_TRUE(RunNccl(
-          2,
-          [&](const Group& world) {
-            const auto input = accelerator->Allocate(200);
-            const auto output = accelerator->Allocate(200);
-            const std::array<uint64_t, 2> expected{100, 100};
-            std::array<uint64_t, 2> sent = expected;
-            const auto post = [&] {
-              const int rank = world.rank();
-              Op op(alltoall ? PLAIT_ALLTOALLV : rank == 1 ? PLAIT_SEND : PLAIT_RECV);
-              op.Buffers(input.get(), output.get(), alltoall ? 0 : sent[0], PLAIT_UINT8);
-              if (alltoall) {
-                op.input_counts = sent.data();
-                op.output_counts = expected.data();
-              } else {
-                op.peer = 1 - rank;
-              }
-              return world.Post(accelerator->Place(op));
-            };
-            for (int call = 0; call < 3; ++call) post().Wait();
-            if (world.rank() == 1) sent[0] = 99;
-            const int launches = Nccl().launches;
-            if (world.rank() != early) signals.Wait("launched");
-            Request request = post();
-            if (world.rank() == early) {
-              request.WaitEnqueued();
-              signals.Set("launched");
-            }
-            EXPECT_TRUE(FailsWith([&] { request.Wait(); }, PLAIT_ERROR_MISMATCH, {"99", "100"}));
-            EXPECT_EQ(Nccl().launches - launches, world.rank() == early ? 1 : 0);
-          }))
-          << "alltoall " << alltoall << ", early " << early;
+      EXPECT_TRUE(RunNccl(2, [&](const Group& world) {
+        const auto input = accelerator->Allocate(200);
+        const auto output = accelerator->Allocate(200);
+        const std::array<uint64_t, 2> expected{100, 100};
+        std::array<uint64_t, 2> sent = expected;
+        const auto post = [&] {
+          const int rank = world.rank();
+          Op op(alltoall ? PLAIT_ALLTOALLV : rank == 1 ? PLAIT_SEND : PLAIT_RECV);
+          op.Buffers(input.get(), output.get(), alltoall ? 0 : sent[0], PLAIT_UINT8);
+          if (alltoall) {
+            op.input_counts = sent.data();
+            op.output_counts = expected.data();
+          } else {
+            op.peer = 1 - rank;
+          }
+          return world.Post(accelerator->Place(op));
+        };
+        for (int call = 0; call < 3; ++call) post().Wait();
+        if (world.rank() == 1) sent[0] = 99;
+        const int launches = Nccl().launches;
+        if (world.rank() != early) signals.Wait("launched");
+        Request request = post();
+        if (world.rank() == early) {
+          request.WaitEnqueued();
+          signals.Set("launched");
+        }
+        EXPECT_TRUE(FailsWith([&] { request.Wait(); }, PLAIT_ERROR_MISMATCH, {"99", "100"}));
+        EXPECT_EQ(Nccl().launches - launches, world.rank() == early ? 1 : 0);
+      }));
     }
   }
 }

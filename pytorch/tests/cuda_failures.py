@@ -120,6 +120,7 @@ class Aborts(OnGpus):
             tensor = self.full(rank)
             dist.broadcast(tensor, 1, group)
             synchronize()
+            # Not meet(), whose wait is slow enough for the ranks to confirm the broadcast.
             self.store.add(f"done {trial}", 1)
             while self.store.add(f"done {trial}", 0) < 3:
                 pass
