@@ -17,6 +17,8 @@ plait_installed_binary(
         exclude = [
             "bench/benchmark.*",
             "bench/device_library.h",
+            "bench/distance.*",
+            "bench/timing.*",
             "trace/*",
         ],
     ) + ["trace/trace.cc"],
@@ -39,10 +41,16 @@ plait_installed_binary(
 # The timing loop, which the drivers in tools/benchmarks also run on other libraries.
 plait_cc_library(
     name = "benchmark",
-    srcs = ["bench/benchmark.cc"],
+    srcs = [
+        "bench/benchmark.cc",
+        "bench/distance.cc",
+        "bench/timing.cc",
+        "bench/timing.h",
+    ],
     hdrs = [
         "bench/benchmark.h",
         "bench/device_library.h",
+        "bench/distance.h",
     ],
     deps = [
         "//core:plugin_header",

@@ -35,7 +35,16 @@ int Call(plait_kind kind, const float* in, float* out, int n, int peer) {
 
 class MpiLibrary final : public plait::bench::Library {
  public:
-  using Library::Library;
+  MpiLibrary(int rank, int size, bool shared) : Library(rank, size), shared_(shared) {}
+
+  // Intel MPI takes this from its shared heap, if I_MPI_SHM_HEAP is set.
+  std::shared_ptr<float[]> Allocate(uint64_t count) override {
+    if (!shared_) return Library::Allocate(count);
+    float* memory = nullptr;
+    MPI_Alloc_mem(static_cast<MPI_Aint>((count + 1) * sizeof(float)), MPI_INFO_NULL,
+                  static_cast<void*>(&memory));
+    return {memory, MPI_Free_mem};
+  }
 
   void Run(plait_kind kind, const float* in, float* out, uint64_t count, int peer) override {
     Call(kind, in, out, static_cast<int>(count), peer);
@@ -45,6 +54,9 @@ class MpiLibrary final : public plait::bench::Library {
     MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return value;
   }
+
+ private:
+  bool shared_;
 };
 
 }  // namespace
@@ -56,7 +68,7 @@ int main(int argc, char** argv) {
   int size = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  MpiLibrary library(rank, size);
+  MpiLibrary library(rank, size, settings.shared);
   const bool right = RunBenchmark(library, settings);
   MPI_Finalize();
   return right ? 0 : 1;

@@ -1,98 +1,134 @@
 """Runs the chosen comparisons, and puts each result in its place in the manual."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from racing import collectives, cores, scaling
+from racing import collectives, hosts, late, machine, scaling, threads
+from racing.field import Field
 from racing.libraries import Libraries
 from racing.peers import PEERS
 from racing.quiet import quietly
 
 PAGE = Path("docs/performance.md")
-PARTS = ("collectives", "cores", "pytorch", "rpc", "python", "engines")
+# Each part's rounds. The first five run what --build makes, and the rest are scripts.
+ROUNDS = {
+    "collectives": 9,
+    "late": 4,
+    "scaling": scaling.ROUNDS,
+    "threads": 5,
+    "hosts": 3,
+    "engines": 3,
+    "pytorch": 7,
+    "deepspeed": 9,
+    "models": 3,
+    "python": 5,
+    "rpc": 3,
+}
+SCRIPTS = {
+    "engines": ["compare_engines"],
+    "python": ["compare_python"],
+    **{part: ["compare_pytorch", part] for part in ("pytorch", "deepspeed", "models", "rpc")},
+}
 
 
-def publish(name: str, text: str) -> None:
-    print(text, flush=True)
-    place = re.compile(f"(<!-- race: {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page, found = place.subn(
-        lambda match: f"{match[1]}{text.strip()}\n{match[2]}", PAGE.read_text()
-    )
-    if found != 1:
-        sys.exit(f"race: {PAGE} has no place for {name}")
-    PAGE.write_text(page)
+class Race:
+    def __init__(self, libraries: Libraries, arguments: argparse.Namespace) -> None:
+        self._libraries = libraries
+        self._field = Field(libraries)
+        self._arguments = arguments
+
+    def _publish(self, name: str, text: str) -> None:
+        print(text, flush=True)
+        if self._arguments.print:
+            return
+        place = re.compile(f"(<!-- race: {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+        page, found = place.subn(
+            lambda match: f"{match[1]}{text.strip()}\n{match[2]}", PAGE.read_text()
+        )
+        if found != 1:
+            sys.exit(f"race: {PAGE} has no place for {name}")
+        PAGE.write_text(page)
+
+    def _collectives(self, method: str, rounds: int) -> None:
+        sizes = self._arguments.sizes
+        results = collectives.measure(self._field, sizes, rounds)
+        self._publish("targets", f"{method} {collectives.targets(results)}")
+        text = collectives.tables(results) + collectives.on_fewer_ranks(self._field, sizes, rounds)
+        self._publish("cells", text + self._field.tuning(collectives.most_ranks()))
+        if not self._arguments.print:
+            # Imported here, since a machine that only prints may lack matplotlib.
+            from racing.plots import plot
+
+            plot(results.by_operation, PAGE.parent)
+
+    def run(self, part: str) -> None:
+        rounds, sizes = self._arguments.rounds or ROUNDS[part], self._arguments.sizes
+        method = f"{machine.description()} From {rounds} round{'s' * (rounds > 1)}."
+        if part == "collectives":
+            return self._collectives(method, rounds)
+        if part == "late":
+            text = late.report(self._field, sizes, rounds)
+        elif part == "scaling":
+            method, text = machine.description(), scaling.report(self._libraries)
+        elif part == "threads":
+            text = threads.report(self._libraries, rounds)
+        elif part == "hosts":
+            text = hosts.report(self._libraries, self._arguments.networks, sizes, rounds)
+        else:
+            script, *words = SCRIPTS[part]
+            command = [f"tools/benchmarks/{script}", *words, str(rounds)]
+            text, stolen = quietly(lambda: subprocess.check_output(command, text=True), tries=1)
+            method += f" The host took {stolen:.0%} of the time."
+        self._publish(part, f"{method}\n\n{text}")
 
 
-def machine() -> str:
-    listing = subprocess.check_output(["lscpu"], text=True, env={"LC_ALL": "C", "PATH": "/usr/bin"})
-    facts = dict(re.findall(r"^\s*(.+?):\s+(.*)$", listing, re.MULTILINE))
-    kind = "virtual machine" if "Hypervisor vendor" in facts else "machine"
-    return f"On a {kind} with {facts['CPU(s)']} processors of an {facts['Model name']}."
+def sizes(text: str) -> list[int]:
+    return sorted({int(each) for each in text.split(",")})
 
 
-def compare(part: str, rounds: int) -> str:
-    script = ["compare_pytorch", part] if part in ("pytorch", "rpc") else [f"compare_{part}"]
-    command = [f"tools/benchmarks/{script[0]}", *script[1:], str(rounds)]
-    text, stolen = quietly(lambda: subprocess.check_output(command, text=True), tries=1)
-    return f"{machine()} From {rounds} rounds, of whose time the host took {stolen:.0%}.\n\n{text}"
+def networks(text: str) -> list[hosts.Network]:
+    return [hosts.Network.parse(each) for each in text.split(",")]
 
 
-def race(libraries: Libraries, part: str, rounds: int) -> None:
-    method = f"{machine()} From {rounds} rounds.\n\n"
-    if part == "cores":
-        publish("cores", method + cores.report(libraries, rounds))
-    elif part == "collectives":
-        results = collectives.measure(libraries, rounds)
-        publish("targets", method + collectives.targets(results))
-        publish("cells", collectives.tables(results))
-        # Imported here, since a machine that only runs `cores` may lack matplotlib.
-        from racing.plots import plot
-
-        plot(results, PAGE.parent)
-        publish("scaling", scaling.report(libraries))
-    else:
-        publish(part, compare(part, rounds))
-
-
-def sizes_of(text: str) -> list[int]:
-    return [int(each) for each in text.split(",")]
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("tools/race")
+    add = parser.add_argument
+    add("--rounds", type=int, help="by default, each part has its own number")
+    add("--build", type=Path, metavar="DIR", help="only build the programs there")
+    add("--built", type=Path, metavar="DIR", help="run the programs that are there")
+    add("--peers", default=",".join(PEERS), help="the MPIs to build for")
+    add("--print", action="store_true", help=f"leave {PAGE} as it is")
+    add("--sizes", type=sizes, default=collectives.SIZES, help="for collectives, late and hosts")
+    add("--networks", type=networks, default=hosts.NETWORKS, help="each is HOSTSxRANKS[+DELAY_US]")
+    add("parts", nargs="*", metavar="|".join(ROUNDS))
+    arguments = parser.parse_args()
+    arguments.peers = [each.strip() for each in arguments.peers.split(",")]
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not set(arguments.parts) <= set(ROUNDS):
+        parser.error(f"the parts are {', '.join(ROUNDS)}")
+    if not set(arguments.peers) <= set(PEERS):
+        parser.error(f"--peers takes some of {','.join(PEERS)}")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("tools/race")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--build", type=Path, metavar="DIR", help="only build the programs there")
-    parser.add_argument("--built", type=Path, metavar="DIR", help="run the programs that are there")
-    parser.add_argument("--peers", default=",".join(PEERS), help="the MPIs that --build takes")
-    parser.add_argument("--print", action="store_true", help="only print the results of `cores`")
-    parser.add_argument("--sizes", type=sizes_of, default=collectives.SIZES, help="for --print")
-    parser.add_argument("parts", nargs="*", choices=PARTS, metavar="|".join(PARTS))
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    has_cores = len(os.sched_getaffinity(0)) >= cores.FEWEST_PROCESSORS
-    parts = arguments.parts or [part for part in PARTS if part != "cores" or has_cores]
-    if arguments.print and parts != ["cores"]:
-        parser.error("--print goes with `cores` alone")
-    if "cores" in parts and not (has_cores or arguments.build or arguments.print):
-        parser.error(f"cores takes a machine with {cores.FEWEST_PROCESSORS} processors or more")
-    peers = [each.strip() for each in arguments.peers.split(",")]
-    if not set(peers) <= set(PEERS):
-        parser.error(f"--peers takes some of {','.join(PEERS)}")
+    arguments = parse_arguments()
+    parts = arguments.parts or list(ROUNDS)
     with tempfile.TemporaryDirectory() as scratch:
         libraries = Libraries((arguments.build or arguments.built or Path(scratch)).absolute())
-        if not arguments.built and {"collectives", "cores"} & set(parts):
-            libraries.build(peers)
-        if arguments.print:
-            results = cores.report(libraries, arguments.rounds, arguments.sizes)
-            return print(f"{machine()} From {arguments.rounds} rounds.\n\n{results}")
+        if arguments.build or (not arguments.built and set(parts) - set(SCRIPTS)):
+            libraries.build(arguments.peers)
+        race = Race(libraries, arguments)
         for part in parts if not arguments.build else ():
-            race(libraries, part, arguments.rounds)
+            start = time.monotonic()
+            race.run(part)
+            print(f"race: {part} took {time.monotonic() - start:.0f} s", file=sys.stderr)
 
 
 try:

@@ -1,94 +1,92 @@
-"""Two pinned ranks, against the best peer in each cell."""
+"""Back-to-back calls, with a pinned rank on each processor, against the best peer in each cell."""
 
 import statistics
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from racing.libraries import KIB, MIB, Figures, Libraries, Run, in_turns, size_text, table
+from racing import machine
+from racing.field import BARE, BARE_SHARED, PLAIN, SHARED, Field, cell_table, speed_ups
+from racing.libraries import Job
+from racing.tables import KIB, MIB, ratio_text, size_text, table, target_row, target_table
+from racing.turns import Times, Turns, ratios
 
 SIZES = (64, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
-PLAIN, SHARED = "Plait", "plait_alloc"
 # Geometric means of the speed-up.
 TARGETS = {
-    ("allreduce", PLAIN): 2.0,
-    ("allreduce", SHARED): 3.5,
-    ("reduce_scatter", PLAIN): 1.5,
-    ("broadcast", PLAIN): 1.2,
-    ("allgather", PLAIN): 1.2,
-    ("alltoall", PLAIN): 1.2,
-    ("sendrecv", PLAIN): 1.2,
-    ("barrier", PLAIN): 0.9,
+    "allreduce": 2,
+    "reduce_scatter": 1.8,
+    "broadcast": 1.3,
+    "allgather": 1.3,
+    "alltoall": 1.3,
+    "sendrecv": 1.2,
+    "barrier": 0.9,
 }
-LEAST_IN_A_CELL = 0.9
-# For the two smallest sizes, whose times depend most on where the host has put the cores.
-MORE_ROUNDS = 4
-
-Times = dict[str, Figures]  # By library.
-Results = dict[str, Times]  # By operation.
+SHARED_TARGET, NEAR_THE_LIMIT = 3, 1.15
 
 
-def _runs(libraries: Libraries, operation: str, sizes: Sequence[int]) -> dict[str, Run]:
-    pinned = "-n 2 --bind-to core"
-    runs = {
-        "Open MPI": libraries.openmpi(operation, sizes, pinned),
-        "MPICH": libraries.mpich(operation, sizes, "-n 2 -bind-to core"),
-        "UCC": libraries.openmpi(operation, sizes, pinned, ucc=True),
-        PLAIN: libraries.plait(operation, sizes),
-    }
-    if (operation, SHARED) in TARGETS:
-        runs[SHARED] = libraries.plait(operation, sizes, "--memory=shared")
-    return runs
+class Results(NamedTuple):
+    by_operation: dict[str, Times]
+    placement: str
 
 
-def measure(libraries: Libraries, rounds: int) -> Results:
-    results = {}
-    for operation in dict.fromkeys(operation for operation, _ in TARGETS):
-        print(f"race: {operation}", file=sys.stderr)
-        times = in_turns(_runs(libraries, operation, SIZES[:2]), rounds * MORE_ROUNDS)
-        if operation != "barrier":
-            for name, figures in in_turns(_runs(libraries, operation, SIZES[2:]), rounds).items():
-                times[name] |= figures
-        results[operation] = times
-    return results
+def most_ranks() -> int:
+    return max(2, machine.count())
 
 
-def speed_ups(times: Times, own: str) -> Figures:
-    """Over the best peer at each size."""
-    peers = [figures for name, figures in times.items() if name not in (PLAIN, SHARED)]
-    return {size: min(peer[size] for peer in peers) / time for size, time in times[own].items()}
+def tune(field: Field, sizes: Sequence[int]) -> None:
+    field.tune(Job(sizes, list(TARGETS), most_ranks()))
 
 
-def title(operation: str, own: str) -> str:
-    return operation + (", on `plait_alloc` buffers" if own == SHARED else "")
+def _measure(field: Field, job: Job, rounds: int) -> Turns:
+    print(f"race: collectives on {job.ranks} ranks", file=sys.stderr)
+    # `plait bench` and the launchers pin their ranks to these, in order.
+    with machine.on_processors(machine.processors(job.ranks)):
+        shared = field.on_shared_buffers(Job(job.sizes, ranks=job.ranks))
+        return Turns().take(field.on_plain_buffers(job) | shared, rounds)
+
+
+def measure(field: Field, sizes: Sequence[int], rounds: int) -> Results:
+    tune(field, sizes)
+    field.tune(Job(sizes, ranks=most_ranks()), shared=True)
+    turns = _measure(field, Job(sizes, list(TARGETS), most_ranks()), rounds)
+    return Results({each: turns.times(each) for each in TARGETS}, turns.placement())
+
+
+def _over_bare_loop(times: Times, own: str, bare: str) -> float:
+    return statistics.geometric_mean(ratios(times[own], times[bare]).values())
 
 
 def targets(results: Results) -> str:
     rows = []
-    for (operation, own), target in TARGETS.items():
-        cells = speed_ups(results[operation], own)
-        mean = statistics.geometric_mean(cells.values())
-        lost = [
-            f"{size_text(size)}: "
-            + (f"{cell:.2f}" if cell >= LEAST_IN_A_CELL else f"**{cell:.2f}**")
-            for size, cell in cells.items()
-            if cell < 1
-        ]
-        verdict = f"{target}" if mean >= target else f"{target}, **missed**"
-        rows.append([title(operation, own), f"{mean:.2f}", verdict, ", ".join(lost)])
-    return table(["Operation", "Speed-up", "Target", "Cells that Plait loses"], rows)
+    for operation, target in TARGETS.items():
+        cells = speed_ups(results.by_operation[operation])
+        met = statistics.geometric_mean(cells.values()) >= target
+        rows.append(target_row(operation, cells, str(target), met))
+    times = results.by_operation["allreduce"]
+    plain, shared = _over_bare_loop(times, PLAIN, BARE), _over_bare_loop(times, SHARED, BARE_SHARED)
+    cells = speed_ups(times, SHARED)
+    met = statistics.geometric_mean(cells.values()) >= SHARED_TARGET or shared <= NEAR_THE_LIMIT
+    either = f"{SHARED_TARGET}, or within {NEAR_THE_LIMIT - 1:.0%} of the bare loop"
+    rows.insert(1, target_row("allreduce, on `plait_alloc` buffers", cells, either, met))
+    return (
+        f"{results.placement}\n\n{target_table('Operation', rows)}"
+        f"Allreduce takes {plain:.2f} times as long as the bare loop, and {shared:.2f} times on"
+        " shared buffers.\n\n"
+    )
 
 
 def tables(results: Results) -> str:
-    text = ""
-    for operation, times in results.items():
-        sizes = list(times[PLAIN])
-        rows = []
-        for name, figures in times.items():
-            label = f"`{name}`" if name == SHARED else name
-            rows.append([label, *(f"{figures[size]:.2f}" for size in sizes)])
-            if name in (PLAIN, SHARED):
-                rows.append(
-                    ["speed-up", *(f"**{x:.2f}**" for x in speed_ups(times, name).values())]
-                )
-        text += table([f"{operation}, µs", *map(size_text, sizes)], rows)
-    return text
+    return "".join(cell_table(*each) for each in results.by_operation.items())
+
+
+def on_fewer_ranks(field: Field, sizes: Sequence[int], rounds: int) -> str:
+    """Allreduce on 2, 4, 8 and so on, where the machine has more processors than that."""
+    rows = []
+    for ranks in (2**power for power in range(1, (most_ranks() - 1).bit_length())):
+        times = _measure(field, Job(sizes, ranks=ranks), rounds).times()
+        for own in (PLAIN, SHARED):
+            cells = list(speed_ups(times, own).values())
+            shown = map(ratio_text, [statistics.geometric_mean(cells), *cells])
+            rows.append([f"{own}, {ranks} ranks", *shown])
+    return table(["allreduce's speed-up", "Mean", *map(size_text, sizes)], rows) if rows else ""

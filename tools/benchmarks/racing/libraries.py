@@ -1,121 +1,153 @@
-"""Builds the one benchmark for each library, and runs it with that library's best settings."""
+"""Builds the one benchmark for each library, and launches it."""
 
-import contextlib
+import dataclasses
 import os
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from racing import peers
-from racing.quiet import quietly
+from racing import machine, peers
+from racing.turns import Cell, Run, Sample
 
 DRIVERS = Path("tools/benchmarks/drivers")
-TRIES = 8
-KIB, MIB = 1 << 10, 1 << 20
-Command = list[str | Path]
-Figures = dict[int, float]  # By bytes.
-Run = Callable[[], Figures]
+LOOP = [Path(f"tools/plait/bench/{each}.cc") for each in ("benchmark", "distance", "timing")]
+COMPILE = ["g++", "-std=c++20", "-O3", "-I.", "-Icore/include", "-DMPICH_SKIP_MPICXX"]
+# Short turns and many of them, since the machine changes from one second to the next.
+BRIEFLY = ("--batches=5", "--batch-ms=2")
+# Otherwise an MPI's large temporary buffer is mapped and faulted in again on every call.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+Command = Sequence[str | Path]
+Settings = Mapping[str, object]
 
 
-def size_text(size: int) -> str:
-    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
-    return f"{size // unit} {name}"
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What one launch times."""
+
+    sizes: Sequence[int]
+    operations: Sequence[str] = ("allreduce",)
+    ranks: int = 2
+    flags: Sequence[str] = (*BRIEFLY, "--distance")
+
+    def with_flags(self, *flags: str) -> "Job":
+        return dataclasses.replace(self, flags=(*self.flags, *flags))
+
+    def cells(self) -> list[Cell]:
+        return [(op, n) for op in self.operations for n in ([0] if op == "barrier" else self.sizes)]
+
+    def for_driver(self) -> list[str]:
+        return [",".join(self.operations), *map(str, self.sizes), *self.flags]
+
+    def for_plait(self) -> list[str]:
+        sizes = ",".join(map(str, self.sizes))
+        return ["--csv", f"--ops={','.join(self.operations)}", f"--sizes={sizes}", *self.flags]
 
 
-def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    rule = ["---"] + ["--:"] * (len(heading) - 1)
-    return "".join("| " + " | ".join(row) + " |\n" for row in [heading, rule, *rows]) + "\n"
+def timed(command: Command, cells: Sequence[Cell]) -> Run:
+    """The rows come in the order of the cells. Their bytes may be rounded to whole blocks."""
+
+    def run() -> dict[Cell, Sample]:
+        variables = {**os.environ, **KEEP_FREED_MEMORY}
+        output = subprocess.check_output(
+            command, text=True, stdin=subprocess.DEVNULL, env=variables
+        )
+        rows = [line.removeprefix("[0] ").split(",") for line in output.splitlines()]
+        names = {name for name, _ in cells}
+        samples = [Sample(float(row[2]), *map(float, row[5:])) for row in rows if row[0] in names]
+        return dict(zip(cells, samples, strict=True))
+
+    return run
 
 
-def _figures(command: Command, name: str) -> Figures:
-    output = subprocess.check_output(command, text=True, stdin=subprocess.DEVNULL)
-    rows = [line.removeprefix("[0] ").split(",") for line in output.splitlines()]
-    return {int(row[1]): float(row[2]) for row in rows if row[0] == name}
-
-
-def in_turns(runs: Mapping[str, Run], rounds: int) -> dict[str, Figures]:
-    """Each one's geometric means. A median would jump between a virtual machine's two speeds."""
-    seen: dict[str, dict[int, list[float]]] = {name: defaultdict(list) for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            for size, figure in quietly(run, TRIES)[0].items():
-                seen[name][size].append(figure)
-    return {
-        name: {size: statistics.geometric_mean(figures) for size, figures in by_size.items()}
-        for name, by_size in seen.items()
-    }
-
-
-@contextlib.contextmanager
-def on_processors(processors: Sequence[int]) -> Iterator[None]:
-    """Keeps whatever is started meanwhile on those."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, processors)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
+def mca(settings: Settings) -> list[str]:
+    return [word for name, value in settings.items() for word in ("--mca", name, str(value))]
 
 
 class Libraries:
     def __init__(self, work: Path) -> None:
-        self._work = work
+        self.work = work
 
     def has(self, peer: str) -> bool:
-        return (self._work / peer).exists()
+        return (self.work / peer).exists()
 
     def build(self, chosen: Sequence[str]) -> None:
-        install: Command = ["tools/bazel", "run", "--noshow_progress", "//tools:install", "--"]
-        subprocess.run([*install, self._work], check=True, stdout=sys.stderr)
-        loop = "tools/plait/bench/benchmark.cc"
-        for name in chosen:
-            prefix = peers.install(peers.PEERS[name])
-            peers.copy(peers.PEERS[name], prefix, self._work / name)
-            self._compile(f"{name}/bin/driver", prefix, "mpi", loop, DRIVERS / "mpi_main.cc")
-        self._compile("bin/costs", self._work, "plait", DRIVERS / "costs_main.cc")
+        install = ["tools/bazel", "run", "--noshow_progress", "//tools:install", "--"]
+        subprocess.run([*install, self.work], check=True, stdout=sys.stderr)
+        prefixes = {name: peers.install(peers.PEERS[name]) for name in chosen}
+        loop = [self.work / f"{source.stem}.o" for source in LOOP]
+        _compile([["-c", source, "-o", self.work / f"{source.stem}.o"] for source in LOOP])
+        programs: list[Command] = [
+            self._program("bin/bare", self.work, "plait", DRIVERS / "bare_main.cc", *loop),
+            self._program("bin/costs", self.work, "plait", DRIVERS / "costs_main.cc"),
+            [DRIVERS / "relay_main.cc", "-o", self.work / "bin/relay"],
+        ]
+        for name, prefix in prefixes.items():
+            peers.copy(peers.PEERS[name], prefix, self.work / name)
+            driver = DRIVERS / "mpi_main.cc"
+            programs.append(self._program(f"{name}/bin/driver", prefix, "mpi", driver, *loop))
+        _compile(programs)
+        for each in loop:
+            each.unlink()
 
-    def _compile(self, program: str, prefix: Path, library: str, *sources: str | Path) -> None:
-        command: Command = ["g++", "-std=c++20", "-O2", "-I.", "-Icore/include", *sources]
-        command += ["-DMPICH_SKIP_MPICXX", f"-isystem{prefix}/include"]
-        command += [prefix / f"lib/lib{library}.so", "-Wl,-rpath,$ORIGIN/../lib"]
-        subprocess.run(
-            [*command, "-Wl,--allow-shlib-undefined", "-o", self._work / program], check=True
-        )
+    def _program(self, name: str, prefix: Path, library: str, *sources: Path) -> Command:
+        link = [
+            f"{prefix}/lib/lib{library}.so",
+            "-Wl,-rpath,$ORIGIN/../lib,--allow-shlib-undefined",
+        ]
+        return [*sources, f"-isystem{prefix}/include", *link, "-o", self.work / name]
 
-    def plait(self, operation: str, sizes: Sequence[int], *flags: str) -> Run:
-        command: Command = [self._work / "bin/plait", "bench", "shm", "--csv", f"--ops={operation}"]
-        command += ["--sizes=" + ",".join(map(str, sizes)), *flags]
-        return lambda: _figures(command, operation)
+    def plait(self, job: Job) -> Run:
+        command: Command = [self.work / "bin/plait", "bench", "shm", f"--ranks={job.ranks}"]
+        return timed([*command, *job.for_plait()], job.cells())
+
+    def _under_plait_run(self, ranks: int, *arguments: str | Path) -> Command:
+        return [self.work / "bin/plait", "run", "-n", str(ranks), *arguments]
+
+    def bare_loop(self, job: Job) -> Run:
+        job = dataclasses.replace(job, operations=["allreduce"])
+        launch = self._under_plait_run(job.ranks, "--pin", "--", self.work / "bin/bare")
+        return timed([*launch, *job.for_driver()], job.cells())
 
     def cost(self, name: str, ranks: int, *sizes: int) -> Run:
-        command: Command = [self._work / "bin/plait", "run", "-n", str(ranks), "--"]
-        return lambda: _figures([*command, self._work / "bin/costs", *map(str, sizes)], name)
+        launch = self._under_plait_run(ranks, "--", self.work / "bin/costs", *map(str, sizes))
+        return timed(launch, [(name, size) for size in sizes or [0]])
 
-    def _mpi(self, prefix: Path, launch: Command, operation: str, sizes: Sequence[int]) -> Run:
-        command = ["env", "UCX_TLS=self,sm", *launch, prefix / "bin/driver", operation]
-        return lambda: _figures([*command, *map(str, sizes)], operation)
+    def _mpi(self, peer: str, launch: Command, job: Job) -> Command:
+        driver = self.work / peer / "bin/driver"
+        return ["env", "UCX_TLS=self,sm", *launch, "-n", str(job.ranks), driver, *job.for_driver()]
 
-    def openmpi(self, operation: str, sizes: Sequence[int], flags: str, ucc: bool = False) -> Run:
-        settings = {"pml": "ob1", "btl": "self,sm"}
-        if ucc:
-            settings |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
-        prefix = self._work / "openmpi"
-        launch: Command = [f"{part}_PREFIX={prefix}" for part in ("OPAL", "PMIX", "PRTE")]
-        launch += [prefix / "bin/mpirun", "--allow-run-as-root", *flags.split()]
-        for name, value in settings.items():
-            launch += ["--mca", name, value]
-        return self._mpi(prefix, launch, operation, sizes)
+    def openmpi_command(self, job: Job, settings: Settings) -> Command:
+        prefix = self.work / "openmpi"
+        launch = [f"{part}_PREFIX={prefix}" for part in ("OPAL", "PMIX", "PRTE")]
+        launch += [f"{prefix}/bin/mpirun", "--allow-run-as-root"]
+        if job.ranks <= machine.count():
+            launch += ["--use-hwthread-cpus", "--bind-to", "hwthread"]
+        else:
+            launch += ["--oversubscribe", "--bind-to", "none", *mca({"mpi_yield_when_idle": 1})]
+        launch += mca({"pml": "ob1", "btl": "self,sm", **settings})
+        return self._mpi("openmpi", launch, job)
 
-    def mpich(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
-        prefix = self._work / "mpich"
-        return self._mpi(prefix, [prefix / "bin/mpiexec", *flags.split()], operation, sizes)
+    def openmpi(self, job: Job, settings: Settings) -> Run:
+        return timed(self.openmpi_command(job, settings), job.cells())
 
-    def intel(self, operation: str, sizes: Sequence[int], flags: str) -> Run:
-        prefix = self._work / "intel"
-        launch: Command = [f"I_MPI_ROOT={prefix}", "I_MPI_FABRICS=shm"]
-        launch += [prefix / "bin/mpiexec.hydra", "-hosts", "127.0.0.1"]
-        launch += ["-bootstrap", "fork"]
-        return self._mpi(prefix, [*launch, *flags.split()], operation, sizes)
+    def mpich(self, job: Job) -> Run:
+        launch: Command = [self.work / "mpich/bin/mpiexec", "-bind-to", f"user:{_processors()}"]
+        return timed(self._mpi("mpich", launch, job), job.cells())
+
+    def intel(self, job: Job, settings: Settings) -> Run:
+        prefix = self.work / "intel"
+        variables = {"ROOT": prefix, "FABRICS": "shm", "PIN_PROCESSOR_LIST": _processors()}
+        launch = [f"I_MPI_{name}={value}" for name, value in {**variables, **settings}.items()]
+        launch += [f"{prefix}/bin/mpiexec.hydra", "-hosts", "127.0.0.1", "-bootstrap", "fork"]
+        return timed(self._mpi("intel", launch, job), job.cells())
+
+
+def _processors() -> str:
+    return ",".join(map(str, sorted(os.sched_getaffinity(0))))
+
+
+def _compile(commands: Sequence[Command]) -> None:
+    with ThreadPoolExecutor(machine.count()) as pool:
+        list(pool.map(lambda each: subprocess.run([*COMPILE, *each], check=True), commands))

@@ -6,30 +6,31 @@ from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from racing.collectives import PLAIN, SHARED, SIZES, Results, Times
-from racing.libraries import size_text
-
-COLORS = {
-    PLAIN: "#0072b2",
-    SHARED: "#56b4e9",
-    "Open MPI": "#d55e00",
-    "MPICH": "#e69f00",
-    "UCC": "#999999",
-}
+from racing.field import BARE, BARE_SHARED, PLAIN, SHARED, best_peer
+from racing.tables import size_text
+from racing.turns import Times
 
 
 def _draw(axes: Axes, operation: str, times: Times) -> None:
-    for name, figures in times.items():
-        rates = [size / time / 1000 for size, time in figures.items()]
-        label = "Plait, on plait_alloc buffers" if name == SHARED else name
-        axes.plot(list(figures), rates, "o-", color=COLORS[name], label=label)
+    lines = {
+        "Plait": (times[PLAIN], "#0072b2", "o-"),
+        "Plait, on plait_alloc buffers": (times.get(SHARED), "#56b4e9", "o-"),
+        "The best MPI at each size": (best_peer(times, PLAIN), "#d55e00", "o-"),
+        "A bare loop": (times.get(BARE), "#555555", ":"),
+        "A bare loop, on shared buffers": (times.get(BARE_SHARED), "#999999", "--"),
+    }
+    for label, (figures, color, style) in lines.items():
+        if figures:
+            rates = [size / time / 1000 for size, time in figures.items()]
+            axes.plot(list(figures), rates, style, color=color, label=label)
     axes.set(title=operation, ylabel="GB/s, higher is better", xscale="log", ylim=0)
     axes.minorticks_off()
-    axes.set_xticks(SIZES, (size_text(n).replace(" ", "\n") for n in SIZES), fontsize="small")
+    sizes = list(times[PLAIN])
+    axes.set_xticks(sizes, (size_text(n).replace(" ", "\n") for n in sizes), fontsize="small")
     axes.grid(color="#e5e5e5")
 
 
-def plot(results: Results, directory: Path) -> None:
+def plot(results: dict[str, Times], directory: Path) -> None:
     # So that the files change only where the figures do.
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "plait"})
     sized = [operation for operation in results if operation != "barrier"]

@@ -1,3 +1,4 @@
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,6 +26,13 @@ DEFINE_string(provider, "",
               "Use this backend's devices. By default, the backend's own if it has any.");
 DEFINE_string(options, "", "The group's options: key=value,key=value.");
 DEFINE_string(report, "", "Also plot latency and bandwidth in this .html file.");
+DEFINE_int32(late_us, 0, "The ranks take turns to arrive this many microseconds late.");
+DEFINE_bool(cold, false, "Each rank empties its caches before each call.");
+DEFINE_bool(distance, false,
+            "Add a column for a cache line's trip between the first and last ranks.");
+DEFINE_int32(cores_per_rank, 1, "Pin each rank to this many processors.");
+DEFINE_int32(batches, 9, "A figure is the median of this many batches.");
+DEFINE_int32(batch_ms, 20, "The least length of a batch of back-to-back calls.");
 DEFINE_bool(csv, false, "Print comma-separated values.");
 
 namespace plait::tools {
@@ -32,6 +40,42 @@ namespace {
 
 // Set in the child processes that are the ranks.
 constexpr const char* kRankVariable = "PLAIT_BENCH_RANK";
+
+// The flags that each backend's own run takes, when there are several.
+constexpr std::array kRunFlags{"ranks",    "ops",     "sizes",   "type", "memory",
+                               "provider", "options", "late_us", "cold", "cores_per_rank",
+                               "batches",  "batch_ms"};
+
+int InRange(const std::string& flag, int value, int least, int most) {
+  if (value >= least && value <= most) return value;
+  throw CannotRun(flag + " is " + std::to_string(value) + "; give a number from " +
+                  std::to_string(least) + " to " + std::to_string(most));
+}
+
+bool NeedsOneHost() { return FLAGS_late_us > 0 || FLAGS_cold || FLAGS_distance; }
+
+void CheckOneHost(bench::Library& library) {
+  const double host = static_cast<uint32_t>(std::hash<std::string>()(HostIdentity()));
+  if (library.Max(host) + library.Max(-host) == 0) return;
+  throw CannotRun("--late-us, --cold and --distance need all ranks on one host");
+}
+
+// Threads that the rank starts later inherit this.
+void PinToSeveralCores(int rank) {
+  const std::vector<int> cpus = UsableCpus();
+  cpu_set_t own;
+  CPU_ZERO(&own);
+  for (int i = 0; i < FLAGS_cores_per_rank; ++i)
+    CPU_SET(cpus.at(rank * FLAGS_cores_per_rank + i), &own);
+  if (sched_setaffinity(0, sizeof(own), &own) != 0) throw CannotRun("cannot pin a rank");
+}
+
+void CheckCores(int ranks, bool launched) {
+  const auto cpus = static_cast<int>(UsableCpus().size());
+  if (FLAGS_cores_per_rank == 1) return;
+  if (launched) throw CannotRun("the launcher places the ranks; leave --cores-per-rank out");
+  InRange("--cores-per-rank", FLAGS_cores_per_rank, 1, std::max(1, cpus / ranks));
+}
 
 plait_type ChosenType() {
   constexpr std::array kTypes{PLAIT_FLOAT32, PLAIT_FLOAT16, PLAIT_BFLOAT16};
@@ -94,13 +138,15 @@ class PlaitOnDevice final : public bench::DeviceLibrary {
   std::shared_ptr<std::byte[]> word_ = device().Allocate(sizeof(double));
 };
 
-bool RunRank(const GroupConfig& config, const bench::Settings& settings, bool shared) {
+bool RunRank(const GroupConfig& config, const bench::Settings& settings) {
   Group group = Group::Create(config);
   const plait_memory_provider* const provider = FindProvider(config.backend, FLAGS_provider);
   if (provider == nullptr) {
-    PlaitLibrary library(std::move(group), shared);
+    PlaitLibrary library(std::move(group), settings.shared);
+    if (NeedsOneHost()) CheckOneHost(library);
     return bench::RunBenchmark(library, settings);
   }
+  if (NeedsOneHost()) throw CannotRun("--late-us, --cold and --distance are for host memory");
   if (group.rank() == 0) {
     std::fprintf(stderr, "On %s.\n", Printable(DescribeDevices(*provider)).c_str());
   }
@@ -120,7 +166,14 @@ void CheckDevices(const std::string& backend, int ranks, bool shared) {
 
 // Under a launcher, other ranks may be on other hosts.
 bench::Settings ReadSettings(int ranks, int ranks_here) {
-  bench::Settings settings{.csv = FLAGS_csv};
+  bench::Settings settings{
+      .csv = FLAGS_csv,
+      .shared = ParseChoice("memory", FLAGS_memory, std::array{"plain", "shared"}) == 1,
+      .batches = InRange("--batches", FLAGS_batches, 1, 10'000),
+      .batch_milliseconds = InRange("--batch-ms", FLAGS_batch_ms, 1, 60'000),
+      .late_microseconds = InRange("--late-us", FLAGS_late_us, 0, 10'000'000),
+      .cold = FLAGS_cold,
+      .distance = FLAGS_distance};
   const std::vector<const char*> known = bench::OperationNames();
   for (const std::string& name : ParseList("ops", FLAGS_ops)) {
     if (name != "all") {
@@ -166,7 +219,7 @@ std::vector<std::string> ListBackends(const std::vector<std::string>& operands) 
 
 std::vector<std::string> GivenFlags() {
   std::vector<std::string> flags;
-  for (const char* name : {"ranks", "ops", "sizes", "type", "memory", "provider", "options"}) {
+  for (const char* name : kRunFlags) {
     const gflags::CommandLineFlagInfo flag = gflags::GetCommandLineFlagInfoOrDie(name);
     if (!flag.is_default) flags.push_back("--" + flag.name + "=" + flag.current_value);
   }
@@ -176,13 +229,15 @@ std::vector<std::string> GivenFlags() {
 }  // namespace
 
 int Bench(Arguments arguments) {
+  std::vector<const char*> flags(kRunFlags.begin(), kRunFlags.end());
+  flags.insert(flags.end(), {"distance", "csv", "report"});
   const std::vector<std::string> backends = ListBackends(ParseArguments(
       arguments,
       {.synopsis = "plait bench BACKEND|PATH... [--ranks=2] [--ops=allreduce,...] "
                    "[--sizes=64,4K,1M] [--memory=plain|shared] [--csv] [--report=FILE.html]",
        .description = "Times collectives on each backend, and checks their results. Under mpirun, "
                       "torchrun or srun\nit joins the job.",
-       .flags = {"ranks", "ops", "sizes", "type", "memory", "provider", "options", "csv", "report"},
+       .flags = flags,
        .fewest_operands = 1,
        .most_operands = SIZE_MAX}));
   const std::optional<Launched> launched = Launched::Find();
@@ -192,18 +247,21 @@ int Bench(Arguments arguments) {
     throw CannotRun("--ranks is " + FLAGS_ranks + ", but the launcher started " +
                     std::to_string(ranks) + "; leave it out");
   }
-  const bool shared = ParseChoice("memory", FLAGS_memory, std::array{"plain", "shared"}) == 1;
+  const bool own_rank = std::getenv(kRankVariable) != nullptr;
+  CheckCores(ranks, launched && !own_rank);
   const bench::Settings settings = ReadSettings(ranks, launched ? 1 : ranks);
   if (backends.size() > 1 || !FLAGS_report.empty()) {
+    if (FLAGS_distance) throw CannotRun("--distance takes one backend, and no --report");
     return Compare(
         {backends, GivenFlags(), ranks, FLAGS_csv, !launched || launched->rank == 0, FLAGS_report});
   }
   const std::string& backend = backends.front();
   GroupConfig config{.backend = backend, .options = FLAGS_options};
 
-  if (launched || std::getenv(kRankVariable) != nullptr) {
+  if (launched || own_rank) {
     try {
-      return RunRank(config, settings, shared) ? 0 : kExitFailed;
+      if (FLAGS_cores_per_rank > 1) PinToSeveralCores(launched ? launched->rank : 0);
+      return RunRank(config, settings) ? 0 : kExitFailed;
     } catch (const std::exception& error) {
       std::fprintf(stderr, "plait: %s\n", Printable(error.what()).c_str());
       return kExitFailed;
@@ -214,12 +272,12 @@ int Bench(Arguments arguments) {
   config.size = 1;
   config.rendezvous = "tcp://127.0.0.1:0";
   Group::Create(config);
-  CheckDevices(backend, ranks, shared);
-  JobOptions job{
-      .ranks = ranks,
-      .command = {OwnPath(), "bench"},
-      .label_output = false,
-      .pin = ranks <= std::ssize(UsableCpus()) && FindProvider(backend, FLAGS_provider) == nullptr};
+  CheckDevices(backend, ranks, settings.shared);
+  JobOptions job{.ranks = ranks,
+                 .command = {OwnPath(), "bench"},
+                 .label_output = false,
+                 .pin = FLAGS_cores_per_rank == 1 && ranks <= std::ssize(UsableCpus()) &&
+                        FindProvider(backend, FLAGS_provider) == nullptr};
   job.command.insert(job.command.end(), arguments.begin(), arguments.end());
   setenv(kRankVariable, "1", 1);
   return RunJob(job) == 0 ? 0 : kExitFailed;

@@ -3,19 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <chrono>
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
 #include <new>
+#include <sstream>
+
+#include "tools/plait/bench/timing.h"
 
 namespace plait::bench {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-constexpr int kBatches = 9;
-constexpr double kBatchSeconds = 0.02;
+// Elements repeat with this period, a prime, so that a misplaced block shows.
+constexpr uint64_t kPeriod = 251;
+using Pattern = std::array<float, kPeriod>;
 
 struct Operation {
   const char* name;
@@ -42,7 +43,7 @@ constexpr auto kOperations = std::to_array<Operation>({
 });
 
 // One operation at one size.
-class Trial {
+class Trial final : public Workload {
  public:
   Trial(Library& library, const Operation& operation, uint64_t bytes)
       : library_(library),
@@ -58,48 +59,65 @@ class Trial {
 
   uint64_t bytes() const { return count_ * blocks_ * sizeof(float); }
 
-  // The median, over several batches, of the slowest rank's mean.
-  double MeasureSeconds() {
-    int calls = 1;
-    while (calls < (1 << 24) && RunBatch(calls).elapsed < kBatchSeconds) calls *= 2;
-    std::array<double, kBatches> means{};
-    for (double& mean : means) mean = RunBatch(calls).in_calls / calls;
-    std::ranges::sort(means);
-    return means[kBatches / 2];
+  void Rewrite() override {
+    const bool from_root = operation_.kind == PLAIT_BROADCAST || operation_.kind == PLAIT_SCATTER;
+    if (from_root && rank_ != 0) return;
+    // A normal number in every type. Fixed runs become vector stores at any level of optimization.
+    const auto value = std::bit_cast<float>(0x3c003c00U + ++rewrites_ % 256);
+    constexpr uint64_t kRun = 16;
+    float* const data = input_.get();
+    uint64_t at = 0;
+    for (; at + kRun <= input_count_; at += kRun) {
+#pragma GCC unroll 16
+      for (uint64_t i = 0; i < kRun; ++i) data[at + i] = value;
+    }
+    std::fill(data + at, data + input_count_, value);
+  }
+
+  void Call() override {
+    if (operation_.kind != PLAIT_SEND) {
+      library_.Run(operation_.kind, input_.get(), output_.get(), count_, 0);
+    } else if (rank_ < 2) {
+      if (rank_ == 0) library_.Run(PLAIT_SEND, input_.get(), nullptr, count_, 1);
+      library_.Run(PLAIT_RECV, nullptr, output_.get(), count_, 1 - rank_);
+      if (rank_ == 1) library_.Run(PLAIT_SEND, input_.get(), nullptr, count_, 0);
+    }
   }
 
   // Makes one call on fresh data. True if every rank got the right result.
   bool Verify() {
-    std::vector<float> data(std::max(input_count_, output_count_), -1.0F);
-    library_.Copy(output_.get(), data.data(), output_count_);
-    for (uint64_t i = 0; i < input_count_; ++i) data[i] = Value(rank_, i);
-    library_.Copy(input_.get(), data.data(), input_count_);
+    // Only a device's buffers need a copy on the host.
+    std::vector<float> copy(library_.on_device() ? std::max(input_count_, output_count_) : 0);
+    float* const input = copy.empty() ? input_.get() : copy.data();
+    float* const output = copy.empty() ? output_.get() : copy.data();
+    std::fill_n(output, output_count_, -1.0F);
+    if (!copy.empty()) library_.Copy(output_.get(), output, output_count_);
+    Pattern own{};
+    for (uint64_t i = 0; i < kPeriod; ++i) own[i] = Value(rank_, i);
+    for (uint64_t at = 0; at < input_count_; at += kPeriod) {
+      std::copy_n(own.begin(), std::min(kPeriod, input_count_ - at), input + at);
+    }
+    if (!copy.empty()) library_.Copy(input_.get(), input, input_count_);
     Call();
     library_.Finish();
-    library_.Copy(data.data(), output_.get(), output_count_);
-    uint64_t at = HasOutput() ? 0 : output_count_;
-    while (at < output_count_ && data[at] == Expected(at)) ++at;
+    if (!copy.empty()) library_.Copy(output, output_.get(), output_count_);
+    const uint64_t at = HasOutput() ? FindWrong(output) : output_count_;
     if (at < output_count_) {
       std::fprintf(stderr,
                    "%s of %" PRIu64 " bytes is wrong on rank %d: element %" PRIu64
                    " is %g, not %g\n",
-                   operation_.name, bytes(), rank_, at, data[at], Expected(at));
+                   operation_.name, bytes(), rank_, at, output[at], Expected(at));
     }
     return library_.Max(at < output_count_ ? 1 : 0) == 0;
   }
 
  private:
-  struct Seconds {
-    double elapsed;
-    double in_calls;
-  };
-
   // The sum of element `index` over some ranks. 16-bit elements are 0 or 1, so sums are exact.
   float Value(int first_rank, uint64_t index, int ranks = 1) const {
     const plait_type type = library_.type();
     std::array<uint32_t, 2> sums{};
     for (int rank = first_rank; rank < first_rank + ranks; ++rank) {
-      const uint32_t whole = (index + 17 * rank) % 251;
+      const uint32_t whole = (index + 17 * rank) % kPeriod;
       sums[0] += type == PLAIT_FLOAT32 ? whole : whole % 2;
       sums[1] += whole / 2 % 2;
     }
@@ -127,37 +145,19 @@ class Trial {
     return Value(0, position, size_);
   }
 
-  void Call() {
-    if (operation_.kind != PLAIT_SEND) {
-      library_.Run(operation_.kind, input_.get(), output_.get(), count_, 0);
-    } else if (rank_ < 2) {
-      if (rank_ == 0) library_.Run(PLAIT_SEND, input_.get(), nullptr, count_, 1);
-      library_.Run(PLAIT_RECV, nullptr, output_.get(), count_, 1 - rank_);
-      if (rank_ == 1) library_.Run(PLAIT_SEND, input_.get(), nullptr, count_, 0);
-    }
-  }
-
-  // An unchanged source would stay in its readers' caches, so it is rewritten before each call,
-  // outside the clock. An allreduce in place rewrites its own. On a device, calls follow each other
-  // on a stream.
-  Seconds RunBatch(int calls) {
-    library_.Run(PLAIT_BARRIER, nullptr, nullptr, 0, 0);
-    library_.Finish();
-    const Clock::time_point start = Clock::now();
-    std::chrono::duration<double> rewriting{};
-    const bool rewrites = !library_.on_device() && operation_.kind != PLAIT_ALLREDUCE &&
-                          operation_.kind != PLAIT_BARRIER;
-    for (int call = 0; call < calls; ++call) {
-      if (rewrites) {
-        const Clock::time_point before = Clock::now();
-        std::fill_n(input_.get(), input_count_, static_cast<float>(call));
-        rewriting += Clock::now() - before;
+  // The index of the first wrong element, or else the output's length.
+  uint64_t FindWrong(const float* output) const {
+    for (uint64_t block = 0; block < output_count_; block += count_) {
+      Pattern expected{};
+      for (uint64_t i = 0; i < std::min(kPeriod, count_); ++i) expected[i] = Expected(block + i);
+      for (uint64_t at = 0; at < count_; at += kPeriod) {
+        const float* const start = output + block + at;
+        const float* const end = start + std::min(kPeriod, count_ - at);
+        const float* const wrong = std::mismatch(start, end, expected.begin()).first;
+        if (wrong != end) return wrong - output;
       }
-      Call();
     }
-    library_.Finish();
-    const std::chrono::duration<double> elapsed = Clock::now() - start;
-    return {library_.Max(elapsed.count()), library_.Max((elapsed - rewriting).count())};
+    return output_count_;
   }
 
   Library& library_;
@@ -170,17 +170,23 @@ class Trial {
   uint64_t output_count_;
   std::shared_ptr<float[]> input_;
   std::shared_ptr<float[]> output_;
+  uint32_t rewrites_ = 0;
 };
 
-void PrintRow(const Operation& operation, uint64_t bytes, double seconds, int ranks, bool csv) {
+void PrintRow(const Operation& operation, uint64_t bytes, Measurement measured, int ranks,
+              const Settings& settings) {
+  const double seconds = measured.seconds;
   const double trips = operation.kind == PLAIT_SEND ? 2 : 1;
   const double algorithm = trips * static_cast<double>(bytes) / seconds / 1e9;
   const double bus = operation.bus_factor == 0
                          ? algorithm
                          : algorithm * operation.bus_factor * (ranks - 1) / ranks;
   std::printf(
-      csv ? "%s,%" PRIu64 ",%.3f,%.6f,%.6f\n" : "%-15s %12" PRIu64 " %14.3f %12.3f %12.3f\n",
+      settings.csv ? "%s,%" PRIu64 ",%.3f,%.6f,%.6f" : "%-15s %12" PRIu64 " %14.3f %12.3f %12.3f",
       operation.name, bytes, seconds * 1e6, algorithm, bus);
+  if (settings.distance)
+    std::printf(settings.csv ? ",%.1f" : " %12.1f", measured.distance_nanoseconds);
+  std::puts("");
   std::fflush(stdout);
 }
 
@@ -201,20 +207,48 @@ std::vector<const char*> OperationNames() {
 }
 
 Settings PeerSettings(const std::vector<std::string>& arguments) {
-  if (arguments.size() < 3 ||
-      std::ranges::count(kOperations, arguments[1], &Operation::name) == 0) {
-    std::fputs("Usage: PROGRAM OPERATION BYTES...\n", stderr);
+  Settings settings{.csv = true};
+  std::istringstream names(arguments.size() > 1 ? arguments[1] : "");
+  bool understood = true;
+  for (std::string name; std::getline(names, name, ',');) {
+    understood &= std::ranges::count(kOperations, name, &Operation::name) != 0;
+    settings.operations.push_back(name);
+  }
+  for (size_t i = 2; i < arguments.size(); ++i) {
+    const std::string& argument = arguments[i];
+    const std::string value = argument.substr(argument.find('=') + 1);
+    if (argument.starts_with("--batches=")) {
+      settings.batches = std::stoi(value);
+    } else if (argument.starts_with("--batch-ms=")) {
+      settings.batch_milliseconds = std::stoi(value);
+    } else if (argument.starts_with("--late-us=")) {
+      settings.late_microseconds = std::stoi(value);
+    } else if (argument == "--cold") {
+      settings.cold = true;
+    } else if (argument == "--distance") {
+      settings.distance = true;
+    } else if (argument == "--memory=shared") {
+      settings.shared = true;
+    } else if (argument.starts_with("-")) {
+      understood = false;
+    } else {
+      settings.sizes.push_back(std::stoull(argument));
+    }
+  }
+  if (!understood || settings.sizes.empty() || settings.batches < 1) {
+    std::fputs("Usage: PROGRAM OPERATION,... BYTES... [FLAG]...\n", stderr);
     std::exit(2);
   }
-  Settings settings{.operations = {arguments[1]}, .csv = true};
-  for (size_t i = 2; i < arguments.size(); ++i) settings.sizes.push_back(std::stoull(arguments[i]));
   return settings;
 }
 
 bool RunBenchmark(Library& library, const Settings& settings) {
+  Timer timer(library, settings);
   if (library.rank() == 0) {
-    std::printf(settings.csv ? "%s,%s,%s,%s,%s\n" : "%-15s %12s %14s %12s %12s\n", "op", "bytes",
+    std::printf(settings.csv ? "%s,%s,%s,%s,%s" : "%-15s %12s %14s %12s %12s", "op", "bytes",
                 "microseconds", "algbw_GBps", "busbw_GBps");
+    if (settings.distance) std::printf(settings.csv ? ",%s" : " %12s", "distance_ns");
+    std::puts("");
   }
   for (const std::string& name : settings.operations) {
     const Operation& operation = *std::ranges::find(kOperations, name, &Operation::name);
@@ -222,10 +256,10 @@ bool RunBenchmark(Library& library, const Settings& settings) {
          operation.kind == PLAIT_BARRIER ? std::vector<uint64_t>{0} : settings.sizes) {
       Trial trial(library, operation, bytes);
       if (!trial.Verify()) return false;
-      const double seconds = trial.MeasureSeconds();
+      const Measurement measured = timer.Measure(trial);
       if (!trial.Verify()) return false;
       if (library.rank() == 0) {
-        PrintRow(operation, trial.bytes(), seconds, library.size(), settings.csv);
+        PrintRow(operation, trial.bytes(), measured, library.size(), settings);
       }
     }
   }

@@ -43,11 +43,19 @@ struct Settings {
   std::vector<std::string> operations{};
   std::vector<uint64_t> sizes{};
   bool csv = false;
+  bool shared = false;  // For a library that has memory of its own to offer.
+  int batches = 9;
+  int batch_milliseconds = 20;
+  // These three need the ranks to be on one host, with buffers in its memory.
+  int late_microseconds = 0;  // The ranks take turns to arrive this late.
+  bool cold = false;          // Each rank empties its caches before a call.
+  bool distance = false;      // Adds a column for the cores' distance.
 };
 
 std::vector<const char*> OperationNames();
 
-// For a peer's program, which is run as `PROGRAM OPERATION BYTES...`. Exits on bad usage.
+// For a peer's program, which is run as `PROGRAM OPERATION,... BYTES... [FLAG]...`, with the timing
+// flags of `plait bench`. Exits on bad usage.
 Settings PeerSettings(const std::vector<std::string>& arguments);
 
 // Rank 0 prints the results. False if any was wrong.
