@@ -2,9 +2,7 @@
 
 import functools
 import os
-import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
@@ -12,31 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.testing._internal.distributed import fake_pg  # noqa: F401
+from turns import Step, seconds_each
 
 import plait
 
-Step = Callable[[], object]
 Model = Callable[[], tuple[nn.Module, torch.Tensor]]
-
-
-def seconds_each(steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    """The median, over the rounds, of the slowest rank's mean in a batch of 100 ms or more."""
-
-    def batch(step: Step, calls: int) -> float:
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        elapsed = torch.tensor(time.perf_counter() - start)
-        dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-        return elapsed.item()
-
-    calls = dict.fromkeys(steps, 4)
-    for name, step in steps.items():
-        while batch(step, calls[name]) < 0.1:
-            calls[name] *= 2
-    times = [{name: batch(steps[name], n) / n for name, n in calls.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in times) for name in steps}
 
 
 def all_reduce(size: int, group: dist.ProcessGroup | None) -> Step:

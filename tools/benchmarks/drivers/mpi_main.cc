@@ -1,4 +1,8 @@
 // The benchmark over MPI. tools/race builds it against each MPI.
+#include <cstdio>
+#include <fstream>
+#include <sstream>
+
 #include <mpi.h>
 
 #include "tools/plait/bench/benchmark.h"
@@ -31,6 +35,20 @@ int Call(plait_kind kind, const float* in, float* out, int n, int peer) {
     default:
       return MPI_Barrier(world);
   }
+}
+
+bool IsInSharedMapping(const void* memory) {
+  const auto address = reinterpret_cast<uintptr_t>(memory);
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    uintptr_t start = 0;
+    uintptr_t end = 0;
+    char dash = 0;
+    std::string permissions;
+    std::istringstream(line) >> std::hex >> start >> dash >> end >> permissions;
+    if (start <= address && address < end) return permissions.ends_with('s');
+  }
+  return false;
 }
 
 class MpiLibrary final : public plait::bench::Library {
@@ -69,6 +87,10 @@ int main(int argc, char** argv) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   MpiLibrary library(rank, size, settings.shared);
+  // An MPI may ignore the request in silence.
+  if (settings.shared && IsInSharedMapping(library.Allocate(1 << 20).get())) {
+    std::puts("MPI_Alloc_mem gives shared memory");
+  }
   const bool right = RunBenchmark(library, settings);
   MPI_Finalize();
   return right ? 0 : 1;

@@ -17,15 +17,15 @@ from racing.quiet import quietly
 PAGE = Path("docs/performance.md")
 # Each part's rounds. The first five run what --build makes, and the rest are scripts.
 ROUNDS = {
-    "collectives": 9,
+    "collectives": 11,
     "late": 4,
     "scaling": scaling.ROUNDS,
     "threads": 5,
     "hosts": 3,
     "engines": 3,
     "pytorch": 7,
-    "deepspeed": 9,
-    "models": 3,
+    "deepspeed": 21,
+    "models": 5,
     "python": 5,
     "rpc": 3,
 }
@@ -59,7 +59,7 @@ class Race:
         results = collectives.measure(self._field, sizes, rounds)
         self._publish("targets", f"{method} {collectives.targets(results)}")
         text = collectives.tables(results) + collectives.on_fewer_ranks(self._field, sizes, rounds)
-        self._publish("cells", text + self._field.tuning(collectives.most_ranks()))
+        self._publish("cells", text + self._field.notes())
         if not self._arguments.print:
             # Imported here, since a machine that only prints may lack matplotlib.
             from racing.plots import plot

@@ -48,7 +48,7 @@ def _measure(field: Field, job: Job, rounds: int) -> Turns:
 
 def measure(field: Field, sizes: Sequence[int], rounds: int) -> Results:
     tune(field, sizes)
-    field.tune(Job(sizes, ranks=most_ranks()), shared=True)
+    field.tune_heap(Job(sizes, ranks=most_ranks()))
     turns = _measure(field, Job(sizes, list(TARGETS), most_ranks()), rounds)
     return Results({each: turns.times(each) for each in TARGETS}, turns.placement())
 

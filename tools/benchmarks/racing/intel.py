@@ -23,8 +23,8 @@ ALGORITHMS = {
 BY_BLOCK = ("reduce_scatter", "allgather", "alltoall")
 # Larger sizes take this one's algorithm.
 LARGEST_TRIED = 16 * MIB
-FINALISTS = 3
-FINAL_ROUNDS = 3
+FINALISTS = 4
+FINAL_ROUNDS = 4
 
 
 def _variables(choices: Mapping[Cell, int], ranks: int) -> Settings:
@@ -56,9 +56,10 @@ def tune(libraries: Libraries, job: Job, base: Settings) -> Settings:
             heats.take({str(algorithm): run}, 1)
         except subprocess.CalledProcessError:
             print(f"race: Intel MPI's algorithm {algorithm} failed here", file=sys.stderr)
-    ranked = {cell: sorted(each, key=each.__getitem__) for cell, each in heats.cells().items()}
     finalists = {
-        str(place): {cell: int(order[place]) for cell, order in ranked.items()}
+        str(place): {
+            cell: int(order[place % len(order)]) for cell, order in heats.standings().items()
+        }
         for place in range(FINALISTS)
     }
     runs = {

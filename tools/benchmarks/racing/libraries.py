@@ -136,12 +136,15 @@ class Libraries:
         launch: Command = [self.work / "mpich/bin/mpiexec", "-bind-to", f"user:{_processors()}"]
         return timed(self._mpi("mpich", launch, job), job.cells())
 
-    def intel(self, job: Job, settings: Settings) -> Run:
+    def intel_command(self, job: Job, settings: Settings) -> Command:
         prefix = self.work / "intel"
         variables = {"ROOT": prefix, "FABRICS": "shm", "PIN_PROCESSOR_LIST": _processors()}
         launch = [f"I_MPI_{name}={value}" for name, value in {**variables, **settings}.items()]
         launch += [f"{prefix}/bin/mpiexec.hydra", "-hosts", "127.0.0.1", "-bootstrap", "fork"]
-        return timed(self._mpi("intel", launch, job), job.cells())
+        return self._mpi("intel", launch, job)
+
+    def intel(self, job: Job, settings: Settings) -> Run:
+        return timed(self.intel_command(job, settings), job.cells())
 
 
 def _processors() -> str:

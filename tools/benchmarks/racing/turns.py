@@ -50,6 +50,18 @@ class Turns:
         boundary = self._boundary()
         return {cell: _weigh(samples, boundary) for cell, samples in self._samples.items()}
 
+    def standings(self) -> dict[Cell, list[str]]:
+        """Best first, by how close a turn came to the fastest turn at the same distance."""
+        boundary, standings = self._boundary(), {}
+        for cell, samples in self._samples.items():
+            turns = [
+                (x.figure, x.distance >= boundary, name) for name in samples for x in samples[name]
+            ]
+            least = {far: figure for figure, far, _ in sorted(turns, reverse=True)}
+            order = sorted((figure / least[far], name) for figure, far, name in turns)
+            standings[cell] = list(dict.fromkeys(name for _, name in order))
+        return standings
+
     def times(self, operation: str = "allreduce") -> Times:
         times: Times = defaultdict(dict)
         for (each, size), figures in self.cells().items():
@@ -67,9 +79,11 @@ class Turns:
             return f"{text}."
         share = len(near) / len(distances)
         text += f" in {share:.0%} of the turns, and {statistics.median(far):.0f} ns in the rest."
-        unlike = sum(not _shared_placements(each, boundary) for each in self._samples.values())
-        if unlike:
-            text += f" In {unlike} of {len(self._samples)} cells, no distance saw every library."
+        counts = [len(_shared_placements(each, boundary)) for each in self._samples.values()]
+        text += f" Every library met both distances in {counts.count(2)} of {len(counts)} cells"
+        text += (
+            f", and **no distance was common to all in {counts.count(0)}**." if 0 in counts else "."
+        )
         return text
 
 
