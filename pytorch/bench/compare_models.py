@@ -40,7 +40,7 @@ def generate(model: nn.Module, prompt: torch.Tensor) -> list[int]:
     tokens, cache, latest = [], None, prompt[None]
     for _ in range(NEW_TOKENS):
         result = model(latest, cache=cache, use_cache=True, logits_to_keep=1)
-        cache, latest = result.past_key_values, result.logits.argmax(-1)
+        cache, latest = result.cache, result.logits.argmax(-1)
         tokens.append(latest.item())
     return tokens
 

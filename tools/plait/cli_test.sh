@@ -271,6 +271,30 @@ test_bench() {
     <<<"$output" || fail "the bandwidths do not follow from the time: $output"
 }
 
+test_bench_times_late_ranks_and_empty_caches() {
+  run 0 "$plait" bench shm --ranks=3 --ops=all --sizes=1K --late-us=200 --batches=1 --distance --csv
+  says $'busbw_GBps,distance_ns\nallreduce,1024,' barrier,0,
+  awk -F, 'NR > 1 && !(NF == 6 && $6 > 0) { exit 1 }' <<<"$output" || fail "a row has no distance: $output"
+  # The calls cannot end before the late rank has arrived five times.
+  run 124 timeout 1 "$plait" bench shm --sizes=64 --late-us=2000000 --batches=1
+  run 0 "$plait" bench shm example --sizes=4K --cold --batches=1 --csv
+  says $',shm\nallreduce,4096,'
+  run 2 "$plait" bench shm --late-us=-1
+  says '--late-us is -1'
+  run 2 "$plait" bench shm --batches=0
+  run 2 "$plait" bench shm example --distance
+  says 'one backend'
+}
+
+test_bench_gives_a_rank_several_cores() {
+  local cores=$(nproc)
+  run 0 "$plait" bench shm --ranks=1 --cores-per-rank="$cores" --ops=allgather --sizes=1M --batch-ms=1
+  run 2 "$plait" bench shm --ranks=1 --cores-per-rank=$((cores + 1))
+  says "from 1 to $cores"
+  run 2 "$plait" run -n 2 -- "$plait" bench shm --cores-per-rank=2
+  says 'the launcher places the ranks'
+}
+
 test_bench_plots_several_backends_and_shows_one_that_fails() {
   cp "$faulty" 'libplait_<b>,"x".so'
   FAULT=none run 2 "$plait" bench shm,absent './libplait_<b>,"x".so' --sizes=64,4K --csv --report=plots.html

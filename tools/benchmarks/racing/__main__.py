@@ -23,9 +23,9 @@ ROUNDS = {
     "threads": 5,
     "hosts": 3,
     "engines": 3,
-    "pytorch": 7,
+    "pytorch": 15,
     "deepspeed": 21,
-    "models": 5,
+    "models": 4,
     "python": 5,
     "rpc": 3,
 }
@@ -119,7 +119,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    parts = arguments.parts or list(ROUNDS)
+    # In this order, since `late` uses the wider tuning of `collectives` if there is one.
+    parts = [part for part in ROUNDS if part in (arguments.parts or ROUNDS)]
     with tempfile.TemporaryDirectory() as scratch:
         libraries = Libraries((arguments.build or arguments.built or Path(scratch)).absolute())
         if arguments.build or (not arguments.built and set(parts) - set(SCRIPTS)):

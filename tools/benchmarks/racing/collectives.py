@@ -34,10 +34,6 @@ def most_ranks() -> int:
     return max(2, machine.count())
 
 
-def tune(field: Field, sizes: Sequence[int]) -> None:
-    field.tune(Job(sizes, list(TARGETS), most_ranks()))
-
-
 def _measure(field: Field, job: Job, rounds: int) -> Turns:
     print(f"race: collectives on {job.ranks} ranks", file=sys.stderr)
     # `plait bench` and the launchers pin their ranks to these, in order.
@@ -47,9 +43,10 @@ def _measure(field: Field, job: Job, rounds: int) -> Turns:
 
 
 def measure(field: Field, sizes: Sequence[int], rounds: int) -> Results:
-    tune(field, sizes)
+    job = Job(sizes, list(TARGETS), most_ranks())
+    field.tune(job)
     field.tune_heap(Job(sizes, ranks=most_ranks()))
-    turns = _measure(field, Job(sizes, list(TARGETS), most_ranks()), rounds)
+    turns = _measure(field, job, rounds)
     return Results({each: turns.times(each) for each in TARGETS}, turns.placement())
 
 

@@ -19,8 +19,8 @@ CASES = {
 
 
 def report(field: Field, sizes: Sequence[int], rounds: int) -> str:
-    collectives.tune(field, sizes)
     job = Job([size for size in sizes if size <= MIB] or [MIB], ranks=collectives.most_ranks())
+    field.tune(job)
     targets, details = [], ""
     for title, flag in CASES.items():
         print(f"race: {flag}", file=sys.stderr)

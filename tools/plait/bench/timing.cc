@@ -67,8 +67,9 @@ double Timer::BackToBack(Workload& workload, int calls, bool only_rewrite) {
   library_.Finish();
   const double start = Now();
   for (int call = 0; call < calls; ++call) {
-    if (rewrites) workload.Rewrite();
+    // In this order, the last call's misses do not fall into the next batch.
     if (!only_rewrite) workload.Call();
+    if (rewrites) workload.Rewrite();
   }
   library_.Finish();
   return library_.Max(Now() - start);
