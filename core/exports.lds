@@ -14,3 +14,7 @@ PLAIT_1.2 {
 PLAIT_1.4 {
   global: plait_group_on_device_failure;
 } PLAIT_1.2;
+
+PLAIT_1.5 {
+  global: plait_set_thread_pool;
+} PLAIT_1.4;

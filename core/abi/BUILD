@@ -30,6 +30,7 @@ plait_cc_library(
         "//core/progress",
         "//core/registry",
         "//core/store",
+        "//core/threads",
     ],
     alwayslink = True,
 )

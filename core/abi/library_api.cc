@@ -5,6 +5,7 @@
 #include "core/operation/traits.h"
 #include "core/os/clock.h"
 #include "core/registry/registry.h"
+#include "core/threads/parallel.h"
 
 using namespace plait::core;
 
@@ -42,6 +43,18 @@ plait_status plait_alloc(uint64_t bytes, void** memory) {
 
 plait_status plait_free(void* memory) {
   return Guard([&] { HeapFree(memory); });
+}
+
+plait_status plait_set_thread_pool(const plait_thread_pool* pool) {
+  return Guard([&] {
+    if (pool != nullptr) {
+      const plait_thread_pool known = ReadSized(pool, "plait_thread_pool", UnknownFields::kIgnore);
+      if (known.size == nullptr || known.run == nullptr) {
+        Fail(PLAIT_ERROR_INVALID, "the plait_thread_pool lacks `size` or `run`; give both");
+      }
+    }
+    SetThreadPool(pool);
+  });
 }
 
 plait_status plait_backend_list(plait_sink sink, void* context) {

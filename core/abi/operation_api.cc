@@ -14,7 +14,8 @@ plait_status WaitFor(plait_request* request, plait_state wanted, uint64_t timeou
   return Guard([&] {
     const plait_request& handle = Use(request, "the request");
     CheckResult(result);
-    if (const Goal goal{handle.request->visible_state, wanted}; !goal.reached()) {
+    if (Goal goal{handle.request->visible_state, wanted}; !goal.reached()) {
+      goal.needs_peer = !handle.engine->IsToSelf(*handle.request);
       const Time now = Clock::now();
       Await(*handle.engine, goal, now, After(now, timeout_ms));
     }

@@ -99,6 +99,9 @@ class Engine final : public ProgressSource {
   const Backend& backend() const { return backend_; }
   // "group "world", rank 2 of 4: ".
   std::string ErrorPrefix() const;
+  bool IsToSelf(const Request& request) const {
+    return request.view.peer == group_.rank && IsPointToPoint(request.view.kind);
+  }
   uint64_t pending_callbacks() const { return pending_callbacks_; }
 
  private:

@@ -21,7 +21,6 @@ plait_component(
         "//core/store",
         "//core/text",
         "//core/topology",
-        "//core/topology:machine",
         "//core/transport",
     ],
 )

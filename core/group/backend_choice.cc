@@ -18,7 +18,7 @@ struct BackendChooser {
     CheckAgreement(asked, config.options, bootstrap);
     const bool on_device = asked.Has(PLAIT_CAPABILITY_ON_DEVICE);
     if (asked.intra_host() == nullptr && !on_device) return Open({&asked, config.options});
-    const int host_count = topology.emplace(DiscoverTopology(bootstrap, DebugEnabled())).count();
+    const int host_count = topology.emplace(DiscoverTopology(bootstrap)).count();
     if (DebugEnabled() && bootstrap.rank() == 0) LogTopology();
     if (!asked.automatic() && !on_device) return Open({&asked, config.options, topology});
     if (host_count > 1) return on_device ? OpenChosen(ShmOverMesh()) : ChooseAcrossHosts();
@@ -91,14 +91,11 @@ struct BackendChooser {
   }
 
   void LogTopology() const {
-    const auto lists = [&](Topology::Level level) {
-      std::string text;
-      for (const auto& ranks : topology->RankLists(level)) text += Cat(" [", NameRanks(ranks), "]");
-      return text;
-    };
-    Log(Cat("hosts", lists(Topology::Level::kHost), "; NUMA nodes",
-            lists(Topology::Level::kNumaNode), "; level-3 caches",
-            lists(Topology::Level::kL3Cache)));
+    std::string text = "hosts";
+    for (int host = 0; host < topology->count(); ++host) {
+      text += Cat(" [", NameRanks(topology->members(host)), "]");
+    }
+    Log(text);
   }
 
   const GroupConfig& config;

@@ -37,8 +37,7 @@ struct HostBackend {
 HostBackend OpenHostBackend(const GroupConfig& config, Bootstrap& bootstrap,
                             Transports& transports);
 
-// A rank's Locality costs milliseconds, so it is unknown unless that rank passes `with_locality`.
-Topology DiscoverTopology(Bootstrap& bootstrap, bool with_locality);
+Topology DiscoverTopology(Bootstrap& bootstrap);
 
 // shm within each host, and the control mesh between them.
 const Backend& ShmOverMesh();

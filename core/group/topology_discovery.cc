@@ -5,7 +5,6 @@
 #include <array>
 #include <cerrno>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "core/group/opening.h"
@@ -13,7 +12,6 @@
 #include "core/net/wire.h"
 #include "core/os/process.h"
 #include "core/settings/settings.h"
-#include "core/topology/machine.h"
 
 namespace plait::core {
 namespace {
@@ -34,7 +32,7 @@ bool IsOnThisHost(uint64_t id) {
 }  // namespace
 
 // Each rank listens on a Unix socket, and labels its host with the first rank that it can dial.
-Topology DiscoverTopology(Bootstrap& bootstrap, bool with_locality) {
+Topology DiscoverTopology(Bootstrap& bootstrap) {
   if (bootstrap.size() == 1) return {std::array{0}, 0};
   const uint64_t id = RandomId();
   const Descriptor listener = ListenUnix(SocketName(id));
@@ -42,20 +40,14 @@ Topology DiscoverTopology(Bootstrap& bootstrap, bool with_locality) {
   const std::vector<std::string> ids = bootstrap.Allgather(Encode(id));
   int first = 0;
   while (first < bootstrap.rank() && !IsOnThisHost(Reader(ids[first]).Number())) ++first;
-  const Locality own = with_locality ? OwnLocality() : Locality();
 
   std::vector<int> labels;
-  std::vector<Locality> localities;
   std::vector<int> seen(bootstrap.size());
-  for (const std::string& answer : bootstrap.Allgather(
-           with_locality ? Encode(first, own.numa_node, own.l3_cache) : Encode(first))) {
-    Reader reader(answer);
-    const int host = reader.Index(bootstrap.size());
+  for (const std::string& answer : bootstrap.Allgather(Encode(first))) {
+    const int host = Reader(answer).Index(bootstrap.size());
     labels.push_back(host + seen[host]++ / kMaxRanksPerHost * bootstrap.size());
-    localities.push_back(
-        reader.rest().empty() ? Locality() : Locality{reader.Number<int>(), reader.Number<int>()});
   }
-  return {labels, bootstrap.rank(), std::move(localities)};
+  return {labels, bootstrap.rank()};
 }
 
 }  // namespace plait::core

@@ -33,11 +33,15 @@ INSTRUCTION_SETS = {
         "//tools/build:gcc_on_x86_64": ["-Wa,-mbranches-within-32B-boundaries"],
         "//conditions:default": [],
     }),
-    local_defines = ["PLAIT_FIND_KERNEL=Find" + name],
+    local_defines = [
+        "PLAIT_FIND_KERNEL=Find" + name,
+        "PLAIT_FIND_WIDE_KERNEL=FindWide" + name,
+    ],
     visibility = ["//visibility:private"],
     deps = [
         "//core:plugin_header",
         "//core/operation:traits",
+        "//core/transport:shm_extension",
     ],
 ) for name, flags in INSTRUCTION_SETS.items()]
 
@@ -45,11 +49,16 @@ plait_cc_library(
     name = "kernels",
     srcs = ["kernels.cc"],
     hdrs = ["kernels.h"],
+    visibility = [
+        "//core:__subpackages__",
+        "//plugins/shm:__pkg__",  # Only its tests.
+    ],
     deps = [
         ":portable",
         "//core:plugin_header",
         "//core/operation",
         "//core/operation:traits",
+        "//core/transport:shm_extension",
     ] + select({
         "//tools/build:x86_64": [
             ":avx2",

@@ -60,6 +60,8 @@ struct Narrow {
   using Scalar = float;
   static constexpr size_t kBytes = 2;
   static constexpr int kParts = 2;
+  // Whether the first part is the low bits of each word, and not the first elements.
+  static constexpr bool kInterleaved = true;
 };
 
 // The even elements are one part and the odd ones the other, which needs no shuffles.
@@ -80,6 +82,7 @@ struct BFloat16 : Narrow {
 
 #if defined(__AVX512BW__)
 struct Float16 : Narrow {
+  static constexpr bool kInterleaved = false;
   // The masked forms, since g++ 12 warns about an undefined operand inside the plain ones.
   static Floats Decode(const char* from, int part) {
     return _mm512_maskz_cvtph_ps(0xffff, LoadBits<__m256i>(from + part * kWidth / 2));
@@ -92,6 +95,7 @@ struct Float16 : Narrow {
 };
 #elif defined(__AVX2__)
 struct Float16 : Narrow {
+  static constexpr bool kInterleaved = false;
   static Floats Decode(const char* from, int part) {
     return _mm256_cvtph_ps(LoadBits<__m128i>(from + part * kWidth / 2));
   }
@@ -136,6 +140,7 @@ struct Float8 {
   using Scalar = float;
   static constexpr size_t kBytes = 1;
   static constexpr int kParts = 4;
+  static constexpr bool kInterleaved = true;
   static constexpr uint32_t kBias = (1 << (6 - MantissaBits)) - 1;
   static constexpr uint32_t kRebias = (127 - kBias) << 23;
   static constexpr int kShift = 23 - MantissaBits;
@@ -170,6 +175,9 @@ struct Float8 {
            (Round(parts[3]) << 24);
   }
 };
+
+using Float8E4M3 = Float8<3, 0x7e>;
+using Float8E5M2 = Float8<2, 0x7b>;
 
 }  // namespace
 }  // namespace plait::core

@@ -1,8 +1,10 @@
 #include "core/kernels/kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <random>
 #include <ranges>
 
 #include <gtest/gtest.h>
@@ -178,6 +180,37 @@ TEST(Reference, KnowsTheFormats) {
   EXPECT_EQ(EncodeFloat(PLAIT_BFLOAT16, -3.140625), 0xc049U);
   EXPECT_EQ(EncodeFloat(PLAIT_FLOAT32, 0.1L), 0x3dcccccdU);
   EXPECT_EQ(DecodeFloat(PLAIT_FLOAT64, 0x3fb999999999999a), 0.1);
+}
+
+// With (a b) as a partial result, the order is the one pass's, and so must the bits be. A NaN's may
+// differ, so the inputs have none, nor infinities: one bit of each exponent is clear.
+TEST(WideKernels, RoundOnceAsOnePassDoes) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (const KernelSet& set : UsableKernelSets()) {
+    for (const plait_type type :
+         {PLAIT_FLOAT16, PLAIT_BFLOAT16, PLAIT_FLOAT8_E4M3, PLAIT_FLOAT8_E5M2}) {
+      for (const plait_reduction reduction : {PLAIT_AVERAGE, PLAIT_PRODUCT}) {
+        for (const size_t count : {1, 15, 16, 1003}) {
+          const size_t bytes = count * plait_type_size(type);
+          std::array<std::string, 3> data;
+          for (std::string& each : data) {
+            for (size_t i = 0; i < bytes; ++i) each += static_cast<char>(random() & 0xdf);
+          }
+          std::string expected(bytes + 1, '#');
+          std::string result = expected;
+          std::vector<float> partial(count);
+          void* const output = expected.data();
+          const std::array<const void*, 3> inputs{data[0].data(), data[1].data(), data[2].data()};
+          set.find(type, reduction)(inputs.data(), 3, &output, 1, count, 3, 0.75);
+          const ShmHost::WideKernel wide = set.find_wide(type, reduction);
+          wide(inputs.data(), 2, 0, partial.data(), false, count, 1, 1);
+          const std::array<const void*, 2> at_root{partial.data(), inputs[2]};
+          wide(at_root.data(), 2, 1, result.data(), true, count, 3, 0.75);
+          ASSERT_EQ(result, expected) << set.name << ", type " << type << ", " << count;
+        }
+      }
+    }
+  }
 }
 
 }  // namespace

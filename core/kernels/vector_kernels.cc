@@ -1,9 +1,10 @@
 // The kernels, in the compiler's portable vector notation. The build compiles this file once for
-// each instruction set, and names its one exported function in PLAIT_FIND_KERNEL.
+// each instruction set, and names its two exported functions.
 #include <type_traits>
 
 #include "core/kernels/codecs.h"
 #include "core/operation/traits.h"
+#include "core/transport/shm_extension.h"
 #include "plait/plugin.h"
 
 namespace plait::core {
@@ -143,6 +144,63 @@ struct Kernel {
   }
 };
 
+// See ShmHost::WideKernel. It works on a vector of floats at a time, in the elements' order.
+template <typename Codec, plait_reduction Reduction>
+struct WideKernel {
+  static constexpr uint64_t kLanes = kWidth / sizeof(float);
+  using Elements =
+      Vector<std::conditional_t<Codec::kBytes == 1, uint8_t, uint16_t>, kLanes * Codec::kBytes>;
+
+  [[gnu::always_inline]] static Floats Widen(const char* from) {
+    if constexpr (!Codec::kInterleaved) return Codec::Decode(from, 0);
+    const Words words = __builtin_convertvector(LoadBits<Elements>(from), Words);
+    return Codec::Decode(reinterpret_cast<const char*>(&words), 0);
+  }
+  [[gnu::always_inline]] static Elements Round(Floats value) {
+    const Floats parts[Codec::kParts] = {value};
+    const Words words = Codec::Encode(parts);
+    if constexpr (Codec::kInterleaved) return __builtin_convertvector(words, Elements);
+    return LoadBits<Elements>(reinterpret_cast<const char*>(&words));
+  }
+
+  static void Run(const void* const* inputs, uint32_t input_count, uint32_t partials, void* output,
+                  bool last, uint64_t count, uint32_t divisor, double scale) {
+    const auto step = [=](uint64_t at, uint64_t lanes) __attribute__((always_inline)) {
+      const auto load = [=](uint32_t input) __attribute__((always_inline)) {
+        const bool is_partial = (partials >> input & 1) != 0;
+        const uint64_t size = is_partial ? sizeof(float) : Codec::kBytes;
+        const char* from = static_cast<const char*>(inputs[input]) + at * size;
+        char padded[kWidth] = {};
+        if (lanes < kLanes) from = static_cast<char*>(__builtin_memcpy(padded, from, lanes * size));
+        return is_partial ? LoadBits<Floats>(from) : Widen(from);
+      };
+      Floats value = load(0);
+      for (uint32_t i = 1; i < input_count; ++i) value = Combine<Reduction>(value, load(i));
+      const auto store = [=](auto result, uint64_t size) __attribute__((always_inline)) {
+        __builtin_memcpy(static_cast<char*>(output) + at * size, &result, lanes * size);
+      };
+      if (!last) return store(value, sizeof(float));
+      store(Round(Kernel<Codec, Reduction>::Finish(value, divisor, scale)), Codec::kBytes);
+    };
+    uint64_t at = 0;
+    for (; at + kLanes <= count; at += kLanes) step(at, kLanes);
+    if (at < count) step(at, count - at);
+  }
+};
+
+template <typename Codec>
+ShmHost::WideKernel Wide(plait_reduction reduction) {
+  switch (reduction) {
+    case PLAIT_SUM:
+    case PLAIT_AVERAGE:
+      return WideKernel<Codec, PLAIT_SUM>::Run;
+    case PLAIT_PRODUCT:
+      return WideKernel<Codec, PLAIT_PRODUCT>::Run;
+    default:
+      return nullptr;  // A minimum or maximum is exact in its own type.
+  }
+}
+
 template <typename Codec>
 plait_reduce_kernel Bitwise(plait_reduction reduction) {
   switch (reduction) {
@@ -192,14 +250,14 @@ plait_reduce_kernel Logical(plait_reduction reduction) {
 
 // Indexed by plait_type.
 constexpr plait_reduce_kernel (*kByType[])(plait_reduction) = {
-    Bitwise<Plain<uint8_t>>,  Logical,
-    Integer<int8_t>,          Integer<uint8_t>,
-    Integer<int16_t>,         Integer<uint16_t>,
-    Integer<int32_t>,         Integer<uint32_t>,
-    Integer<int64_t>,         Integer<uint64_t>,
-    Numeric<Float16>,         Numeric<BFloat16>,
-    Numeric<Plain<float>>,    Numeric<Plain<double>>,
-    Numeric<Float8<3, 0x7e>>, Numeric<Float8<2, 0x7b>>,
+    Bitwise<Plain<uint8_t>>, Logical,
+    Integer<int8_t>,         Integer<uint8_t>,
+    Integer<int16_t>,        Integer<uint16_t>,
+    Integer<int32_t>,        Integer<uint32_t>,
+    Integer<int64_t>,        Integer<uint64_t>,
+    Numeric<Float16>,        Numeric<BFloat16>,
+    Numeric<Plain<float>>,   Numeric<Plain<double>>,
+    Numeric<Float8E4M3>,     Numeric<Float8E5M2>,
 };
 static_assert(std::size(kByType) == kTypes.size());
 
@@ -208,6 +266,22 @@ static_assert(std::size(kByType) == kTypes.size());
 // NOLINTNEXTLINE(misc-use-internal-linkage): declared in kernels.cc.
 plait_reduce_kernel PLAIT_FIND_KERNEL(plait_type type, plait_reduction reduction) {
   return kByType[type](reduction);
+}
+
+// NOLINTNEXTLINE(misc-use-internal-linkage): likewise.
+ShmHost::WideKernel PLAIT_FIND_WIDE_KERNEL(plait_type type, plait_reduction reduction) {
+  switch (type) {
+    case PLAIT_FLOAT16:
+      return Wide<Float16>(reduction);
+    case PLAIT_BFLOAT16:
+      return Wide<BFloat16>(reduction);
+    case PLAIT_FLOAT8_E4M3:
+      return Wide<Float8E4M3>(reduction);
+    case PLAIT_FLOAT8_E5M2:
+      return Wide<Float8E5M2>(reduction);
+    default:
+      return nullptr;
+  }
 }
 
 }  // namespace plait::core

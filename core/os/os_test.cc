@@ -57,6 +57,25 @@ TEST(Crowding, TellsExpensiveYieldsFromSharedCores) {
   EXPECT_TRUE(is_crowded_after(2 * kCount, 3us, 1));
 }
 
+TEST(Crowding, TellsASharedCoreFromBriefVisitors) {
+  Crowding crowding;
+  Time now = Clock::now();
+  const auto wait = [&](int rounds, Clock::duration polls, Clock::duration yield) {
+    for (int i = 0; i < rounds; ++i, now += polls + yield) {
+      crowding.NotePolls(now, now + polls);
+      crowding.NoteYield(yield, [] {
+        static int64_t switches = 0;
+        return switches += kSlowYieldsPerCheck;
+      });
+    }
+    return crowding.shared();
+  };
+  EXPECT_FALSE(wait(100, 100us, 5us)) << "a thread that ticks";
+  EXPECT_TRUE(wait(10, 1us, 3ms)) << "one that computes";
+  EXPECT_FALSE(wait(1100, 100us, 300ns)) << "it has gone";
+  EXPECT_TRUE(wait(10, 3ms, 300ns)) << "one that yielding does not reach, and that preempts";
+}
+
 TEST(RecentTime, IsNeverMoreThanAStrideBehind) {
   RecentTime recent;
   for (int stride = 0; stride < 1000; ++stride) {

@@ -49,6 +49,10 @@ void Debug(std::string_view message) {
   if (DebugEnabled()) Warn(message);
 }
 
+static thread_local bool is_own_thread = false;
+
+bool IsOwnThread() { return is_own_thread; }
+
 std::thread StartThread(const char* name, std::function<void()> body) {
   sigset_t all;
   sigset_t previous;
@@ -57,7 +61,10 @@ std::thread StartThread(const char* name, std::function<void()> body) {
   const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restorer(&previous);
   try {
-    std::thread thread(std::move(body));
+    std::thread thread([body = std::move(body)] {
+      is_own_thread = true;
+      body();
+    });
     pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {

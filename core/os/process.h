@@ -25,6 +25,8 @@ void Debug(std::string_view message);
 
 // The thread blocks every signal, so that the application's handlers run on its own threads.
 std::thread StartThread(const char* name, std::function<void()> body);
+// Whether the calling thread came from StartThread.
+bool IsOwnThread();
 
 // From the kernel's secure generator.
 std::string RandomBytes(size_t count);

@@ -9,10 +9,15 @@ plait_component(
         "//core/abi:boundary",
         "//core/os",
         "//core/settings",
+        "//core/threads",
     ],
 )
 
 plait_unit_test(
     name = "progress_test",
-    deps = [":progress"],
+    deps = [
+        ":progress",
+        "//core/settings",
+        "//core/threads",
+    ],
 )

@@ -9,6 +9,7 @@
 #include "core/os/per_process.h"
 #include "core/os/process.h"
 #include "core/settings/settings.h"
+#include "core/threads/cpu_share.h"
 
 namespace plait::core {
 namespace {
@@ -42,6 +43,7 @@ void Background::Notify(ProgressSource& source, bool urgent) {
 }
 
 void Background::Register(ProgressSource& source, bool needs_idle_progress) {
+  CpuShare::Get();  // Now, so that no wait has to allocate.
   Background& self = PerProcess<Background>();
   const MutexLock lock(self.mutex_);
   if (needs_idle_progress) self.Start();

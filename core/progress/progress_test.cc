@@ -6,18 +6,21 @@
 
 #include "core/progress/background.h"
 #include "core/progress/wait.h"
+#include "core/settings/settings.h"
+#include "core/threads/cpu_share.h"
 
 namespace plait::core {
 namespace {
 
 // Its one request completes at the first Advance after `ready` is set.
 struct Source final : ProgressSource {
-  static std::shared_ptr<Source> Make(bool needs_idle_progress = false) {
-    auto source = std::make_shared<Source>();
+  static std::shared_ptr<Source> Make(bool needs_idle_progress = false,
+                                      std::chrono::microseconds spin = 0us) {
+    auto source = std::make_shared<Source>(spin);
     Background::Register(*source, needs_idle_progress);
     return source;
   }
-  Source() : ProgressSource(0us) {}
+  explicit Source(std::chrono::microseconds spin_time) : ProgressSource(spin_time) {}
 
   bool Advance(Time /*now*/) override {
     ++advances;
@@ -69,6 +72,27 @@ TEST(Await, SleepsUntilItsDeadline) {
   Await(*source, {source->state}, Clock::now(), deadline);
   EXPECT_GE(Clock::now(), deadline);
   EXPECT_LT(source->advances, 200) << "it spun";
+}
+
+// Slices that are shorter than the shortest spin would never sleep if each spun anew.
+TEST(Await, CountsItsSpinAcrossSlices) {
+  const auto source = Source::Make(false, 5ms);
+  for (const Time end = After(20); Clock::now() < end;) {
+    Await(*source, {source->state}, Clock::now(), Clock::now() + kSharedSpin / 2);
+  }
+  EXPECT_TRUE(source->asleep);
+}
+
+TEST(Await, SpinsOnlyBrieflyForNewsOrWhereCoresAreShort) {
+  for (const bool needs_peer : {false, true}) {
+    if (needs_peer) CpuShare::Get().Note(4, 0.5, true);
+    const auto source = Source::Make(false, 1h);
+    const std::jthread waiter(
+        [&] { Await(*source, {source->state, PLAIT_COMPLETE, needs_peer}, Clock::now()); });
+    source->asleep.wait(false);
+    source->ready = true;
+    source->plugin.Ring();
+  }
 }
 
 TEST(Await, WakesForThePluginOrForAnotherThread) {

@@ -6,12 +6,14 @@
 #include <algorithm>
 #include <array>
 #include <thread>
+#include <utility>
 
 #include "core/abi/guard.h"
 #include "core/os/crowding.h"
 #include "core/os/per_thread.h"
 #include "core/progress/background.h"
 #include "core/settings/settings.h"
+#include "core/threads/cpu_share.h"
 
 namespace plait::core {
 namespace {
@@ -26,6 +28,14 @@ void Relax() {
 
 // If this thread shares its core, polling only delays the rank that it waits for.
 thread_local Crowding crowding;
+
+// The last wait that gave up at its deadline. A caller that checks for signals waits in slices, and
+// those must not each spin anew.
+struct Unfinished {
+  const void* goal = nullptr;
+  Time idle_since{};
+};
+thread_local Unfinished unfinished;
 
 Time Yield(Time before) {
   sched_yield();
@@ -58,22 +68,37 @@ bool Poll(ProgressSource& source, Goal goal, Time now) {
   return false;
 }
 
+bool ShouldSleep(const ProgressSource& source, Goal goal, Clock::duration idle, Time now) {
+  if (idle >= source.spin) return true;
+  return idle >= kSharedSpin &&
+         (!goal.needs_peer || crowding.shared() || CpuShare::Get().IsShort(now));
+}
+
 void AwaitSlowly(ProgressSource& source, Goal goal, Time deadline) {
   Time now = Clock::now();
-  Time idle_since = now;
+  const Unfinished earlier = std::exchange(unfinished, {});
+  Time idle_since = earlier.goal == &goal.state ? earlier.idle_since : now;
+  Time next_yield = now + kSpinBeforeYield;
   while (!goal.reached() && now < deadline) {
     const bool changed = Poll(source, goal, now) || Background::AdvanceOthers(source, now);
     if (goal.reached()) return;
-    now = Clock::now();
+    const Time polled = std::exchange(now, Clock::now());
     if (changed) {
       idle_since = now;
-    } else if (now - idle_since >= source.spin) {
+      next_yield = now + kSpinBeforeYield;
+      continue;
+    }
+    crowding.NotePolls(polled, now);
+    if (ShouldSleep(source, goal, now - idle_since, now)) {
       Sleep(source, goal, deadline);
       now = Clock::now();
-    } else if (crowding.crowded() || now - idle_since >= kSpinBeforeYield) {
+    } else if (crowding.crowded() || now >= next_yield) {
       now = Yield(now);
+      const auto gap = std::min<Clock::duration>(now - idle_since, kMaxYieldGap);
+      next_yield = crowding.shared() ? now : now + gap;
     }
   }
+  if (!goal.reached()) unfinished = {&goal.state, idle_since};
 }
 
 }  // namespace

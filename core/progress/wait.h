@@ -1,5 +1,5 @@
 // Waiting for a request. The waiting thread makes the progress itself: it spins, yields, then
-// sleeps.
+// sleeps. Waking takes tens of microseconds, so a thread with a core to itself spins for long.
 #pragma once
 
 #include <atomic>
@@ -14,6 +14,9 @@ struct Goal {
 
   const std::atomic<plait_state>& state;
   plait_state wanted = PLAIT_COMPLETE;
+  // False for a message from this rank itself, which is how a server waits for any news. That is
+  // worth no long spin.
+  bool needs_peer = true;
 };
 
 // Fewer if this thread shares its core.

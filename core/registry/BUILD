@@ -17,7 +17,9 @@ plait_component(
         "//core/operation:traits",
         "//core/os",
         "//core/text",
+        "//core/threads",
         "//core/transport",
+        "//core/transport:shm_extension",
     ],
 )
 

@@ -5,6 +5,9 @@
 #include "core/memory/heap.h"
 #include "core/operation/task.h"
 #include "core/os/process.h"
+#include "core/threads/cpu_share.h"
+#include "core/threads/parallel.h"
+#include "core/transport/shm_extension.h"
 
 namespace plait::core {
 namespace {
@@ -60,7 +63,16 @@ void Failing(const plait_task* view, const plait_outcome* given) {
   task.owner->OnFailing(task, outcome);
 }
 
+constexpr ShmHost kShmHost{
+    .wide_kernel = FindWideKernel,
+    .note_share = [](int ranks, double processors,
+                     bool contested) { CpuShare::Get().Note(ranks, processors, contested); },
+    .threads = UsableThreads,
+    .run = RunInParallel,
+};
+
 const void* Extension(const char* name) {
+  if (OrEmpty(name) == ShmHost::kName) return &kShmHost;
   return OrEmpty(name) == PLAIT_SHARED_HEAP_EXTENSION ? &kSharedHeap : nullptr;
 }
 

@@ -13,11 +13,16 @@ namespace {
 constexpr uint32_t kSize = sizeof(plait_option);
 constexpr auto kCoreOptions = std::to_array<plait_option>({
     {kSize, PLAIT_OPTION_SWITCH, "check", "on",
-     "Compare each collective across ranks before running it. A self-checking backend always "
+     "Compare each collective across ranks before it gives a result. A self-checking backend always "
      "does. Unless this is strict, a rank that only sends may learn one call late, and on a device "
      "stream the check runs beside the call."},
     {kSize, PLAIT_OPTION_SIZE, "small_bytes", "16K",
-     "The core's collectives minimize rounds up to this size, and bytes moved above it."},
+     "The core's collectives minimize rounds up to this size. Above it they weigh rounds against "
+     "bytes moved."},
+    {kSize, PLAIT_OPTION_NUMBER, "latency_us", "0",
+     "The network's one-way latency, by which the core chooses algorithms. 0 measures it."},
+    {kSize, PLAIT_OPTION_SIZE, "bandwidth", "0",
+     "The same for the bytes that one rank can send in a second."},
     {kSize, PLAIT_OPTION_SIZE, "piece_bytes", "256K",
      "The core's collectives pipeline large buffers in pieces of this size, from 8 to 64M."},
     {kSize, PLAIT_OPTION_SIZE, "stage_bytes", "4M",
@@ -26,8 +31,10 @@ constexpr auto kCoreOptions = std::to_array<plait_option>({
      "The device that a backend for device memory is bound to. By default, the local rank's.", 1},
     {kSize, PLAIT_OPTION_SWITCH, "lazy_device", "off",
      "Open a backend for device memory at its first operation, and on that operation's device."},
-    {kSize, PLAIT_OPTION_NUMBER, "spin_us", "500",
-     "Microseconds that a waiting thread polls before it sleeps.", 1},
+    {kSize, PLAIT_OPTION_NUMBER, "spin_us", "20000",
+     "Microseconds that a waiting thread polls before it sleeps. Where cores are shared, or a "
+     "cgroup's quota is short, it polls for 500 at most.",
+     1},
     {kSize, PLAIT_OPTION_TEXT, "interface", "",
      "The network interface or IP address to listen on, if the ranks are on several hosts. By "
      "default, the route to the store or to MASTER_ADDR.",

@@ -17,8 +17,25 @@ constexpr uint64_t kMaxPendingRequests = uint64_t{1} << 20;
 constexpr int kPollsPerClockRead = 31;
 // Polling a transport that has no task adds to a small call's latency, so it is done rarely.
 constexpr int kPollsPerIdlePoll = 256;
-// How long a waiting thread with a core to itself polls before it offers the core to others.
-constexpr auto kSpinBeforeYield = 5us;
+// A waiting thread with a core to itself offers the core to others after this long, and again each
+// time that the wait has doubled, up to the longest gap. A rank that comes during a yield waits.
+constexpr auto kSpinBeforeYield = 5us, kMaxYieldGap = 100us;
+// The longest that a thread spins, whatever `spin_us` says, if others need its core or its quota.
+constexpr auto kSharedSpin = 500us;
+// A thread shares its core if others took more than this part of its waiting, over the last one or
+// two periods. Timers and ticking threads take less.
+constexpr int kSharedCoreDivisor = 8;
+constexpr auto kSharedCorePeriod = 50ms;
+// If a round of polls finds nothing and takes longer, the thread was preempted.
+constexpr auto kPreemptedPoll = 200us;
+// How often a thread that spins for long asks the kernel whether the host is short of cores.
+constexpr auto kHostLoadInterval = 1ms;
+// How long a cgroup counts as short of quota after it was throttled.
+constexpr auto kThrottledMemory = 10s;
+// How long a worker thread waits for the next part of a collective before it sleeps.
+constexpr auto kWorkerSpin = 100us;
+// The most threads for one rank's collective. About as many fill a socket's memory bus.
+constexpr uint32_t kMaxThreads = 8;
 // How long the background thread spins. Short, since the cores belong to the application.
 constexpr auto kBackgroundSpin = 20us;
 // After a post, the background thread wakes at this interval for a while, so that the next posts
@@ -72,8 +89,21 @@ constexpr uint64_t kDirectScratchPieces = 4;
 constexpr uint64_t kTwoLevelScratchPieces = 16;
 // Pieces in a chunk of a two-level broadcast or reduce: enough to fill a pipeline across the hosts.
 constexpr uint64_t kPiecesPerChunk = 16;
-// Pieces in each host's block of a two-level allreduce's chunk: the ring has two in flight.
-constexpr uint64_t kPiecesPerBlock = 2;
+// The butterfly works on a chunk at a time, which bounds its scratch. A chunk has between these
+// numbers of pieces: enough, if it can, to take this many times as long as its rounds' latency.
+constexpr uint64_t kMinChunkPieces = 4, kMaxChunkPieces = 32, kChunkLatencies = 8;
+// A reduction takes the ring once each rank's block has this many pieces. Then its many rounds
+// matter little, and it combines one piece while another travels.
+constexpr uint64_t kRingPieces = 16;
+// The data that a message of the mismatch check can hold. Copying more would cost about as much as
+// a message of its own. Without tags every message has the full length, so there it is short.
+constexpr uint64_t kTaggedCheckPayload = 32 << 10, kUntaggedCheckPayload = 1 << 10;
+// How fast a core copies or combines data, for comparing algorithms.
+constexpr uint64_t kMemoryBytesPerUs = 10'000;
+// The network is timed with messages of these two lengths, both past most plugins' switch to a
+// rendezvous, and with one byte. The best of a few tries counts.
+constexpr uint64_t kShortProbeBytes = 128 << 10, kLongProbeBytes = 512 << 10;
+constexpr int kProbeTries = 3;
 // Devices read fastest at multiples of this.
 constexpr uint64_t kDeviceAlignment = 256;
 // Pooled device and staging memory is a power of two, and at least a page.

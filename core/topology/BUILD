@@ -7,20 +7,7 @@ plait_cc_library(
     hdrs = ["topology.h"],
 )
 
-plait_cc_library(
-    name = "machine",
-    srcs = ["machine.cc"],
-    hdrs = ["machine.h"],
-    deps = [
-        ":topology",
-        "//third_party:hwloc",
-    ],
-)
-
 plait_unit_test(
     name = "topology_test",
-    deps = [
-        ":machine",
-        ":topology",
-    ],
+    deps = [":topology"],
 )

@@ -19,7 +19,10 @@ plait_component(
 plait_cc_library(
     name = "shm_extension",
     hdrs = ["shm_extension.h"],
-    visibility = ["//plugins/shm:__pkg__"],
+    visibility = [
+        "//core:__subpackages__",
+        "//plugins/shm:__pkg__",
+    ],
     deps = ["//core:plugin_header"],
 )
 

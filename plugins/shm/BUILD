@@ -1,6 +1,6 @@
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test")
-load("//tools/build:cc.bzl", "plait_cc_plugin", "plait_cc_test")
+load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_library", "plait_cc_plugin", "plait_cc_test")
 
 DEPS = [
     "//core/transport:shm_extension",
@@ -20,7 +20,7 @@ plait_cc_plugin(
         exclude = ["*test*"],
     ),
     visibility = ["//visibility:public"],
-    deps = DEPS,
+    deps = DEPS + ["//third_party:hwloc"],
 )
 
 conformance_test(
@@ -66,25 +66,58 @@ plait_api_test(
     ],
 )
 
-# The real protocols, without the sources that reach the operating system.
+# The real protocols, with a test's atomics and without the sources that reach the operating system.
+plait_cc_library(
+    name = "in_one_process",
+    testonly = True,
+    srcs = glob(
+        ["*.cc"],
+        exclude = [
+            "*test*",
+            "attach.cc",
+            "machine.cc",
+            "peer_memory.cc",
+            "placement.cc",
+        ],
+    ) + ["test_host.cc"],
+    hdrs = glob(["*.h"]),
+    copts = ["-O1"] + TEST_COPTS,
+    defines = ["PLAIT_SHM_MEMORY_MODEL"],
+    deps = DEPS + ["//core:plugin_header"],
+)
+
 plait_cc_test(
     name = "memory_order_test",
     size = "medium",
-    srcs = glob(
-        [
-            "*.cc",
-            "*.h",
-        ],
-        exclude = [
-            "*_test.cc",
-            "attach.cc",
-            "peer_memory.cc",
-        ],
-    ) + ["memory_order_test.cc"],
-    local_defines = ["PLAIT_SHM_MEMORY_MODEL"],
-    deps = DEPS + [
+    srcs = [
+        "memory_order_test.cc",
+        "test_memory_model.cc",
+    ],
+    deps = [
+        ":in_one_process",
         "//core:plugin_header",
+        "//core/operation:traits",
         "//third_party:gtest_main",
+    ],
+)
+
+plait_cc_test(
+    name = "many_cores_test",
+    size = "medium",
+    srcs = [
+        "machine.cc",
+        "many_cores_test.cc",
+        "test_caches.cc",
+    ],
+    linkopts = ["-Wl,--wrap=memcpy"],
+    tags = ["no-sanitizer"],
+    deps = [
+        ":in_one_process",
+        "//core:plait",
+        "//core/kernels",
+        "//testing/conformance:exercise",
+        "//third_party:gtest_main",
+        "//third_party:hwloc",
     ],
 )
 
@@ -95,13 +128,17 @@ plait_cc_test(
         "attach.cc",
         "attach.h",
         "attach_test.cc",
+        "copy.h",
         "layout.h",
+        "placement.h",
         "system.h",
+        "tree.h",
     ],
     # The sandbox has only one user.
     tags = ["no-sandbox"],
     deps = [
         "//core:plugin_header",
+        "//core/transport:shm_extension",
         "//plugins/boundary",
         "//third_party:gtest_main",
     ],

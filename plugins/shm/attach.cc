@@ -196,6 +196,7 @@ Attachment Attach(const plait_setup& setup, uint64_t segment_bytes, uint64_t& to
   own.pid = getpid();
   own.token = token;
   own.cache_bytes = std::max(0L, sysconf(_SC_LEVEL2_CACHE_SIZE));
+  own.placement = OwnPlacement(setup);
   own.token_address = reinterpret_cast<uintptr_t>(&token);
 
   Attachment attachment{.doorbell = {Bound(SOCK_DGRAM, own.doorbell)}};

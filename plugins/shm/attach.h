@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plugins/boundary/socket.h"
+#include "plugins/shm/placement.h"
 #include "plugins/shm/system.h"
 
 namespace plait::shm {
@@ -19,6 +20,7 @@ struct Contact {
   uint64_t token;
   uint64_t token_address;  // For checking that cross-memory attach reaches this very process.
   uint64_t cache_bytes;    // Of its core's level-2 cache, or 0 if that is unknown.
+  Placement placement;
 };
 
 // Datagram sockets, on which the ranks sleep.

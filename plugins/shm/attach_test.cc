@@ -87,4 +87,7 @@ TEST(Attach, RefusesAnotherUserEvenWithTheToken) {
 }
 
 }  // namespace
+
+Placement OwnPlacement(const plait_setup& /*setup*/) { return {}; }
+
 }  // namespace plait::shm

@@ -2,28 +2,9 @@
 // each kind, since a small call's time is mostly its instructions.
 #include "plugins/shm/collectives.h"
 #include "plugins/shm/copy.h"
+#include "plugins/shm/payload.h"
 
 namespace plait::shm {
-namespace {
-
-// How a sender's blocks lie in its cell.
-struct Payload {
-  Payload(const Plan& plan, int ranks)
-      : stride(plan.scatters() && !plan.shares_result() ? plan.LongestBlock() : 0),
-        bytes(plan.shares_result() ? plan.bytes()
-                                   : plan.LongestBlock() * (plan.scatters() ? ranks : 1)) {}
-
-  // A payload that does not fit beside the sequence number starts on a cache line.
-  std::byte* In(Cell& cell, int receiver) const {
-    constexpr uint64_t kStart = offsetof(Cell, payload);
-    return cell.payload.data() + (bytes <= kLine - kStart ? 0 : 64 - kStart) + receiver * stride;
-  }
-
-  uint64_t stride;  // 0 if all receivers read the same block.
-  uint64_t bytes;
-};
-
-}  // namespace
 
 // The kinds that fit plan.h's pattern. The core builds any other from sends and receives.
 constinit const std::array<Collectives::Starter, core::kKinds.size()> Collectives::kStarters =
@@ -50,31 +31,31 @@ void Collectives::StartAs(Collectives& self, const plait_task& task) {
   const int rank = self.rank_;
   const int size = self.size_;
   const Plan plan(task, core::kKinds[Kind], size);
-  if (plan.rooted()) self.PrefetchAwaitedCell(plan);
-  if (plan.reduces() && self.kernel_for_ != std::pair(task.type, task.reduction)) {
-    self.kernel_for_ = {task.type, task.reduction};
-    self.kernel_ = host->reduce_kernel(task.type, task.reduction);
-  }
+  if (plan.rooted() && self.flat_) self.PrefetchAwaitedCell(plan);
+  if (plan.reduces()) self.reduction_.Choose(task);
   const Payload payload(plan, size);
-  // Inline, each rank reduces every input whole. On the other routes it would reduce only a share.
-  const uint64_t cost =
-      plan.shares_result() ? payload.bytes * std::max(size, 2) / 2 : payload.bytes;
+  // Inline, a rank reduces its children's inputs whole. On the other routes it reduces a share.
+  const bool relays = plan.reduces() && !self.flat_;
+  const uint64_t inputs = relays ? self.tree_.most_children() * self.reduction_.widening()
+                          : plan.shares_result() ? std::max(size, 2)
+                                                 : 2;
+  const uint64_t cost = payload.bytes * inputs / 2;
   if (Kind == PLAIT_ALLTOALLV || cost > self.settings_.inline_bytes) return self.StartLarge(task);
 
-  Cell& cell = self.CellOf(rank, self.calls_ + 1);
+  Cell& cell = self.NextCell();
   const auto put = [&](int receiver, ConstBytes block) {
     self.settings_.copy.Write({payload.In(cell, receiver), block.size()}, block.data());
   };
   if (plan.scatters() && !plan.shares_result()) {
     for (int receiver = 0; receiver < size; ++receiver) {
-      if (receiver != rank) put(receiver, plan.BlockFor(receiver));
+      if (receiver != rank || relays) put(receiver, plan.BlockFor(receiver));
     }
   } else if (Kind != PLAIT_BARRIER) {
     put(0, plan.input());
   }
   self.PublishCell(cell, task);
   self.task_ = &task;
-  self.route_ = Route::kInline;
+  self.state_ = State::kInline;
   self.advance_ = AdvanceAs<Kind>;
   self.AdvanceInline(plan, Kind != PLAIT_BARRIER);
 }
@@ -90,20 +71,23 @@ bool Collectives::AdvanceAs(Collectives& self) {
 void Collectives::PrefetchAwaitedCell(const Plan& plan) const {
   const int root = plan.task().peer;
   const int peer = rank_ != root ? root : static_cast<int>(root == 0 && size_ > 1);
-  PrefetchPair(&CellOf(peer, plan.OnlySends(rank_) ? calls_ : calls_ + 1));
+  PrefetchPair(&segment_.cell(peer, plan.OnlySends(rank_) ? calls_ : calls_ + 1));
 }
 
 bool Collectives::AdvanceInline(const Plan& plan, bool has_data) {
   const bool goes_ahead = plan.OnlySends(rank_) && !settings_.strict;
-  if (!CompareFingerprints(goes_ahead ? calls_ - 1 : calls_)) return route_ == Route::kIdle;
+  if (!(flat_ ? CompareFingerprints(goes_ahead ? calls_ - 1 : calls_) : AgreeOverTree())) {
+    return state_ == State::kIdle;
+  }
   // The next call's cell arrives while the caller is on its way to that call.
-  PrefetchPairForWrite(&CellOf(rank_, calls_ + 1));
+  PrefetchPairForWrite(&NextCell());
   if (has_data && plan.HasOutput(rank_)) ReadCells(plan);
   Finish();
   return true;
 }
 
 void Collectives::ReadCells(const Plan& plan) {
+  if (plan.reduces() && !flat_) return ReduceChildren(tree_.root(), rank_, plan.output());
   const Payload payload(plan, size_);
   for (int sender = plan.first_sender(); sender <= plan.last_sender(); ++sender) {
     std::byte* const block = payload.In(CellOf(sender), rank_);
@@ -119,8 +103,8 @@ void Collectives::ReadCells(const Plan& plan) {
   }
   if (!plan.reduces()) return;
   const Bytes output = plan.output();
-  targets_[0] = output.data();
-  Reduce(1, output.size());
+  void* const target = output.data();
+  reduction_.InOnePass(sources_.data(), {&target, 1}, output.size());
   if (plan.readers() != Readers::kOne) return;
   for (int sender = 0; sender < size_; ++sender) {
     if (sender != rank_)

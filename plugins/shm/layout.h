@@ -3,7 +3,7 @@
 // change here needs a new wire version. collectives.h and p2p.h have the protocols that use it.
 //
 //   segment: sleepers | area of rank 0 | area of rank 1 | ...
-//   area:    counters | cells | slots | a FIFO from each rank
+//   area:    counters | cells | a relay's cells | slots | a FIFO from each rank
 //   FIFO:    cursors | records | payload ring
 #pragma once
 
@@ -13,13 +13,15 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "plait/plugin.h"
 #include "plugins/shm/atomic.h"
+#include "plugins/shm/tree.h"
 
 namespace plait::shm {
 
-constexpr uint32_t kWireVersion = 2;
+constexpr uint32_t kWireVersion = 3;
 constexpr int kMaxRanks = 256;
 // Processors fetch cache lines in pairs.
 constexpr size_t kLine = 128;
@@ -45,16 +47,19 @@ struct alignas(kPage) Sleepers {
   std::array<Atomic<uint64_t>, kMaxRanks / 64> bits;
 };
 
-// Large collectives move in pieces, numbered through the life of the group. Each counter says how
-// many pieces its rank has taken through that stage.
+// Large collectives move in pieces, which each stripe numbers through the life of the group. A
+// counter says how many pieces its rank has taken through one stage.
+struct alignas(kLine) Counter {
+  Atomic<uint64_t> pieces;
+};
+
 struct Counters {
-  alignas(kLine) Atomic<uint64_t> filled;     // Copied into its slots.
-  alignas(kLine) Atomic<uint64_t> processed;  // Read from the others' slots, and reduced.
-  alignas(kLine) Atomic<uint64_t> done;       // Finished with, in every rank's slot.
-  // The rank has failed a collective, and so returned buffers that others may still be reading.
-  alignas(kLine) Atomic<uint32_t> aborted;
-  // The core's number for the last collective that the rank finished. Read only after its death.
-  alignas(kLine) std::atomic<int64_t> last_finished;
+  Counter filled;     // Copied into its slots.
+  Counter processed;  // Read from the others' slots, and reduced.
+  Counter done;       // Finished with, in every rank's slot.
+  // On the tree route, by a node's depth: its slots have its share of these for that node.
+  std::array<Counter, Tree::kMaxDepth> partials;
+  std::array<Counter, Tree::kMaxDepth> results;
 };
 
 // A rank starts every collective by writing the next of its cells, and then the cell's sequence
@@ -63,10 +68,21 @@ struct Counters {
 struct alignas(kLine) Cell {
   static constexpr uint64_t kCapacity = 16 * kKiB;
 
+  // What decides a large collective's route and pieces.
+  struct Terms {
+    void Merge(const Terms& other) {
+      mapped &= other.mapped;
+      stripes = std::min(stripes, other.stripes);
+      longest_block = std::max(longest_block, other.longest_block);
+    }
+
+    bool mapped;  // Every buffer that peers need is in the heap.
+    uint32_t stripes;
+    uint64_t longest_block;
+  };
   // What a large collective writes instead of its payload.
   struct Buffers {
-    uint64_t mapped;  // Nonzero if every buffer that peers need is in the heap.
-    uint64_t longest_block;
+    Terms terms;
     Location input;
     Location output;
     std::array<uint64_t, kMaxRanks> block_starts;  // Within the input.
@@ -79,6 +95,10 @@ struct alignas(kLine) Cell {
     Buffers buffers;
   };
 };
+
+inline bool Same(const plait_fingerprint& a, const plait_fingerprint& b) {
+  return std::memcmp(&a, &b, sizeof(a)) == 0;
+}
 
 // One step of a send or receive, in a FIFO from one rank to another.
 struct alignas(kLine) Record {
@@ -122,28 +142,33 @@ struct Fifo {
 
 struct Area {
   static constexpr uint64_t kCells = 4;
+  static constexpr int kStripes = 8;
 
-  Counters counters;
+  // The rank has failed a collective, and so returned buffers that others may still be reading.
+  alignas(kLine) Atomic<uint32_t> aborted;
+  // The core's number for the last collective that the rank finished. Read only after its death.
+  alignas(kLine) std::atomic<int64_t> last_finished;
+  std::array<Counters, kStripes> counters;
   std::array<Cell, kCells> cells;
+  std::array<Cell, 2> relay_cells;  // For the node of the tree that this rank relays for.
 };
 
 // The sizes that follow from the number of ranks.
 struct Layout {
   static constexpr uint64_t kSlots = 4;
+  static constexpr uint64_t kSlotBytes = 1 * kMiB;
   static constexpr uint64_t kLargestChunk = 256 * kKiB;
   static constexpr uint64_t kBudget = 8 * kMiB;
 
   constexpr explicit Layout(uint64_t ranks)
-      : slot_bytes(std::min(ranks * kLargestChunk, 1 * kMiB)),
-        ring_bytes(std::min(std::bit_floor(2 * kMiB / ranks), 256 * kKiB)),
+      : ring_bytes(std::min(std::bit_floor(2 * kMiB / ranks), 256 * kKiB)),
         credit_bytes(768 * kKiB / ranks),
         slots_start(RoundUp(sizeof(Area), kPage)),
-        fifos_start(slots_start + kSlots * slot_bytes),
+        fifos_start(slots_start + kSlots * kSlotBytes),
         fifo_bytes(sizeof(Fifo) + ring_bytes),
         area_bytes(RoundUp(fifos_start + ranks * fifo_bytes, kPage)),
         segment_bytes(sizeof(Sleepers) + ranks * area_bytes) {}
 
-  uint64_t slot_bytes;
   uint64_t ring_bytes;
   // How much of one sender's unexpected eager messages a receiver may have to hold.
   uint64_t credit_bytes;

@@ -1,23 +1,25 @@
-// shm's protocols under the C++ memory model (see test_memory_model.h). The test plays the core and
-// the operating system, and the ranks share one mapping of the segment.
+// shm's protocols under the C++ memory model (see test_memory_model.h).
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <numeric>
 #include <random>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
 
 #include "core/operation/traits.h"
 #include "plait/plugin.h"
-#include "plugins/shm/peer_memory.h"
+#include "plugins/shm/layout.h"
+#include "plugins/shm/test_host.h"
 #include "plugins/shm/test_memory_model.h"
 
 namespace plait::shm {
@@ -29,17 +31,17 @@ constexpr uint64_t kBufferBytes = 1 * kMiB;
 struct Job {
   int ranks;
   uint32_t seed;
+  bool on_a_tree = false;
   // Sleeping synchronizes ranks, which could hide a race, so half of the jobs only poll.
   bool sleeps = seed / 4 % 2 != 0;
   std::map<std::string, uint64_t> options{
-      {"inline_bytes", 512}, {"lane_bytes", 128}, {"steer_lines", seed / 8 % 2},
-      {"prefetch_lines", 0}, {"cma", 0},          {"cma_bytes", 1}};
-  std::shared_ptr<std::byte> segment{};
+      {"inline_bytes", 512}, {"lane_bytes", 128}, {"steer_lines", seed / 8 % 2}};
   bool overwrites_inputs = false;  // As soon as their tasks are complete.
   // A stand-in for each rank's input, which a peer may read as it is overwritten. Plain memory
   // would be a data race, as in any seqlock.
   std::array<Atomic<uint32_t>, model::kMaxModelRanks> input_is_overwritten{};
   std::array<uint64_t, model::kMaxModelRanks> overwritten_reads{};
+  std::array<bool, model::kMaxModelRanks> succeeded{};
 };
 
 Job* job = nullptr;
@@ -55,7 +57,12 @@ void ReadInputOf(int rank) {
 
 void Sum(const void* const* inputs, uint32_t input_count, void* const* outputs,
          uint32_t output_count, uint64_t count, uint32_t /*divisor*/, double /*scale*/) {
-  for (uint32_t rank = 0; rank < input_count; ++rank) ReadInputOf(static_cast<int>(rank));
+  for (const void* input : std::span(inputs, input_count)) {
+    const uint64_t rank =
+        (reinterpret_cast<uintptr_t>(input) - reinterpret_cast<uintptr_t>(&heap_memory)) /
+        sizeof(heap_memory[0]);
+    if (rank < heap_memory.size()) ReadInputOf(static_cast<int>(rank));
+  }
   for (uint64_t i = 0; i < count; ++i) {
     uint8_t sum = 0;
     for (const void* input : std::span(inputs, input_count)) {
@@ -65,60 +72,17 @@ void Sum(const void* const* inputs, uint32_t input_count, void* const* outputs,
   }
 }
 
-struct Task : plait_task {
-  explicit Task(const plait_task& task) : plait_task(task) {
-    type = PLAIT_UINT8;
-    element_bytes = 1;
-    scale = 1;
-    scratch = space.data();
-  }
-
-  alignas(16) std::array<char, PLAIT_TASK_SCRATCH_BYTES> space;
-  mutable plait_status status = PLAIT_PENDING;
-};
-
-constexpr plait_shared_heap kNoHeap{};
-constexpr plait_host kHost{
-    .log = [](plait_log_level /*level*/, const char* message) { model::Fail(message); },
-    .fail = [](plait_status /*status*/, const char* why) -> plait_status { model::Fail(why); },
-    .complete =
-        [](const plait_task* task, const plait_outcome* outcome) {
-          static_cast<const Task*>(task)->status = outcome != nullptr ? outcome->status : PLAIT_OK;
-          if (!job->overwrites_inputs) return;
-          job->input_is_overwritten[model::CurrentRank()].store(1, std::memory_order_relaxed);
-        },
-    .reduce_kernel = [](plait_type /*type*/, plait_reduction /*reduction*/) { return &Sum; },
-    .extension = [](const char* /*name*/) -> const void* { return &kNoHeap; },
-};
-const plait_plugin* table = nullptr;
-
 // One rank's transport, driven as the core drives it.
-class Member {
+class Member : public TestRank {
  public:
-  explicit Member(int rank) : rank_(rank) {
-    const plait_setup setup{
-        .rank = rank,
-        .size = job->ranks,
-        .option_text = [](const plait_setup* /*setup*/, const char* /*name*/) { return "on"; },
-        .option_number = [](const plait_setup* /*setup*/,
-                            const char* name) { return job->options.at(name); }};
-    table->open(&setup, &transport_);
-  }
-  Member(const Member&) = delete;
-  Member& operator=(const Member&) = delete;
-  ~Member() { table->close(transport_); }
+  using TestRank::TestRank;
 
-  int rank() const { return rank_; }
-  void Post(const plait_task& task) {
-    const plait_task* const one = &task;
-    table->post(transport_, &one, 1);
-  }
   void Wait(const Task& task) {
     while (task.status == PLAIT_PENDING) {
-      if (table->progress(transport_) != 0) continue;
+      if (Progress()) continue;
       if (!job->sleeps) {
         model::Yield();
-      } else if (table->arm(transport_) >= 0) {
+      } else if (Arm()) {
         model::SleepUntilRung();
       }
     }
@@ -127,29 +91,36 @@ class Member {
   // Each time round, aborts with odds of one in `odds`.
   void WaitOrAbort(const Task& task, uint32_t odds) {
     while (task.status == PLAIT_PENDING) {
-      if (model::RandomBelow(odds) == 0) table->abort(transport_);
-      if (table->progress(transport_) == 0) model::Yield();
+      if (model::RandomBelow(odds) == 0) Abort();
+      if (!Progress()) model::Yield();
     }
   }
-
- private:
-  int rank_;
-  plait_transport* transport_ = nullptr;
 };
 
-void RunJob(Job own, const std::function<void(Member&)>& body) {
-  const uint64_t bytes = Layout(own.ranks).segment_bytes;
-  void* const start =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  own.segment = {std::shared_ptr<void>(), static_cast<std::byte*>(start)};
-  table = plait_plugin_entry(&kHost);
+// Returns the job as it ended.
+Job RunJob(Job own, const std::function<void(Member&)>& body) {
+  // The trees are ((0 2) 1), ((0 2) (1 3)) and (((0 2) 4) (1 3)).
+  std::vector<Locality> localities(own.ranks);
+  for (int rank = 0; own.on_a_tree && rank < own.ranks; ++rank) {
+    localities[rank] = {rank % 2, rank / 4};
+  }
+  TestHost host(localities);
+  for (const auto& [name, value] : own.options) host.options[name] = value;
+  host.heap = std::as_writable_bytes(std::span(heap_memory));
+  host.threads = own.seed % 5 == 0 ? 2 : 1;
+  host.reduce_kernel = [](plait_type /*type*/, plait_reduction /*reduction*/) { return &Sum; };
+  host.on_cross_memory_read = ReadInputOf;
+  host.on_complete = [] {
+    if (!job->overwrites_inputs) return;
+    job->input_is_overwritten[model::CurrentRank()].store(1, std::memory_order_relaxed);
+  };
   job = &own;
   model::Run(own.ranks, own.seed, [&](int rank) {
     Member member(rank);
     body(member);
   });
   job = nullptr;
-  munmap(start, bytes);
+  return own;
 }
 
 struct Call {
@@ -193,8 +164,10 @@ void RunCollective(Member& member, const Call& call, Memory& memory) {
              .count = call.count,
              .peer = call.root,
              .fingerprint = &fingerprint});
-  const std::array<uint64_t, 3> counts{call.count, call.count, call.count};
-  const std::array<uint64_t, 3> offsets{0, call.count, 2 * call.count};
+  std::array<uint64_t, model::kMaxModelRanks> counts{};
+  std::array<uint64_t, model::kMaxModelRanks> offsets{};
+  counts.fill(call.count);
+  std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), uint64_t{0});
   if (call.kind == PLAIT_ALLTOALLV) {
     task.input_counts = task.output_counts = counts.data();
     task.input_offsets = task.output_offsets = offsets.data();
@@ -207,11 +180,13 @@ void RunCollective(Member& member, const Call& call, Memory& memory) {
 }
 
 // Random calls by every route. Runs of one kind and root let a rank go ahead again and again.
+template <bool OnATree>
 void MixCollectives(uint32_t seed) {
   constexpr auto kKinds = std::to_array<plait_kind>(
       {PLAIT_BARRIER, PLAIT_BROADCAST, PLAIT_ALLREDUCE, PLAIT_REDUCE, PLAIT_ALLGATHER, PLAIT_GATHER,
        PLAIT_SCATTER, PLAIT_REDUCE_SCATTER, PLAIT_ALLTOALL, PLAIT_ALLTOALLV});
-  RunJob({2 + static_cast<int>(seed % 3 != 0), seed}, [&](Member& member) {
+  const auto ranks = static_cast<int>(OnATree ? 3 + seed % 3 : 2 + std::min(seed % 3, 1U));
+  RunJob({ranks, seed, OnATree}, [&](Member& member) {
     std::minstd_rand random(seed + 1);  // The same on every rank.
     uint64_t number = 0;
     for (int run = 0; run < 8; ++run) {
@@ -297,13 +272,36 @@ void AbortWhileBeingRead(uint32_t seed) {
   });
 }
 
+// A partial result from such an input must reach no other rank either.
+void AbortOnATree(uint32_t seed) {
+  Job own{3, seed, true};
+  own.options["inline_bytes"] = 0;
+  own.overwrites_inputs = true;
+  const Job ended = RunJob(own, [&](Member& member) {
+    auto& [input, output] = heap_memory[member.rank()];
+    const plait_fingerprint fingerprint{};
+    const Task task({.kind = PLAIT_ALLREDUCE,
+                     .input = input.data(),
+                     .output = output.data(),
+                     .count = 192,
+                     .fingerprint = &fingerprint});
+    member.Post(task);
+    member.WaitOrAbort(task, std::cmp_equal(member.rank(), seed % 3) ? 4 : 60);
+    job->succeeded[member.rank()] = task.status == PLAIT_OK;
+  });
+  EXPECT_FALSE(std::ranges::max(ended.succeeded) && std::ranges::max(ended.overwritten_reads) != 0)
+      << "with seed " << seed << ", a task succeeded on an input that was overwritten";
+}
+
 struct Scenario {
   const char* name;
   void (*run)(uint32_t seed);
   uint32_t seeds;
 };
 
-constexpr auto kScenarios = std::to_array<Scenario>({{"Collectives", MixCollectives, 200},
+constexpr auto kScenarios = std::to_array<Scenario>({{"Collectives", MixCollectives<false>, 120},
+                                                     {"Tree", MixCollectives<true>, 40},
+                                                     {"AbortOnATree", AbortOnATree, 300},
                                                      {"PointToPoint", SendMessages, 120},
                                                      {"Abort", AbortWhileBeingRead, 1000}});
 
@@ -353,42 +351,6 @@ TEST(Scenarios, NeedEveryAcquireReleaseAndFence) {
 }
 
 }  // namespace
-
-// In place of attach.cc and peer_memory.cc.
-
-Attachment Attach(const plait_setup& setup, uint64_t /*segment_bytes*/, uint64_t& /*token*/) {
-  Attachment attachment{.contacts = std::vector<Contact>(setup.size), .segment = job->segment};
-  // A descriptor, so that `arm` can say that the rank may sleep.
-  attachment.doorbell.socket = File(open("/dev/null", O_RDONLY | O_CLOEXEC));
-  return attachment;
-}
-
-void Doorbell::Ring(int rank) const { model::Ring(rank); }
-void Doorbell::Clear() const { model::ClearRings(); }
-
-Location Locate(const void* buffer, uint64_t /*bytes*/) {
-  const uint64_t start =
-      reinterpret_cast<uintptr_t>(buffer) - reinterpret_cast<uintptr_t>(&heap_memory);
-  return start < sizeof(Memory) ? Location{0, sizeof(Memory), start} : Location{};
-}
-
-MappedBuffer PeerMemory::Map(int /*rank*/, const Location& location) const {
-  if (location.allocation_bytes == 0) return nullptr;
-  return {std::shared_ptr<void>(), reinterpret_cast<std::byte*>(&heap_memory) + location.start};
-}
-
-// NOLINTNEXTLINE(performance-unnecessary-value-param): as the header declares it.
-PeerMemory::PeerMemory(std::vector<Contact> contacts, std::vector<File> /*heaps*/, bool use_cma)
-    : contacts_(std::move(contacts)),
-      access_(contacts_.size(), use_cma ? Access::kAllowed : Access::kDenied) {}
-
-bool PeerMemory::CanRead(int rank) { return access_[rank] == Access::kAllowed; }
-
-bool PeerMemory::Read(int rank, uint64_t address, void* to, uint64_t bytes) const {
-  ReadInputOf(rank);
-  std::memcpy(to, std::bit_cast<const void*>(address), bytes);
-  return true;
-}
 
 }  // namespace plait::shm
 

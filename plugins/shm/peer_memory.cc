@@ -4,6 +4,9 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
+#include <algorithm>
+#include <bit>
+#include <bitset>
 #include <list>
 #include <map>
 
@@ -22,22 +25,63 @@ struct PeerHeap {
 
 namespace {
 
+// Linux allows a process 65,530 mappings, and 64 ranks of a large model have more buckets than
+// that. So one mapping covers a window of a peer's heap. Windows double in size up to the largest,
+// which keeps a small heap's address space small. An allocation that crosses a window's end is
+// mapped alone, and each window has at most one of those.
+constexpr uint64_t kSmallestWindow = 2 * kMiB;
+constexpr uint64_t kLargestWindow = 1024 * kMiB;
+constexpr uint64_t kBytesPerPageTable = 2 * kMiB;
+
+struct Range {
+  auto operator<=>(const Range&) const = default;
+
+  uint64_t offset;
+  uint64_t bytes;
+};
+
+Range RangeToMap(const Location& location) {
+  const uint64_t offset = location.allocation_offset;
+  const uint64_t window = std::clamp(std::bit_floor(offset), kSmallestWindow, kLargestWindow);
+  const uint64_t start = offset / window * window;
+  if (offset + location.allocation_bytes <= start + window) return {start, window};
+  return {offset, location.allocation_bytes};
+}
+
 // A peer does not say when it frees an allocation, so a mapping stays until it is the least
 // recently used. That is harmless: a freed allocation holds no pages, and its offset is never used
 // again.
 struct Cache {
   static constexpr size_t kMaxMappings = 8192;
-  using Key = std::pair<const PeerHeap*, uint64_t>;
-  using Recent = std::list<std::pair<Key, std::shared_ptr<Mapping>>>;
+  using Key = std::pair<const PeerHeap*, Range>;
+  struct Entry {
+    // Notes that some bytes of it are in use, and returns by how much `used_bytes` grew.
+    uint64_t Use(uint64_t start, uint64_t bytes) {
+      const uint64_t before = used_bytes;
+      if (bytes == mapping->bytes()) return (used_bytes = bytes) - before;
+      for (uint64_t table = start / kBytesPerPageTable; table * kBytesPerPageTable < start + bytes;
+           ++table) {
+        if (!tables[table] && used_bytes < mapping->bytes()) used_bytes += kBytesPerPageTable;
+        tables[table] = true;
+      }
+      return used_bytes - before;
+    }
+
+    Key key;
+    std::shared_ptr<Mapping> mapping;
+    std::bitset<kLargestWindow / kBytesPerPageTable> tables{};
+    uint64_t used_bytes = 0;
+  };
+  using Recent = std::list<Entry>;
 
   void Evict(Recent::iterator entry) PLAIT_REQUIRES(mutex) {
-    bytes -= entry->second->bytes();
-    index.erase(entry->first);
+    bytes -= entry->used_bytes;
+    index.erase(entry->key);
     recent.erase(entry);
   }
 
   Cache* inherited = nullptr;  // The parent's, after a fork, kept in a leak checker's reach.
-  // Mappings beyond the machine's memory must be of freed allocations, and still cost page tables.
+  // What is used beyond the machine's memory must have been freed, and still costs page tables.
   const uint64_t max_bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   Mutex mutex;
   std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const PeerHeap>> heaps PLAIT_GUARDED_BY(mutex);
@@ -82,7 +126,7 @@ Location Locate(const void* buffer, uint64_t bytes) {
 PeerHeap::~PeerHeap() {
   Cache& cache = GetCache();
   const MutexLock lock(cache.mutex);
-  for (auto entry = cache.index.lower_bound({this, 0});
+  for (auto entry = cache.index.lower_bound({this, {}});
        entry != cache.index.end() && entry->first.first == this;) {
     cache.Evict((entry++)->second);
   }
@@ -97,7 +141,8 @@ PeerMemory::PeerMemory(std::vector<Contact> contacts, std::vector<File> heaps, b
 MappedBuffer PeerMemory::Map(int rank, const Location& location) const {
   if (location.allocation_bytes == 0) return nullptr;
   const PeerHeap& peer = *heaps_[rank];
-  const Cache::Key key(&peer, location.allocation_offset);
+  const Range range = RangeToMap(location);
+  const Cache::Key key(&peer, range);
   Cache& cache = GetCache();
   const MutexLock lock(cache.mutex);
   if (const auto found = cache.index.find(key); found != cache.index.end()) {
@@ -106,13 +151,13 @@ MappedBuffer PeerMemory::Map(int rank, const Location& location) const {
     while (cache.recent.size() >= Cache::kMaxMappings || cache.bytes > cache.max_bytes) {
       cache.Evict(std::prev(cache.recent.end()));
     }
-    cache.recent.emplace_front(key, std::make_shared<Mapping>(peer.file, location.allocation_offset,
-                                                              location.allocation_bytes));
+    cache.recent.push_front({key, std::make_shared<Mapping>(peer.file, range.offset, range.bytes)});
     cache.index[key] = cache.recent.begin();
-    cache.bytes += location.allocation_bytes;
   }
-  const std::shared_ptr<Mapping>& mapping = cache.recent.front().second;
-  return {mapping, mapping->start() + location.start};
+  Cache::Entry& entry = cache.recent.front();
+  const uint64_t start = location.allocation_offset - range.offset;
+  cache.bytes += entry.Use(start, location.allocation_bytes);
+  return {entry.mapping, entry.mapping->start() + start + location.start};
 }
 
 bool PeerMemory::CanRead(int rank) {

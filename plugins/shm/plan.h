@@ -40,6 +40,8 @@ class Plan {
   uint64_t bytes() const { return bytes_; }  // Of `count` elements.
   // Whether a sender has a different block for each receiver.
   bool scatters() const { return scatters_; }
+  // How many blocks the larger of a rank's buffers has, at most.
+  uint64_t blocks() const { return scatters_ || gathers_ ? size_ : 1; }
   bool reduces() const { return reduces_; }
   bool shares_result() const { return shares_result_; }
   bool rooted() const { return root_ != Root::kNone; }

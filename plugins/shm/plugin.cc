@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "core/operation/traits.h"
 #include "core/transport/shm_extension.h"
@@ -35,20 +36,38 @@ CopyPolicy CopyPolicyOf(const plait_setup& setup) {
   return CopyPolicy(setup.option_number(&setup, "prefetch_lines") != 0 ? kPrefetched : kPlain);
 }
 
+Collectives::Settings SettingsOf(const plait_setup& setup, std::span<const Contact> contacts) {
+  const uint64_t threads =
+      std::min<uint64_t>(setup.option_number(&setup, "threads"), Area::kStripes);
+  return {{ChunkBytes(setup, contacts), static_cast<uint32_t>(threads), CopyPolicyOf(setup)},
+          setup.option_number(&setup, "inline_bytes"),
+          std::string_view(setup.option_text(&setup, "check")) == "strict"};
+}
+
+template <typename Field>
+auto Each(std::span<const Contact> contacts, Field field) {
+  std::vector<decltype(field(contacts.front()))> values(contacts.size());
+  std::ranges::transform(contacts, values.begin(), field);
+  return values;
+}
+
 }  // namespace
 
 struct plait_transport {
   plait_transport(const plait_setup& setup, const Layout& layout)
       : attachment(Attach(setup, layout.segment_bytes, token)),
         segment(setup.rank, layout, attachment),
+        tree(
+            Each(attachment.contacts, [](const Contact& each) { return each.placement.locality; })),
         peers(attachment.contacts, std::move(attachment.heaps),
               setup.option_number(&setup, "cma") != 0),
-        collectives(segment, peers,
-                    {.inline_bytes = setup.option_number(&setup, "inline_bytes"),
-                     .chunk_bytes = ChunkBytes(setup, attachment.contacts),
-                     .copy = CopyPolicyOf(setup),
-                     .strict = std::string_view(setup.option_text(&setup, "check")) == "strict"}),
+        collectives(segment, tree, peers, SettingsOf(setup, attachment.contacts)),
         p2p(segment, peers, CopyPolicyOf(setup), setup.option_number(&setup, "cma_bytes")) {
+    Settle(Each(attachment.contacts, [](const Contact& each) { return each.placement; }),
+           setup.rank, segment.own_area());
+    if (setup.rank == 0 && !tree.flat()) {
+      host->log(PLAIT_LOG_DEBUG, ("shm's tree of ranks is " + tree.Describe()).c_str());
+    }
     attachment = {};
   }
 
@@ -60,6 +79,7 @@ struct plait_transport {
   uint64_t token = 0;
   Attachment attachment;  // Only while it is being constructed.
   Segment segment;
+  Tree tree;
   PeerMemory peers;
   Collectives collectives;
   PointToPoint p2p;
@@ -154,7 +174,7 @@ constexpr ShmExtension kExtension{
           RunOrFail(p2p, [&] { return p2p.EndPeer(p2p.MemberOf(peer), announcements), true; });
         },
     .last_finished = [](plait_transport* self, int rank) -> std::atomic<int64_t>& {
-      return self->segment.area(self->p2p.MemberOf(rank)).counters.last_finished;
+      return self->segment.area(self->p2p.MemberOf(rank)).last_finished;
     },
 };
 
@@ -165,6 +185,10 @@ constexpr plait_option kInlineBytes{
 constexpr plait_option kLaneBytes{sizeof(plait_option), PLAIT_OPTION_SIZE, "lane_bytes", "0",
                                   "The most of one block that a large collective stages at a "
                                   "time, up to 256K. 0 follows the level-2 cache."};
+constexpr plait_option kTopology{
+    sizeof(plait_option), PLAIT_OPTION_SWITCH, "topology", "on",
+    "Reduce within level-3 caches and NUMA nodes first, if ranks are bound to them. When off, a "
+    "result's bits do not depend on where the ranks run."};
 
 // An option on which the ranks need not agree.
 constexpr plait_option PerRank(plait_option_type type, const char* name, const char* default_value,
@@ -175,6 +199,10 @@ const char* OnIfDefault(CopyPolicy::Mode mode) noexcept {
   return CopyPolicy::DefaultMode() == mode ? "on" : "off";
 }
 
+constexpr plait_option kThreads =
+    PerRank(PLAIT_OPTION_NUMBER, "threads", "0",
+            "The most threads for a large collective, up to 8. 0 follows the rank's "
+            "share of the processors, or the application's pool.");
 constexpr plait_option kCma = PerRank(
     PLAIT_OPTION_SWITCH, "cma", "off",
     "Read large messages straight from the sender, where a probe shows that the kernel allows it.");
@@ -188,8 +216,9 @@ const plait_option kPrefetchLines =
     PerRank(PLAIT_OPTION_SWITCH, "prefetch_lines", OnIfDefault(CopyPolicy::Mode::kPrefetched),
             "Unless lines are steered, fetch both sides of a copy ahead of time. "
             "It needs AVX2, and is on by default on Intel's processors.");
-constexpr std::array<const plait_option*, 7> kOptions{
-    &kInlineBytes, &kLaneBytes, &kCma, &kCmaBytes, &kSteerLines, &kPrefetchLines, nullptr};
+constexpr std::array<const plait_option*, 9> kOptions{&kInlineBytes, &kLaneBytes,     &kTopology,
+                                                      &kThreads,     &kCma,           &kCmaBytes,
+                                                      &kSteerLines,  &kPrefetchLines, nullptr};
 
 constexpr plait_plugin kPlugin{
     .struct_size = sizeof(plait_plugin),
@@ -228,7 +257,8 @@ constexpr plait_plugin kPlugin{
 const plait_plugin* plait_plugin_entry(const plait_host* table) {
   host = table;
   heap = static_cast<const plait_shared_heap*>(host->extension(PLAIT_SHARED_HEAP_EXTENSION));
-  if (heap != nullptr) return &kPlugin;
-  host->fail(PLAIT_ERROR_UNAVAILABLE, "this core offers no shared heap");
+  shm_host = static_cast<const ShmHost*>(host->extension(ShmHost::kName));
+  if (heap != nullptr && shm_host != nullptr) return &kPlugin;
+  host->fail(PLAIT_ERROR_UNAVAILABLE, "shm is not this core's own; install them together");
   return nullptr;
 }

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "plugins/shm/attach.h"
+#include "plugins/shm/copy.h"
 #include "plugins/shm/layout.h"
 
 namespace plait::shm {
@@ -29,8 +30,10 @@ class Segment {
   const Layout& layout() const { return layout_; }
 
   Area& area(int rank) const { return *reinterpret_cast<Area*>(AreaStart(rank)); }
+  Bytes own_area() const { return {AreaStart(rank_), layout_.area_bytes}; }
+  Cell& cell(int rank, uint64_t call) const { return area(rank).cells[call % Area::kCells]; }
   std::byte* slot(int rank, uint64_t piece) const {
-    return AreaStart(rank) + layout_.slots_start + piece % Layout::kSlots * layout_.slot_bytes;
+    return AreaStart(rank) + layout_.slots_start + piece % Layout::kSlots * Layout::kSlotBytes;
   }
   Fifo& fifo(int from, int to) const {
     return *reinterpret_cast<Fifo*>(AreaStart(to) + layout_.fifos_start +

@@ -1,10 +1,12 @@
 // What shm promises beyond the conformance suite.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <fstream>
 
 #include "testing/conformance/exercise.h"
@@ -30,6 +32,14 @@ uint64_t MappedBytes(const std::string& name, const std::string& field = "Size:"
     if (wanted && line.starts_with(field)) bytes += 1024 * std::stoull(line.substr(field.size()));
   }
   return bytes;
+}
+
+int CountLines(const std::filesystem::path& file, const std::string& name) {
+  std::ifstream lines(file);
+  int count = 0;
+  for (std::string line; std::getline(lines, line);)
+    count += line.find(name) != std::string::npos ? 1 : 0;
+  return count;
 }
 
 void ForbidCrossMemoryAttach() {
@@ -66,6 +76,23 @@ TEST(Shm, SharedBuffersAreNotStagedAndAreFreedUnderTheirMappers) {
   }));
 }
 
+// At 64 ranks, a mapping for each of a large model's buckets would be more than Linux allows.
+TEST(Shm, AFewMappingsHoldAllOfAPeersBuckets) {
+  EXPECT_TRUE(RunRanks(2, [](const GroupConfig& config) {
+    const Group world = Group::Create(config);
+    constexpr int kBuckets = 1100;  // Of 25 MiB, for seven billion float32 parameters.
+    constexpr uint64_t kUsed = 16384;
+    std::vector<SharedArray<int8_t>> buckets;
+    for (int i = 0; i < kBuckets; ++i) {
+      int8_t* const data = buckets.emplace_back(Allocate<int8_t>(25 * kMiB)).get() + 24 * kMiB;
+      data[i] = static_cast<int8_t>(config.rank + 1);
+      world.Run(Allreduce(data, data, kUsed));
+      ASSERT_EQ(data[i], 3);
+    }
+    EXPECT_LE(CountLines("/proc/self/maps", "memfd:plait-heap") - kBuckets, 8192 / 63);
+  }));
+}
+
 TEST(Shm, MappingsOfFreedBuffersAreBoundedAcrossGroups) {
   EXPECT_TRUE(RunRanks(2, [](const GroupConfig& config) {
     const Group world = Group::Create(config);
@@ -75,7 +102,7 @@ TEST(Shm, MappingsOfFreedBuffersAreBoundedAcrossGroups) {
       const SharedArray<int8_t> data = Allocate<int8_t>(kBytes);
       groups[round % 3].Run(Allreduce(data.get(), data.get(), kBytes));
     }
-    EXPECT_EQ(MappedBytes("memfd:plait-heap"), 8192 * kBytes);
+    EXPECT_LE(CountLines("/proc/self/maps", "memfd:plait-heap"), 10);
   }));
 }
 
@@ -145,6 +172,71 @@ TEST(Shm, IsRightInEachWayOfCopying) {
           EXPECT_TRUE(in.Verify()) << options << ", " << count;
         }
       }
+    }));
+  }
+}
+
+// Each of the first two processors is a package, and the ranks are dealt to them in turn.
+TEST(Shm, FollowsTheMachineThatItsRanksAreBoundTo) {
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  if (!CPU_ISSET(0, &allowed) || !CPU_ISSET(1, &allowed))
+    GTEST_SKIP() << "needs processors 0 and 1";
+  for (const bool synthetic : {true, false}) {
+    EXPECT_TRUE(RunRanks(4, [&](const GroupConfig& config) {
+      if (synthetic) setenv("HWLOC_SYNTHETIC", "pack:2 [numa] pu:1", 1);
+      cpu_set_t own{};
+      CPU_SET(config.rank % 2, &own);
+      sched_setaffinity(0, sizeof(own), &own);
+      const Group world = Group::Create(config);
+      if (!synthetic) {
+        // Where the kernel has NUMA and allows it, the rank's own area prefers its node.
+        if (syscall(SYS_get_mempolicy, nullptr, nullptr, 0, nullptr, 0) != 0) return;
+        EXPECT_GT(CountLines("/proc/self/numa_maps", " prefer"), 0);
+        return;
+      }
+      const Group unaware = world.Split(0, 0, {.options = "topology=off"});
+      for (const uint64_t count : {1, 100000}) {
+        const auto sum = [&](const Group& group) {
+          std::vector<float> data(count, std::array{1e8F, 1.0F, -1e8F, 1.0F}[config.rank]);
+          group.Run(Allreduce(data.data(), data.data(), count));
+          return data.back();
+        };
+        EXPECT_EQ(sum(world), 2) << "(0 + 2) + (1 + 3)";
+        EXPECT_EQ(sum(unaware), 1) << "in the ranks' order";
+      }
+      for (const plait_kind kind : conformance::kCollectives) {
+        for (const Memory memory : {Memory::kPlain, Memory::kShared}) {
+          EXPECT_TRUE(Works(world, {.kind = kind, .count = 70001, .root = 1, .memory = memory}));
+        }
+      }
+    }));
+  }
+}
+
+// Rank 1 may have fewer threads than the others.
+TEST(Shm, IsRightWithSeveralThreads) {
+  for (const int size : {2, 9}) {
+    EXPECT_TRUE(RunRanks(size, [](GroupConfig config) {
+      config.options = config.rank == 1 ? "threads=3,lane_bytes=1K" : "threads=4,lane_bytes=1K";
+      const Group world = Group::Create(config);
+      for (const plait_kind kind : conformance::kCollectives) {
+        if (world.size() > 2 && kind != PLAIT_ALLREDUCE && kind != PLAIT_REDUCE_SCATTERV) continue;
+        for (const Memory memory : {Memory::kPlain, Memory::kShared}) {
+          for (const uint64_t count : {30011, 2111}) {
+            EXPECT_TRUE(Works(world, {.kind = kind,
+                                      .count = count,
+                                      .type = PLAIT_FLOAT32,
+                                      .root = 1,
+                                      .memory = memory}));
+          }
+        }
+      }
+      int workers = 0;
+      for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+        workers += CountLines(thread.path() / "comm", "plait-worker");
+      }
+      EXPECT_EQ(workers, 2);
     }));
   }
 }

@@ -1,10 +1,11 @@
-// The core's heap, and shared mappings.
+// The core's extensions, and shared mappings.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <cstddef>
 
+#include "core/transport/shm_extension.h"
 #include "plugins/boundary/file.h"
 #include "plugins/boundary/host.h"
 
@@ -14,6 +15,7 @@ using namespace plait::plugin;
 
 // Set when the plugin loads.
 inline const plait_shared_heap* heap = nullptr;
+inline const ShmHost* shm_host = nullptr;
 
 class Mapping {
  public:
@@ -24,6 +26,8 @@ class Mapping {
     if (start_ == MAP_FAILED) FailWithErrno("cannot map shared memory", PLAIT_ERROR_LIMIT);
     // A forked child would otherwise keep the memory alive.
     madvise(start_, bytes_, MADV_DONTFORK);
+    // Dumping core would fill a peer's heap in, holes and all.
+    madvise(start_, bytes_, MADV_DONTDUMP);
   }
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;

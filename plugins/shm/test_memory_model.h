@@ -20,7 +20,7 @@
 
 namespace plait::shm::model {
 
-constexpr int kMaxModelRanks = 3;
+constexpr int kMaxModelRanks = 5;
 
 // A line of source with an acquire, a release or a fence.
 struct Site {

@@ -1,4 +1,5 @@
-// The classes of plait._C under plait.ddp, and under plait.rpc and plait.autograd.
+// What plait._C sets up as it loads: the classes under plait.ddp, those under plait.rpc and
+// plait.autograd, and Plait's use of PyTorch's threads.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,5 +8,6 @@ namespace plait::pytorch {
 
 void BindReplica(pybind11::module_& module);
 void BindRpc(pybind11::module_& module);
+void LendThreadPool();
 
 }  // namespace plait::pytorch

@@ -25,6 +25,7 @@ PYBIND11_MODULE(_C, module) {
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
   BindReplica(module);
   BindRpc(module);
+  LendThreadPool();
   module.def("stop_completion_threads", NoGil([] { CompletionThread::StopAll(); }));
   module.def("drain_devices", NoGil([] { DeviceFailures::DrainAll(CheckSignals); }));
 }

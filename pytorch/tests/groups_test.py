@@ -4,6 +4,7 @@ import functools
 import os
 import tempfile
 import unittest
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,25 @@ class Groups(RanksTest):
         with self.assertRaisesRegex(TypeError, "plait.Options"):
             dist.new_group(pg_options={})
         self.assertEqual(members(), [0, 1])
+
+    @on_ranks(2, pg_options=plait.Options(options="threads=2"))
+    def test_a_large_collective_runs_on_pytorchs_threads(self, rank):
+        def threads():
+            return [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+
+        def not_plaits():
+            return sum(not name.startswith("plait") for name in threads())
+
+        torch.set_num_threads(1)
+        values = torch.randn(4 << 20)
+        on_one, on_two = values * (rank + 1), values * (rank + 1)
+        dist.all_reduce(on_one)
+        torch.set_num_threads(2)
+        before = not_plaits()
+        dist.all_reduce(on_two)
+        self.assertEqual(not_plaits(), before + 1, "OpenMP starts its team at the first use")
+        self.assertNotIn("plait-worker\n", threads())
+        self.assertTrue(torch.equal(on_one, on_two))
 
     def test_beside_gloo_and_again_on_one_store(self):
         def body(rank):

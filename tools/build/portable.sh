@@ -2,7 +2,7 @@
 # with glibc 2.28. Sourced after setup.sh. Nothing here needs root.
 
 # Raise the number with any change below. Bazel does not see a compiler's own headers change.
-PORTABLE=$PLAIT_CACHE/manylinux_2_28-1
+PORTABLE=$PLAIT_CACHE/manylinux_2_28-2
 TARGET=x86_64-conda-linux-gnu
 # The oldest that the nccl plugin supports, so that it asks nothing more of a driver or of NCCL.
 CUDA_HEADERS=$PLAIT_CACHE/cuda-12.0-nccl-2.27-headers
@@ -63,8 +63,8 @@ bundle_ucx() {
 install_portable() {
   # The first is set when pip builds in isolation, and the rest by an active conda environment.
   unset PYTHONPATH CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CMAKE_PREFIX_PATH
-  create_conda_prefix "$PORTABLE" gxx_linux-64=12.4 sysroot_linux-64=2.28 cmake=3 ninja curl patchelf \
-    python=3.10 pip setuptools libsodium=1.0.18 'libhwloc=2.9.3=default*' nlohmann_json=3.11 ucx=1.22 pip:auditwheel==6.8.2
+  create_conda_prefix "$PORTABLE" gxx_linux-64=12.4 sysroot_linux-64=2.28 cmake=3 make ninja curl patchelf \
+    python=3.10 pip setuptools libsodium=1.0.18 nlohmann_json=3.11 ucx=1.22 pip:auditwheel==6.8.2
   cd "$PORTABLE"
   export PATH=$PORTABLE/bin:$PATH CC=$TARGET-gcc CXX=$TARGET-g++
   local usr=$PORTABLE/$TARGET/sysroot/usr notices=$PORTABLE/bundled/notices source
@@ -73,11 +73,11 @@ install_portable() {
   # All that this file adds to GCC's own settings is a search path into this prefix, in every program.
   rm lib/gcc/$TARGET/*/specs
   # The rest of the prefix stays out of the compiler's sight, so that no shared library is linked by mistake.
-  cp -r include/{sodium*,hwloc*,nlohmann} "$usr/include"
+  cp -r include/{sodium*,nlohmann} "$usr/include"
   cp lib/libsodium.a "$usr/lib"
   cp -r include/uc[mpst] ucx/include
   bundle_ucx bundled/ucx
-  for name in libsodium libhwloc nlohmann_json ucx; do
+  for name in libsodium nlohmann_json ucx; do
     cat "$(unpacked $name)"/info/licenses/* >"$notices/$name.txt"
   done
   cp share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION "$notices/libstdc++.txt"
@@ -96,6 +96,15 @@ install_portable() {
     g/gloo/gloo_0.0~git20231202.5354032.orig.tar.xz pytorch/gloo/archive/5354032ea08eadd7fc4456477f7f7c6308818509.tar.gz)
   build_static "$source" "$PORTABLE/gloo"
   cp "$source/LICENSE" "$notices/gloo.txt"
+
+  source=$(need_source hwloc 571695504cd78af4ba047282eee35a30e210c218eb7321db639b1d3ecc4a5220 \
+    h/hwloc/hwloc_2.9.0.orig.tar.bz2 open-mpi/hwloc/releases/download/hwloc-2.9.0/hwloc-2.9.0.tar.bz2)
+  say "compiling $source"
+  (cd "$source" && ./configure --quiet --prefix="$usr" --enable-static --disable-shared --with-pic \
+    --disable-{io,libxml2,libudev,cairo} CFLAGS=-O2 && for part in include hwloc; do
+    make --silent -j "$(nproc)" -C $part install || exit
+  done) >/dev/null
+  cp "$source/COPYING" "$notices/hwloc.txt"
   rm -r sources
 
   use_cuda_headers python

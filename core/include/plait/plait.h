@@ -26,7 +26,7 @@ extern "C" {
 #define PLAIT_EXPORT __attribute__((visibility("default")))
 
 #define PLAIT_ABI_MAJOR 1
-#define PLAIT_ABI_MINOR 4
+#define PLAIT_ABI_MINOR 5
 
 /* The release of the loaded library, such as "0.1.0". */
 PLAIT_EXPORT const char* plait_version(void);
@@ -144,6 +144,26 @@ PLAIT_EXPORT plait_status plait_free(void* memory);
  * application's own table, and lives as long as the process. */
 typedef struct plait_memory_provider plait_memory_provider;
 #define PLAIT_MEMORY_PROVIDER_EXTENSION "plait.memory_provider.1"
+
+/* ---- Threads --------------------------------------------------------------------------------- */
+
+/* The application's threads, among which shm divides a large collective. Only the application's
+ * own threads call these functions, from within Plait's. They must not call Plait. */
+typedef struct plait_thread_pool {
+  uint32_t struct_size;
+  uint32_t reserved;
+  /* How many threads the calling one may use now, itself included. */
+  uint32_t (*size)(void* context);
+  /* Calls `work` once for each index below `count`, and returns when all have returned. The calls
+   * should run side by side, but need not. */
+  void (*run)(void* context, uint32_t count, void (*work)(void* argument, uint32_t index),
+              void* argument);
+  void* context;
+} plait_thread_pool;
+
+/* From now on, the whole process uses `pool` and not threads of Plait's own, or the reverse if it
+ * is null. The pool lives as long as the process. Since ABI 1.5. */
+PLAIT_EXPORT plait_status plait_set_thread_pool(const plait_thread_pool* pool);
 
 /* ---- Backends -------------------------------------------------------------------------------- */
 

@@ -28,6 +28,7 @@ test_it_needs_only_the_runtimes_and_looks_only_in_itself() {
     output=$(readelf -d "$file" | sed -nE 's/.*(NEEDED|R.*PATH).*\[(.*)\]/\2/p' |
       grep -vE '^(lib(c|m|stdc\+\+|gcc_s|plait)\.so|ld-linux|\$ORIGIN/(\.\./)+lib$)')
     [[ $file == */gloo_engine.so ]] && output=$(grep -v '^libgloo\.so\|^/' <<<"$output")
+    [[ $file == */libplait_shm.so ]] && output=$(grep -v '^libhwloc\.so' <<<"$output")
     [[ $file == */libplait_mpi.so ]] && output=$(grep -v '^libmpi\.so\|^/' <<<"$output")
     [[ -z $output ]] || fail "$file has $output"
   done
@@ -37,7 +38,8 @@ test_the_core_exports_its_headers_functions_and_nothing_else() {
   run 0 diff <(nm -D --defined-only "$tree/lib/libplait.so" | awk '$2 != "A" { print $3 }' | sort) \
     <(cat "$tree"/include/plait/*.h | sed -nE 's/^PLAIT_EXPORT .*[ *](plait_[a-z_]+)\(.*/\1@@PLAIT_1.0/p' |
       sed -E '/^plait_(group_lost_ranks|request_set_timeout)@/s/1\.0$/1.1/; /^plait_(deadline_ns|group_key)@/s/1\.0$/1.2/' |
-      sed -E '/^plait_group_on_device_failure@/s/1\.0$/1.4/' | grep -v plait_plugin_entry | sort)
+      sed -E '/^plait_group_on_device_failure@/s/1\.0$/1.4/; /^plait_set_thread_pool@/s/1\.0$/1.5/' |
+      grep -v plait_plugin_entry | sort)
 }
 
 test_a_plugin_exports_one_symbol_and_takes_none_from_the_core() {
