@@ -19,7 +19,7 @@
 namespace {
 
 constexpr uint64_t kLineFloats = 16;
-constexpr uint64_t kOneTripFloats = 1024;
+constexpr uint64_t kOneTripFloats = 256;
 constexpr uint64_t kStagingFloats = 32 << 10;
 
 WIDEST_VECTORS void Add(float* __restrict sum, const float* __restrict other, uint64_t count) {

@@ -74,6 +74,7 @@ class Race:
         if part == "late":
             text = late.report(self._field, sizes, rounds)
         elif part == "scaling":
+            self._publish("round trips", scaling.round_trips(self._libraries))
             method, text = machine.description(), scaling.report(self._libraries)
         elif part == "threads":
             text = threads.report(self._libraries, rounds)

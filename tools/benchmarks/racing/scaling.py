@@ -7,8 +7,8 @@ from racing.tables import MIB, ratio_text, size_text, table, time_text
 from racing.turns import Turns, ratios
 
 ROUNDS = 3
-# The types differ by less than one of them does from round to round.
-TYPE_ROUNDS = 15
+# For variants that may differ by less than one of them does from round to round.
+MANY_ROUNDS = 15
 
 
 def _oversubscribed(libraries: Libraries) -> str:
@@ -29,7 +29,7 @@ def _sixteen_bits(libraries: Libraries) -> str:
     job = Job(SIZES[2:])
     types = ("float32", "bfloat16", "float16")
     runs = {each: libraries.plait(job.with_flags(f"--type={each}")) for each in types}
-    times = Turns().take(runs, TYPE_ROUNDS).times()
+    times = Turns().take(runs, MANY_ROUNDS).times()
     rows = [
         [each, *(ratio_text(x, 0.7) for x in ratios(times["float32"], times[each]).values())]
         for each in types[1:]
@@ -56,6 +56,16 @@ def _subgroups(libraries: Libraries) -> str:
     times = Turns().take(runs, ROUNDS).times("subgroup")
     row = ["Milliseconds; target under 5", *(f"{each[0]:.2f}" for each in times.values())]
     return table(["Creating a subgroup", *times], [row])
+
+
+def round_trips(libraries: Libraries) -> str:
+    job = Job(SIZES[2:5], ["sendrecv"])
+    runs = {"Streamed, the default": libraries.plait(job)}
+    attach = "--options=cma=on,cma_bytes=1"
+    runs[f"`{attach}`"] = libraries.plait(job.with_flags(attach))
+    times = Turns().take(runs, MANY_ROUNDS).times("sendrecv")
+    rows = [[name, *map(time_text, figures.values())] for name, figures in times.items()]
+    return table(["A round trip on shm, µs", *map(size_text, job.sizes)], rows)
 
 
 def report(libraries: Libraries) -> str:
