@@ -24,6 +24,7 @@ class Table {
       for (const plait_task* task : std::span(tasks, count)) {
         if (!Run(self, [&] { Of(self).Post(*task); })) Of(self).Post(*task);
       }
+      if constexpr (requires { &Transport::EndPost; }) Run(self, [&] { Of(self).EndPost(); });
     };
     table.progress = [](plait_transport* self) -> int32_t {
       bool moved = true;

@@ -39,6 +39,12 @@ std::span<const std::byte> InputOf(const plait_task& task) {
   return {static_cast<const std::byte*>(task.input), BytesOf(task)};
 }
 
+void CopyWhatFits(std::span<const std::byte> data, const plait_task& receive, uint64_t offset) {
+  if (offset >= BytesOf(receive)) return;
+  std::copy_n(data.data(), std::min<uint64_t>(data.size(), BytesOf(receive) - offset),
+              static_cast<std::byte*>(receive.output) + offset);
+}
+
 bool IsOver(const Queue<P2pOp>& zero_copies) {
   return !zero_copies.empty() &&
          lib.ucp_request_check_status(zero_copies.front().request) != UCS_INPROGRESS;
@@ -116,6 +122,9 @@ void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
     case Record::Kind::kEager:
     case Record::Kind::kOffer:
       return OnMessage(record, data);
+    case Record::Kind::kFirst:
+    case Record::Kind::kNext:
+      return OnPart(record, data);
     case Record::Kind::kAccept:
       return OnAccept(record);
     case Record::Kind::kData:
@@ -126,13 +135,56 @@ void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
   }
 }
 
+// The oldest receive for a new message, which becomes this link's task. Null if there is none.
+P2pOp* Link::TakeReceive(const Record& record) {
+  P2pOp* const receive = shared_.matcher.TakeReceive({peer_, record.channel, record.tag});
+  if (receive != nullptr && receive->task->peer == PLAIT_ANY_SOURCE) {
+    --shared_.any_source_receives;
+    ++tasks_;
+    ++shared_.tasks;
+  }
+  return receive;
+}
+
 void Link::OnMessage(const Record& record, std::span<const std::byte> data) {
-  const plait_key key{peer_, record.channel, record.tag};
-  P2pOp* const receive = shared_.matcher.TakeReceive(key);
-  if (receive == nullptr) return shared_.matcher.AddMessage(key, record, data);
-  if (receive->task->peer != PLAIT_ANY_SOURCE) return Match(*receive, record, data);
-  --shared_.any_source_receives;
-  Receive(*receive, record, data);
+  if (P2pOp* const receive = TakeReceive(record)) return Match(*receive, record, data);
+  shared_.matcher.AddMessage({peer_, record.channel, record.tag}, record, data);
+}
+
+void Link::OnPart(const Record& record, std::span<const std::byte> data) {
+  if (record.kind == Record::Kind::kFirst) {
+    first_part_ = record;
+    bytes_in_parts_ = 0;
+  }
+  const uint64_t total = first_part_.bytes;
+  const uint64_t offset = std::exchange(bytes_in_parts_, bytes_in_parts_ + data.size());
+  if (total > shared_.window || bytes_in_parts_ > total) {
+    throw Error(PLAIT_ERROR_SYSTEM, "a peer sent more than it had credit for");
+  }
+  if (receiving_parts_.empty()) {
+    // Its receive has failed, with the earlier parts.
+    if (early_parts_.size() != offset) return;
+    P2pOp* const receive = TakeReceive(first_part_);
+    if (receive == nullptr) {
+      early_parts_.reserve(total);
+      early_parts_.insert(early_parts_.end(), data.begin(), data.end());
+      if (bytes_in_parts_ == total) OnMessage(first_part_, std::exchange(early_parts_, {}));
+      return;
+    }
+    receive->started = true;
+    receive->bytes_sent = total;
+    receiving_parts_.Push(*receive);
+    CopyWhatFits(std::exchange(early_parts_, {}), *receive->task, 0);
+  }
+  CopyWhatFits(data, *receiving_parts_.front().task, offset);
+  if (bytes_in_parts_ != total) return;
+  Succeed(receiving_parts_.front());
+  Consume(total);
+}
+
+void Link::Consume(uint64_t bytes) {
+  credit_owed_ += CreditFor(bytes);
+  if (owes_credit()) Activate();
 }
 
 void Link::Match(P2pOp& receive, const Record& record, std::span<const std::byte> data) {
@@ -146,8 +198,7 @@ void Link::Match(P2pOp& receive, const Record& record, std::span<const std::byte
   }
   std::copy_n(data.data(), receive.bytes_accepted, static_cast<std::byte*>(receive.task->output));
   Succeed(receive);
-  credit_owed_ += CreditFor(data.size());
-  if (owes_credit()) Activate();
+  Consume(data.size());
 }
 
 // After a failure, the send or the receive that a record is about may have ended.
@@ -253,7 +304,9 @@ void Link::Fill(Packet& packet) {
   while (!unsent_.empty() && has_room()) {
     if (!WriteSend(packet, unsent_.front())) break;
   }
-  while (!accepted_.empty() && has_room()) WriteData(packet, accepted_.front());
+  while (!accepted_.empty() && has_room()) {
+    WritePart(packet, accepted_.front(), {.kind = Record::Kind::kData});
+  }
 }
 
 void Link::WriteAccept(Packet& packet, P2pOp& receive) {
@@ -267,14 +320,26 @@ void Link::WriteAccept(Packet& packet, P2pOp& receive) {
 // False if the message has to wait for the next packet.
 bool Link::WriteSend(Packet& packet, P2pOp& send) {
   const plait_task& task = *send.task;
+  if (send.started) {
+    WritePart(packet, send, {.kind = Record::Kind::kNext});
+    return true;
+  }
   Record record{Record::Kind::kEager, static_cast<uint16_t>(task.channel), task.tag};
   record.bytes = BytesOf(task);
-  if (record.bytes <= connection_.packet_bytes() - kPacketOverhead &&
-      CreditFor(record.bytes) <= credit_) {
+  const bool fits = record.bytes <= connection_.packet_bytes() - kPacketOverhead;
+  const bool may_split = task.channel != 0 && !connection_.local() && !connection_.on_fabric();
+  const uint64_t withheld = may_split ? 0 : shared_.window - user_window();
+  const bool has_credit = CreditFor(record.bytes) + withheld <= credit_;
+  if (has_credit && fits) {
     if (sizeof(Record) + record.bytes > RoomIn(packet)) return false;
     credit_ -= CreditFor(record.bytes);
     Put(packet, record, InputOf(task));
     written_.Push(send);
+  } else if (has_credit && may_split) {
+    credit_ -= CreditFor(record.bytes);
+    record.kind = Record::Kind::kFirst;
+    send.bytes_accepted = record.bytes;
+    WritePart(packet, send, record);
   } else {
     // After the numbers wrap around, an old offer may still have the next one.
     while (!offers_.emplace(++next_id_, &send).second) continue;
@@ -287,10 +352,11 @@ bool Link::WriteSend(Packet& packet, P2pOp& send) {
   return true;
 }
 
-void Link::WriteData(Packet& packet, P2pOp& send) {
+// The send stays at the front of its queue until the last part.
+void Link::WritePart(Packet& packet, P2pOp& send, Record record) {
   const uint64_t bytes =
       std::min<uint64_t>(send.bytes_accepted - send.bytes_moved, RoomIn(packet) - sizeof(Record));
-  Put(packet, {.kind = Record::Kind::kData}, InputOf(*send.task).subspan(send.bytes_moved, bytes));
+  Put(packet, record, InputOf(*send.task).subspan(send.bytes_moved, bytes));
   send.bytes_moved += bytes;
   if (send.bytes_moved == send.bytes_accepted) written_.Push(send);
 }
@@ -362,6 +428,7 @@ void Link::FailWaiting() {
   if (tasks_ != 0 && (aborted_ || Clock::now() >= deadline_)) {
     shared_.matcher.TakeReceives(peer_, [&](P2pOp& receive) { receiving_.Push(receive); });
     FailQueue(receiving_);
+    FailQueue(receiving_parts_);
   }
 }
 

@@ -1,12 +1,14 @@
 // The sends and receives with one peer, by the protocols of wire.h.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <memory_resource>
 #include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "plugins/ucx/connection.h"
 
@@ -60,17 +62,21 @@ class Link {
   void Activate();
   void OnRecord(const Record& record, std::span<const std::byte> data);
   void OnMessage(const Record& record, std::span<const std::byte> data);
+  void OnPart(const Record& record, std::span<const std::byte> data);
   void OnAccept(const Record& record);
   void OnData(std::span<const std::byte> data);
   void Match(P2pOp& receive, const Record& record, std::span<const std::byte> data);
+  P2pOp* TakeReceive(const Record& record);
+  void Consume(uint64_t bytes);
 
-  bool owes_credit() const { return credit_owed_ >= shared_.window / 2; }
+  uint64_t user_window() const { return std::min(shared_.window, kMaxUserCredit); }
+  bool owes_credit() const { return credit_owed_ >= user_window() / 2; }
   bool has_urgent_output() const;
   bool Write();
   void Fill(Packet& packet);
   void WriteAccept(Packet& packet, P2pOp& receive);
   bool WriteSend(Packet& packet, P2pOp& send);
-  void WriteData(Packet& packet, P2pOp& send);
+  void WritePart(Packet& packet, P2pOp& send, Record record);
   size_t RoomIn(const Packet& packet) const;
 
   bool IsZeroCopy(const P2pOp& op) const;
@@ -111,6 +117,13 @@ class Link {
   Queue<P2pOp> matched_;
   Queue<P2pOp> receiving_;
   uint64_t credit_owed_ = 0;
+
+  // The message that is arriving in parts. They go to its receive, or until one is posted, to
+  // `early_parts_`.
+  Record first_part_{};
+  uint64_t bytes_in_parts_ = 0;
+  Queue<P2pOp> receiving_parts_;
+  std::vector<std::byte> early_parts_;
 
   // UCX holds the buffers of these two, and of no others.
   Queue<P2pOp> zero_copy_in_;

@@ -29,10 +29,10 @@ constexpr auto kQuickFlush = 100ms;
 constexpr std::chrono::microseconds kShortestPause = 25us;
 constexpr std::chrono::microseconds kLongestPause = 8ms;
 
-// The memory that one sender's unexpected messages may take. Half of it holds the largest eager
-// message.
+// The memory that one sender's unexpected messages may take. Half of it holds a packet.
 uint64_t WindowFor(int size) {
-  return std::clamp<uint64_t>((32 << 20) / size, 2 * CreditFor(kTcpPacketBytes), 2 << 20);
+  const int senders = std::max(size - 1, 1);
+  return std::clamp<uint64_t>((32 << 20) / senders, 2 * CreditFor(kTcpPacketBytes), 16 << 20);
 }
 
 }  // namespace
@@ -124,15 +124,18 @@ void Transport::Post(const plait_task& task) {
       taken = true;
       return;
     }
-    Link& link = LinkTo(task.peer);
-    link.Send(op);
-    taken = true;
-    const LogCapture capture;
-    link.Serve(true);
-    // Saves the next poll from serving an idle link.
-    if (shared_.active.back() == &link && !link.StaysActive()) shared_.active.pop_back();
+    LinkTo(task.peer).Send(op);
+    taken = posted_sends_ = true;
   });
   if (!taken) CompleteWithFailure(task, status_, -1, why_.c_str());
+}
+
+void Transport::EndPost() {
+  if (!std::exchange(posted_sends_, false)) return;
+  RunOrFail([&] {
+    const LogCapture capture;
+    ServeLinks(true);
+  });
 }
 
 void Transport::Receive(P2pOp& receive) {

@@ -21,6 +21,8 @@ class Transport {
   ~Transport();
 
   void Post(const plait_task& task);
+  // Writes the sends of one post together, so that those to one peer can share a packet.
+  void EndPost();
   bool Progress();
   int Arm();
   void Cancel(const plait_task& task);
@@ -61,6 +63,7 @@ class Transport {
   Clock::time_point mail_due_;
   int failed_arms_ = 0;
   bool timer_set_ = false;
+  bool posted_sends_ = false;
   std::atomic<bool> aborted_ = false;
   plait_status status_ = PLAIT_OK;
   std::string why_;

@@ -100,6 +100,20 @@ TEST_P(Ucx, UnexpectedMessagesReportTheirLength) {
 }
 
 // Around the sizes at which a message no longer fits in a packet.
+// The root's data is ahead of the other rank's receives, which are posted one round at a time.
+TEST_P(Ucx, CoresLongMessagesMayComeBeforeTheirReceives) {
+  EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
+    if (!GetParam().empty()) setenv("UCX_TLS", GetParam().c_str(), 1);
+    config.backend = "ucx";
+    config.options = "check=off,latency_us=1,bandwidth=1G";
+    const Group world = Group::Create(config);
+    // The last is more than a sender has credit for.
+    for (const uint64_t bytes : {uint64_t{70'000}, kMiB + 1, 20 * kMiB}) {
+      EXPECT_TRUE(conformance::Works(world, {PLAIT_BROADCAST, bytes, PLAIT_BYTE}));
+    }
+  }));
+}
+
 TEST_P(Ucx, StoppedSenderCannotKeepOrWriteAReceiversBuffer) {
   for (const uint64_t bytes : {8255, 32768, 32769, 65536, 200000}) {
     const Signals signals;

@@ -4,7 +4,8 @@
 //
 // Eager: a message that fits in a packet goes at once, if the sender has credit for it. The
 // receiver returns that credit once the message has been received, so unexpected messages take
-// bounded memory.
+// bounded memory. Over TCP, where a rendezvous would save no copy, the core's longer messages are
+// eager too, in consecutive parts. Their receives are never far behind.
 //
 // Rendezvous: any other message is offered. The receiver accepts when a receive matches, and the
 // data follows in the order of acceptance: in packets or, on a fabric, as one zero-copy UCP
@@ -28,6 +29,8 @@ struct [[gnu::packed]] Record {
   enum class Kind : uint16_t {
     kHello,   // Proves the connection while the group is created.
     kEager,   // A whole message follows.
+    kFirst,   // An eager message has `bytes`, and its first part follows.
+    kNext,    // Its next part follows.
     kOffer,   // Send `id` has `bytes`.
     kAccept,  // A receive waits for the first `bytes` of send `id`.
     kData,    // The next part of the oldest accepted send follows.
@@ -35,7 +38,8 @@ struct [[gnu::packed]] Record {
   };
 
   size_t wire_bytes() const {
-    return kind == Kind::kEager || kind == Kind::kData ? offsetof(Record, id) : sizeof(Record);
+    const bool only_data = kind == Kind::kEager || kind == Kind::kNext || kind == Kind::kData;
+    return only_data ? offsetof(Record, id) : sizeof(Record);
   }
 
   Kind kind;
@@ -50,10 +54,14 @@ struct [[gnu::packed]] Record {
 constexpr size_t kPacketOverhead = sizeof(PacketHeader) + sizeof(Record);
 constexpr size_t kFabricPacketBytes = (8 << 10) + kPacketOverhead;
 constexpr size_t kLocalPacketBytes = (32 << 10) + kPacketOverhead;
-constexpr size_t kTcpPacketBytes = (64 << 10) + kPacketOverhead;
+// With room for the header of the core's mismatch check, ahead of the data.
+constexpr size_t kTcpPacketBytes = (64 << 10) + 128 + kPacketOverhead;
 
 // On a fabric, accepted data of this size or more is not copied.
 constexpr uint64_t kZeroCopyBytes = 65 << 10;
+
+// The most credit that the user's messages may use. Those in parts can use the whole window.
+constexpr uint64_t kMaxUserCredit = 2 << 20;
 
 // About the memory that an unexpected message takes.
 constexpr uint64_t CreditFor(uint64_t bytes) { return bytes + 256; }
