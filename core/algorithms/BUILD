@@ -13,6 +13,7 @@ plait_component(
         "//core/kernels",
         "//core/operation",
         "//core/operation:traits",
+        "//core/os",
         "//core/settings",
         "//core/text",
     ],
@@ -42,7 +43,6 @@ plait_unit_test(
         "//core/device:test_device",
         "//core/operation:traits",
         "//testing/conformance:exercise",
-        "//testing/harness:errors",
     ],
 )
 
@@ -51,7 +51,9 @@ plait_unit_test(
     size = "medium",
     tags = ["no-sanitizer"],
     deps = [
+        ":algorithms",
         ":simulation",
         "//core/operation:traits",
+        "//core/settings",
     ],
 )

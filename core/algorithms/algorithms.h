@@ -2,6 +2,7 @@
 // agree on. The team and the task must outlive the routine.
 #pragma once
 
+#include "core/algorithms/choice.h"
 #include "core/executor/team.h"
 #include "core/operation/traits.h"
 #include "core/settings/settings.h"
@@ -37,25 +38,29 @@ Routine Alltoall(Team& team, const plait_task& task);
 // A collective on the core's own 64-bit words, as a step of the collective `whole`.
 plait_task Uint64Task(plait_kind kind, const void* input, void* output, uint64_t count,
                       const plait_task& whole);
-// Runs in the plugin if it can, and without the mismatch check.
+// Runs in the plugin if it can. It starts no mismatch check, but ends the team's.
 Routine RunUnchecked(Team& team, const plait_task& task);
 // Builds it from sends and receives alone.
 Routine RunFlat(Team& team, const plait_task& task);
+// Times the network, and gives every rank the figures that are not pinned.
+Routine MeasureLink(Team& team, const plait_task& whole);
 Routine DoublingAllreduce(Team& team, const plait_task& task, ConstBytes input, Bytes output);
 Routine DirectReduceScatter(Team& team, const plait_task& task);
 Routine DirectExchange(Team& team, const plait_task& task);
 
-// In round k, a rank sends `own` to the rank 2^k ahead, receives into `heard`, and calls `merge` to
-// fold that into `own`. After ceil(log2 N) rounds it has heard of every rank, of some twice.
-template <typename Merge>
-Routine Disseminate(Team& team, ConstBytes own, Bytes heard, Merge merge) {
-  for (int distance = 1; distance < team.size(); distance *= 2) {
-    team.Recv(team.RankAt(-distance), heard);
-    team.Send(team.RankAt(distance), own);
-    co_await team.Post();
-    merge();
-  }
+// The same operation on a part of its buffers. Empty past the end.
+inline plait_task Chunk(const plait_task& task, uint64_t index, uint64_t bytes) {
+  plait_task chunk = task;
+  chunk.count = PieceBytes(task.count * task.element_bytes, index, bytes) / task.element_bytes;
+  chunk.input = Piece(Input(task), index, bytes).data();
+  chunk.output = Piece(Output(task), index, bytes).data();
+  return chunk;
 }
+
+// An allreduce on the butterfly, in two phases. The first carries the mismatch check. If it has
+// reduced the whole buffer, by doubling, the second has nothing to do.
+Routine BeginAllreduce(Team& team, const plait_task& task);
+Routine EndAllreduce(Team& team, const plait_task& task);
 
 // An allreduce as a reduce-scatter into its output, and an allgather in place.
 struct AllreducePhases {
@@ -66,21 +71,5 @@ struct AllreducePhases {
 // outlive the tasks.
 AllreducePhases SplitAllreduce(const plait_task& allreduce, std::span<uint64_t> layout, int rank,
                                int owners);
-
-// Whether a partial result, sent on in the task's own type, could overflow where the final one does
-// not. An average of float16 gradients easily does.
-inline bool PartialsMayOverflow(const plait_task& task) {
-  return kTypes[task.type].narrow_range && (task.reduction == PLAIT_AVERAGE || task.scale != 1);
-}
-
-inline bool ReducesDirectly(const Team& team, const plait_task& task) {
-  return team.tuning().fewest_rounds || PartialsMayOverflow(task);
-}
-
-// Whether a collective with a block of `count` for each rank is small enough to pack.
-inline bool SmallBlocks(const Team& team, const plait_task& task) {
-  return task.input_counts == nullptr && task.output_counts == nullptr &&
-         task.count * task.element_bytes * team.size() <= team.tuning().small_bytes;
-}
 
 }  // namespace plait::core

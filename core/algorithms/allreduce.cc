@@ -1,50 +1,39 @@
-// Small buffers use recursive doubling, in about log2 N rounds. Large ones use a reduce-scatter and
-// an allgather around the ring, in which a rank sends 2 (N - 1) / N of the buffer.
-#include <bit>
-
+// Small buffers use recursive doubling, in ceil(log2 N) rounds. Larger ones use a reduce-scatter
+// and an allgather, in which a rank sends 2 (N - 1) / N of the buffer: on the butterfly, or for the
+// largest, around the ring.
 #include "core/algorithms/algorithms.h"
+#include "core/algorithms/halving.h"
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/reducer.h"
 #include "core/operation/blocks.h"
 
 namespace plait::core {
 
-// The first 2^k ranks exchange with a partner at each distance. Each extra rank first sends its
-// data to one of those, and gets the result back at the end. Partners combine in the same order, so
-// all ranks get the same bits.
+// In each round the halves of a row swap their whole results.
 Routine DoublingAllreduce(Team& team, const plait_task& task, ConstBytes input, Bytes output) {
   Reducer reducer(team, task);
-  const int rank = team.rank();
-  const int power = static_cast<int>(std::bit_floor<unsigned>(team.size()));
   if (team.size() == 1) co_return co_await reducer.Finish(input.data(), output);
-  if (rank >= power) {
-    team.Send(rank - power, input);
-    co_await team.Post();
-    team.Recv(rank - power, output);
-    co_await team.Post();
-    co_return;
-  }
-
+  const Executor::ScratchScope scope(team.executor());
   const Bytes theirs = team.Scratch(input.size());
-  const bool has_extra = rank + power < team.size();
+  const Bytes partial = team.Scratch(team.size() > 2 ? input.size() : 0);
   ConstBytes mine = input;
-  if (has_extra) {
-    team.Recv(rank + power, theirs);
-    co_await team.Post();
-    co_await reducer.Combine(mine.data(), theirs.data(), output, false);
-    mine = output;
+  for (Butterfly round = Butterfly::BeforeFirst(team); round.Next(); mine = partial) {
+    co_await Exchange(team, round, round.Swap(mine, theirs));
+    co_await reducer.Merge(round, mine, theirs, round.last() ? output : partial);
   }
-  for (int distance = 1; distance < power; distance *= 2) {
-    const int partner = rank ^ distance;
-    team.Recv(partner, theirs);
-    team.Send(partner, mine);
-    co_await team.Post();
-    const void* lower = rank < partner ? mine.data() : theirs.data();
-    const void* upper = rank < partner ? theirs.data() : mine.data();
-    co_await reducer.Combine(lower, upper, output, distance * 2 == power);
-    mine = output;
+}
+
+Routine BeginAllreduce(Team& team, const plait_task& task) {
+  const Bytes output = Output(task);
+  if (AllreducesByDoubling(team, output.size())) {
+    return DoublingAllreduce(team, task, Input(task), output);
   }
-  if (has_extra) team.Send(rank + power, output);
-  co_await team.Post();
+  return HalvingReduceScatter(team, task, Input(task), OwnPart(team, output, task.element_bytes));
+}
+
+Routine EndAllreduce(Team& team, const plait_task& task) {
+  if (AllreducesByDoubling(team, Output(task).size())) return {};
+  return DoublingAllgather(team, Output(task), task.element_bytes);
 }
 
 AllreducePhases SplitAllreduce(const plait_task& allreduce, std::span<uint64_t> layout, int rank,
@@ -69,8 +58,18 @@ AllreducePhases SplitAllreduce(const plait_task& allreduce, std::span<uint64_t> 
 }
 
 Routine Allreduce(Team& team, const plait_task& task) {
-  if (Input(task).size() <= team.tuning().small_bytes && !PartialsMayOverflow(task)) {
+  const uint64_t bytes = Input(task).size();
+  if (bytes <= team.tuning().small_bytes && !PartialsMayOverflow(task)) {
     co_return co_await DoublingAllreduce(team, task, Input(task), Output(task));
+  }
+  if (!ReducesDirectly(team, task) && !ReducesOnRing(team, bytes / team.size())) {
+    const uint64_t chunk_bytes = ChunkBytes(team, team.size());
+    for (uint64_t index = 0; index < PieceCount(bytes, chunk_bytes); ++index) {
+      const plait_task chunk = Chunk(task, index, chunk_bytes);
+      co_await BeginAllreduce(team, chunk);
+      co_await EndAllreduce(team, chunk);
+    }
+    co_return;
   }
   const AllreducePhases phases = SplitAllreduce(
       task, team.HostArray<uint64_t>(uint64_t{2} * team.size()), team.rank(), team.size());

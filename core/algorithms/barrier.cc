@@ -12,7 +12,11 @@ Routine Barrier(Team& team, const plait_task& task) {
   allreduce.count = 1;
   allreduce.type = PLAIT_UINT8;
   if (team.Supports(allreduce)) co_return co_await team.PostNative(allreduce);
-  co_await Disseminate(team, scratch.last(1), scratch.first(1), [] {});
+  for (int distance = 1; distance < team.size(); distance *= 2) {
+    team.Recv(team.RankAt(-distance), scratch.first(1));
+    team.Send(team.RankAt(distance), scratch.last(1));
+    co_await team.Post();
+  }
 }
 
 }  // namespace plait::core

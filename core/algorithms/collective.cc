@@ -1,6 +1,7 @@
 // Decides who checks a collective and who runs it.
 #include <algorithm>
 
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/two_level.h"
 #include "core/operation/blocks.h"
 #include "core/operation/traits.h"
@@ -14,6 +15,8 @@ using Algorithm = Routine (*)(Team& team, const plait_task& task);
 struct Algorithms {
   Algorithm flat;  // Treats all ranks alike, whatever their hosts.
   Algorithm two_level;
+  bool carries_check = false;  // Both see to a pending mismatch check.
+  bool uses_link = false;      // Above small_bytes.
 };
 
 Algorithms AlgorithmsFor(plait_kind kind) {
@@ -21,14 +24,14 @@ Algorithms AlgorithmsFor(plait_kind kind) {
     case PLAIT_BARRIER:
       return {Barrier, Barrier};
     case PLAIT_BROADCAST:
-      return {Broadcast, TwoLevelBroadcast};
+      return {Broadcast, TwoLevelBroadcast, true, true};
     case PLAIT_ALLREDUCE:
-      return {Allreduce, TwoLevelAllreduce};
+      return {Allreduce, TwoLevelAllreduce, true, true};
     case PLAIT_REDUCE:
-      return {Reduce, TwoLevelReduce};
+      return {Reduce, TwoLevelReduce, true};
     case PLAIT_ALLGATHER:
     case PLAIT_ALLGATHERV:
-      return {Allgather, TwoLevelAllgather};
+      return {Allgather, TwoLevelAllgather, true, true};
     case PLAIT_GATHER:
     case PLAIT_GATHERV:
       return {Gather, TwoLevelExchange};
@@ -37,13 +40,25 @@ Algorithms AlgorithmsFor(plait_kind kind) {
       return {Scatter, TwoLevelExchange};
     case PLAIT_REDUCE_SCATTER:
     case PLAIT_REDUCE_SCATTERV:
-      return {ReduceScatter, TwoLevelReduceScatter};
+      return {ReduceScatter, TwoLevelReduceScatter, true, true};
     case PLAIT_ALLTOALL:
     case PLAIT_ALLTOALLV:
       return {Alltoall, TwoLevelExchange};
     default:
       Fail(PLAIT_ERROR_UNSUPPORTED, "the core has no algorithm for ", kKinds[kind].name);
   }
+}
+
+bool NeedsMeasurement(const Team& team, const plait_task& task) {
+  if (team.link().known() || team.tuning().fewest_rounds || !AlgorithmsFor(task.kind).uses_link) {
+    return false;
+  }
+  const KindTraits& kind = kKinds[task.kind];
+  const uint64_t bytes = kind.input != Shape::kOne    ? InputBlocks(task).Total(team.size())
+                         : kind.output != Shape::kOne ? OutputBlocks(task).Total(team.size())
+                                                      : task.count * task.element_bytes;
+  const int hosts = team.topology() != nullptr ? team.topology()->count() : team.size();
+  return hosts > 1 && bytes > team.tuning().small_bytes;
 }
 
 }  // namespace
@@ -61,11 +76,25 @@ bool IsEmpty(const plait_task& task, int ranks) {
 
 Routine RunUnchecked(Team& team, const plait_task& task) {
   const Topology* const hosts = team.topology();
-  if (team.Supports(task)) co_return co_await team.PostNative(task);
   const bool one_host = hosts == nullptr || hosts->count() == 1;
-  if (one_host && team.SupportsLocally(task)) co_return co_await team.PostLocal(task);
-  const bool flat = one_host || hosts->largest() == 1 || PartialsMayOverflow(task);
-  const Algorithm algorithm = flat ? RunFlat : AlgorithmsFor(task.kind).two_level;
+  if (team.Supports(task)) {
+    co_await FinishCheck(team);
+    co_return co_await team.PostNative(task);
+  }
+  if (one_host && team.SupportsLocally(task)) {
+    co_await FinishCheck(team);
+    co_return co_await team.PostLocal(task);
+  }
+  if (NeedsMeasurement(team, task)) {
+    co_await FinishCheck(team);
+    co_await MeasureLink(team, task);
+  }
+  const Algorithms algorithms = AlgorithmsFor(task.kind);
+  const bool one_level = one_host || hosts->largest() == 1;
+  const bool overflows = PartialsMayOverflow(task);
+  // A flat algorithm on two levels does not have the check's pattern.
+  if (!algorithms.carries_check || (overflows && !one_level)) co_await FinishCheck(team);
+  const Algorithm algorithm = one_level || overflows ? algorithms.flat : algorithms.two_level;
   co_await algorithm(team, task);
 }
 
@@ -91,8 +120,15 @@ Routine CheckCollective(Team& team, const plait_task& task) {
 }
 
 Routine RunCollective(Team& team, const plait_task& task) {
+  const Tuning& tuning = team.tuning();
+  const bool empty = IsEmpty(task, team.size());
+  if (tuning.check && !tuning.self_checking && !empty && !kKinds[task.kind].counted()) {
+    MismatchCheck check(team, *task.fingerprint);
+    co_await check.Begin();
+    co_return co_await RunUnchecked(check.team(), task);
+  }
   co_await CheckCollective(team, task);
-  if (!IsEmpty(task, team.size())) co_await RunUnchecked(team, task);
+  if (!empty) co_await RunUnchecked(team, task);
 }
 
 }  // namespace plait::core

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/algorithms/algorithms.h"
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/reducer.h"
 #include "core/operation/blocks.h"
 #include "core/operation/traits.h"
@@ -25,6 +26,7 @@ uint64_t DirectPieceBytes(const Team& team, uint64_t longest_block) {
 
 // Any collective that only moves blocks: the gathers, scatters and all-to-alls.
 Routine DirectExchange(Team& team, const plait_task& task) {
+  co_await FinishCheck(team);
   const KindTraits& kind = kKinds[task.kind];
   if (kind.rooted() && team.rank() != task.peer) {
     team.Send(task.peer, Input(task));
@@ -56,6 +58,7 @@ Routine DirectExchange(Team& team, const plait_task& task) {
 
 // A block's owner combines all its parts at once, in rank order, so there are no partial results.
 Routine DirectReduceScatter(Team& team, const plait_task& task) {
+  co_await FinishCheck(team);
   Reducer reducer(team, task);
   const auto input = InputBlocks(task);
   const int size = team.size();

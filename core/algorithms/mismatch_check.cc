@@ -1,27 +1,26 @@
-// The mismatch check: finds out whether the ranks are making the same call. Its messages do not
-// depend on the call, so they match even if the calls do not.
+#include "core/algorithms/mismatch_check.h"
+
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/algorithms/two_level.h"
-#include "core/operation/blocks.h"
 #include "core/operation/fingerprint.h"
-#include "core/text/hash.h"
 #include "core/text/text.h"
 
 namespace plait::core {
 namespace {
 
-struct RankedCall {
-  plait_fingerprint fingerprint;
-  int64_t rank;
-};
+using Header = MismatchCheck::Header;
+using RankedCall = MismatchCheck::RankedCall;
 
-// The least and the greatest fingerprint seen, each with the lowest rank that has it.
-struct Extremes {
-  RankedCall least;
-  RankedCall greatest;
-};
+// The same on every rank, so that shm's own check passes, and this one names the mismatch.
+constexpr plait_fingerprint kBlank{};
+constexpr plait_task kBytes{.element_bytes = 1, .fingerprint = &kBlank};
+constexpr plait_task kGreatestWords{.type = PLAIT_UINT64,
+                                    .reduction = PLAIT_MAX,
+                                    .element_bytes = sizeof(uint64_t),
+                                    .fingerprint = &kBlank};
 
 int Compare(const RankedCall& a, const RankedCall& b) {
   return std::memcmp(&a.fingerprint, &b.fingerprint, sizeof(plait_fingerprint));
@@ -32,126 +31,180 @@ void Keep(RankedCall& kept, const RankedCall& other, int direction) {
   if (order == 0 ? other.rank < kept.rank : (order > 0) == (direction > 0)) kept = other;
 }
 
-// A rank states what it will send to each rank and what it expects from each. In all but the
-// all-to-all, both are the counts that every rank must share.
-struct Counts {
-  const uint64_t* sends;
-  const uint64_t* expects;
-};
-
-Counts CountsOf(const plait_task& task) {
-  const uint64_t* shared = SharedCounts(task);
-  return {shared, task.kind == PLAIT_ALLTOALLV ? task.output_counts : shared};
+Header ReadHeader(ConstBytes message) {
+  Header header{};
+  std::memcpy(&header, message.data(), sizeof(header));
+  return header;
 }
 
-// Sums to zero over the ranks if their counts fit, and almost surely not otherwise.
-uint64_t Imbalance(const Team& team, const plait_task& task) {
-  const Counts counts = CountsOf(task);
-  const int self = team.rank();
-  uint64_t sum = 0;
-  for (int other = 0; other < team.size(); ++other) {
-    const int partner = task.kind == PLAIT_ALLTOALLV ? other : team.RankAt(1);
-    const auto term = [&](int from, int to, uint64_t count) {
-      return Mix(Mix(Mix(0, from), task.kind == PLAIT_ALLTOALLV ? to : other), count);
-    };
-    sum += term(self, partner, counts.sends[other]) - term(partner, self, counts.expects[other]);
-  }
-  return sum;
-}
-
-// `all` has a row for each rank: what it sends, then what it expects.
-[[noreturn]] void ReportCounts(const plait_task& task, const uint64_t* all, int size) {
-  const std::string call = Describe(Unpack(*task.fingerprint));
-  const auto row = [&](int rank) { return all + size_t{2} * size * rank; };
-  for (int a = 0; a < size; ++a) {
-    for (int b = 0; b < size; ++b) {
-      if (task.kind == PLAIT_ALLTOALLV && row(a)[b] != row(b)[size + a]) {
-        Fail(PLAIT_ERROR_MISMATCH, "ranks disagree on the counts of ", call, ": rank ", a,
-             " sends ", row(a)[b], " elements to rank ", b, ", which expects ", row(b)[size + a]);
-      }
-      if (task.kind != PLAIT_ALLTOALLV && row(0)[b] != row(a)[b]) {
-        Fail(PLAIT_ERROR_MISMATCH, "ranks disagree on the counts of ", call, ": the block of rank ",
-             b, " has ", row(0)[b], " elements on rank 0 but ", row(a)[b], " on rank ", a);
-      }
-    }
-  }
-  Fail(PLAIT_ERROR_SYSTEM, "the backend garbled the counts of ", call);
-}
-
-Routine ShareExtremes(Team& team, Extremes& seen, Extremes& heard) {
-  return Disseminate(team, std::as_bytes(std::span(&seen, 1)),
-                     std::as_writable_bytes(std::span(&heard, 1)), [&seen, &heard] {
-                       Keep(seen.least, heard.least, -1);
-                       Keep(seen.greatest, heard.greatest, 1);
-                     });
-}
-
-// Only the first rank of each host uses the network.
-Routine ShareExtremesByHost(Team& team, Extremes& seen, Extremes& heard) {
-  // The same on every rank, so that shm's own check passes, and this one names the mismatch.
-  static constexpr plait_fingerprint kBlank{};
-  constexpr plait_task kBytes{.element_bytes = 1, .fingerprint = &kBlank};
-  const Topology& hosts = *team.topology();
-  const bool leads = hosts.local_rank() == 0;
-  const std::span<RankedCall> local = team.HostArray<RankedCall>(hosts.local_size());
-  co_await team.PostLocal(LocalStep(kBytes, PLAIT_GATHER, &seen.least,
-                                    leads ? local.data() : nullptr, sizeof(RankedCall)));
-  if (leads) {
-    for (const RankedCall& call : local) {
-      Keep(seen.least, call, -1);
-      Keep(seen.greatest, call, 1);
-    }
-    Team across_hosts(team, Rail(team, 0));
-    co_await ShareExtremes(across_hosts, seen, heard);
-  }
-  co_await LocalBroadcast(team, kBytes, std::as_writable_bytes(std::span(&seen, 1)));
-}
-
-}  // namespace
-
-plait_task Uint64Task(plait_kind kind, const void* input, void* output, uint64_t count,
-                      const plait_task& whole) {
-  return {.struct_size = sizeof(plait_task),
-          .kind = kind,
-          .input = input,
-          .output = output,
-          .count = count,
-          .type = PLAIT_UINT64,
-          .scale = 1,
-          .element_bytes = sizeof(uint64_t),
-          .fingerprint = whole.fingerprint};
-}
-
-Routine CompareFingerprints(Team& team, const plait_fingerprint& own) {
-  Extremes seen{{own, team.rank()}, {own, team.rank()}};
-  Extremes heard{};
-  if (team.topology() != nullptr) {
-    co_await ShareExtremesByHost(team, seen, heard);
-  } else {
-    co_await ShareExtremes(team, seen, heard);
-  }
-  if (Compare(seen.least, seen.greatest) == 0) co_return;
+void ThrowIfCallsDiffer(const Header& seen) {
+  if (Compare(seen.least, seen.greatest) == 0) return;
   throw Error(
       PLAIT_ERROR_MISMATCH,
       DescribeMismatch(static_cast<int>(seen.least.rank), Unpack(seen.least.fingerprint),
                        static_cast<int>(seen.greatest.rank), Unpack(seen.greatest.fingerprint)));
 }
 
-// One word decides. Only a disagreement pays for gathering the counts themselves.
-Routine CompareCounts(Team& team, const plait_task& task) {
-  uint64_t imbalance = Imbalance(team, task);
-  const plait_task sum = Uint64Task(PLAIT_ALLREDUCE, &imbalance, &imbalance, 1, task);
-  co_await RunUnchecked(team, sum);
-  if (imbalance == 0) co_return;
+Routine ExchangeUnchecked(Team& team, Butterfly round, Butterfly::Messages messages) {
+  round.Add(team, messages);
+  co_await team.Post();
+}
 
-  const uint64_t size = team.size();
-  uint64_t* all = team.HostArray<uint64_t>(2 * size * size).data();
-  uint64_t* own = all + 2 * size * team.rank();
-  std::copy_n(CountsOf(task).sends, size, own);
-  std::copy_n(CountsOf(task).expects, size, own + size);
-  const plait_task gather = Uint64Task(PLAIT_ALLGATHER, own, all, 2 * size, task);
-  co_await RunUnchecked(team, gather);
-  ReportCounts(task, all, team.size());
+Routine SwapHeaders(Team& team) {
+  for (Butterfly round = Butterfly::BeforeFirst(team); round.Next();) {
+    co_await Exchange(team, round, {});
+  }
+}
+
+Routine ShareUnchecked(Team& team, Routine across_hosts, Bytes data) {
+  co_await across_hosts;
+  co_await LocalBroadcast(team, kBytes, data);
+}
+
+}  // namespace
+
+MismatchCheck::MismatchCheck(Team& whole, const plait_fingerprint& own)
+    : team_(whole, *this), seen_{{own, whole.rank()}, {own, whole.rank()}} {
+  const uint64_t bytes =
+      sizeof(Header) + (whole.tuning().tagged ? kTaggedCheckPayload : kUntaggedCheckPayload);
+  incoming_ = team_.executor().HostScratch(bytes);
+  for (Bytes& outgoing : outgoing_) outgoing = team_.executor().HostScratch(bytes);
+}
+
+bool MismatchCheck::agrees() const { return Compare(seen_.least, seen_.greatest) == 0; }
+
+void MismatchCheck::Merge(const Header& heard) {
+  Keep(seen_.least, heard.least, -1);
+  Keep(seen_.greatest, heard.greatest, 1);
+}
+
+Routine MismatchCheck::Begin() {
+  const Topology* const hosts = team_.topology();
+  return hosts != nullptr && hosts->local_size() > 1 ? CompareWithinHost() : Routine();
+}
+
+// One reduction decides: of each word and of its complement, which gives the word's greatest and
+// least value. Only a disagreement pays for gathering the fingerprints.
+Routine MismatchCheck::CompareWithinHost() {
+  const Topology& hosts = *team_.topology();
+  constexpr size_t kWords = std::size(kBlank.words);
+  const std::span<uint64_t> words = team_.HostArray<uint64_t>(2 * kWords);
+  for (size_t i = 0; i < kWords; ++i) {
+    words[i] = seen_.least.fingerprint.words[i];
+    words[kWords + i] = ~words[i];
+  }
+  co_await team_.PostLocal(
+      LocalStep(kGreatestWords, PLAIT_ALLREDUCE, words.data(), words.data(), words.size()));
+  if (std::ranges::equal(words.first(kWords), words.last(kWords), {}, std::bit_not())) {
+    seen_.least.rank = seen_.greatest.rank = hosts.members(hosts.own()).front();
+    pending_ = hosts.count() > 1;
+    co_return;
+  }
+
+  const bool leads = hosts.local_rank() == 0;
+  const std::span<RankedCall> calls = team_.HostArray<RankedCall>(leads ? hosts.local_size() : 0);
+  const std::span<RankedCall> own = team_.HostArray<RankedCall>(1);
+  own[0] = seen_.least;
+  co_await team_.PostLocal(LocalStep(kBytes, PLAIT_GATHER, own.data(),
+                                     leads ? calls.data() : nullptr, sizeof(RankedCall)));
+  for (const RankedCall& call : calls) Merge({call, call});
+  co_await FinishCheck(team_);
+}
+
+Bytes MismatchCheck::AddHeaders(Team& team, const Butterfly& round, Butterfly::Messages& messages) {
+  const auto take_if_short = [this](auto& data) {
+    return sizeof(Header) + data.size() <= incoming_.size() ? std::exchange(data, {})
+                                                            : data.first(0);
+  };
+  team.RecvAtMost(round.neighbor(round.swap_source()), incoming_);
+  for (const Butterfly::Side side : Butterfly::kSides) {
+    if (!round.IsSwapTarget(side)) continue;
+    const Bytes message = outgoing_[side];
+    const ConstBytes data = take_if_short(messages.to[side]);
+    std::memcpy(message.data(), &seen_, sizeof(Header));
+    team.Copy(data, message.subspan(sizeof(Header)));
+    team.Send(round.neighbor(side),
+              team.tuning().tagged ? message.first(sizeof(Header) + data.size()) : message);
+  }
+  return take_if_short(messages.from[round.swap_source()]);
+}
+
+// A header speaks for the whole other half of the row. So if the calls still agree after it, both
+// neighbors have posted the messages that match this rank's.
+Routine MismatchCheck::Carry(Team& team, Butterfly round, Butterfly::Messages messages) {
+  const Bytes behind_header = AddHeaders(team, round, messages);
+  Executor::Round data;
+  if (team.tuning().tagged && !messages.empty()) {
+    data = team.executor().Speculate();
+    round.Add(team, messages);
+  }
+  co_await team.Post();
+  Merge(ReadHeader(incoming_));
+
+  while (!agrees() && round.Next()) {
+    AddHeaders(team, round, messages = {});
+    co_await team.Post();
+    Merge(ReadHeader(incoming_));
+  }
+  ThrowIfCallsDiffer(seen_);
+
+  team.Copy(incoming_.subspan(sizeof(Header), behind_header.size()), behind_header);
+  // Without tags, a message that nothing matches would hold up the later headers.
+  if (!team.tuning().tagged) {
+    round.Add(team, messages);
+    data = team.Post();
+  }
+  co_await data;
+  pending_ = !round.last();
+}
+
+// Only the first rail is sure to finish, since a host that made another call may use no other. So
+// the other ranks listen for the outcome meanwhile.
+Routine MismatchCheck::Conclude(Routine across_hosts, Bytes message) {
+  const Topology& hosts = *team_.topology();
+  const bool leads = hosts.local_rank() == 0;
+  Executor::Round outcome;
+  if (!leads) {
+    outcome =
+        team_.PostLocal(LocalStep(kBytes, PLAIT_BROADCAST, nullptr, message.data(), message.size()),
+                        [message] { ThrowIfCallsDiffer(ReadHeader(message)); });
+  }
+  try {
+    co_await across_hosts;
+  } catch (const Error& error) {
+    // It is thrown again once the whole host knows.
+    if (error.status() != PLAIT_ERROR_MISMATCH || agrees()) throw;
+  }
+  if (leads) {
+    std::memcpy(message.data(), &seen_, sizeof(Header));
+    outcome = LocalBroadcast(team_, kBytes, message);
+  }
+  co_await outcome;
+  ThrowIfCallsDiffer(seen_);
+  pending_ = false;
+}
+
+Routine Exchange(Team& team, const Butterfly& round, const Butterfly::Messages& messages) {
+  return CheckIsPending(team) ? team.check()->Carry(team, round, messages)
+                              : ExchangeUnchecked(team, round, messages);
+}
+
+Routine FinishCheck(Team& team) {
+  if (!CheckIsPending(team)) return {};
+  if (team.topology() == nullptr) return SwapHeaders(team);
+  const auto on_rail = [](Team& rail, const plait_task& /*task*/) { return SwapHeaders(rail); };
+  return ShareWithHost(team, OnFirstRail(team, on_rail, kBytes), HostResult(team, 0));
+}
+
+Routine ShareWithHost(Team& team, Routine across_hosts, HostResult result) {
+  return CheckIsPending(team) ? team.check()->Conclude(std::move(across_hosts), result.message)
+                              : ShareUnchecked(team, std::move(across_hosts), result.data);
+}
+
+Routine CompareFingerprints(Team& team, const plait_fingerprint& own) {
+  MismatchCheck check(team, own);
+  co_await check.Begin();
+  co_await FinishCheck(check.team());
 }
 
 }  // namespace plait::core

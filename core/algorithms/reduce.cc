@@ -1,8 +1,10 @@
 // Pieces flow up a tree: a rank sends one partial result while it receives the parts of the next.
+// A small buffer is allreduced instead, which adds no message to those of the mismatch check.
 #include <algorithm>
 #include <array>
 
 #include "core/algorithms/algorithms.h"
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/reducer.h"
 #include "core/algorithms/tree.h"
 #include "core/operation/blocks.h"
@@ -26,6 +28,11 @@ Routine ReduceAtRoot(Team& team, const plait_task& task) {
 Routine Reduce(Team& team, const plait_task& task) {
   if (ReducesDirectly(team, task)) co_return co_await ReduceAtRoot(team, task);
   const ConstBytes input = Input(task);
+  if (input.size() <= team.tuning().small_bytes) {
+    const Bytes result = team.rank() == task.peer ? Output(task) : team.Scratch(input.size());
+    co_return co_await DoublingAllreduce(team, task, input, result);
+  }
+  co_await FinishCheck(team);
   const Tree tree = Tree::ForPipeline(team, task.peer, input.size());
   Reducer reducer(team, task);
   const uint64_t piece = std::min<uint64_t>(team.tuning().piece_bytes, input.size());

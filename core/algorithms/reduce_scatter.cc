@@ -1,9 +1,11 @@
-// Small buffers are reduced whole, in about log2 N rounds. Large ones go around the ring, in which
-// a rank sends (N - 1) / N of the buffer.
+// Small buffers are reduced whole. In larger ones a rank sends (N - 1) / N of the buffer: by
+// recursive halving, or for the largest and for very uneven ones, around the ring.
 #include <algorithm>
 #include <array>
 
 #include "core/algorithms/algorithms.h"
+#include "core/algorithms/halving.h"
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/reducer.h"
 #include "core/operation/blocks.h"
 
@@ -16,10 +18,10 @@ Routine RingReduceScatter(Team& team, const plait_task& task) {
   Reducer reducer(team, task);
   const auto input = InputBlocks(task);
   const int hops = team.size() - 1;
-  if (hops == 0) co_return co_await reducer.Finish(input[0].data(), Output(task));
+  co_await FinishCheck(team);
 
   const uint64_t longest = input.Longest(team.size());
-  const uint64_t piece = std::min(team.tuning().piece_bytes, longest);
+  const uint64_t piece = std::min(StepBytes(team), longest);
   const Bytes scratch = team.Scratch(4 * piece);
 
   struct Chunk {
@@ -50,16 +52,56 @@ Routine RingReduceScatter(Team& team, const plait_task& task) {
   }
 }
 
-}  // namespace
+// Halving needs equal blocks in a row. Unless the input is that, and fits in a chunk, a slice of
+// each block is copied to scratch at a time, and padded.
+Routine SlicedReduceScatter(Team& team, const plait_task& task) {
+  const auto input = InputBlocks(task);
+  const uint64_t longest = input.Longest(team.size());
+  const uint64_t most = std::max<uint64_t>(ChunkBytes(team, team.size()) / team.size() / 8 * 8, 8);
+  if (input.counts == nullptr && longest <= most) {
+    co_return co_await HalvingReduceScatter(team, task, {input.base, longest * team.size()},
+                                            Output(task));
+  }
+  const Bytes scratch = team.Scratch(std::min(longest, most) * team.size());
+  for (uint64_t index = 0; index < PieceCount(longest, most); ++index) {
+    const uint64_t slice = PieceBytes(longest, index, most);
+    for (int rank = 0; rank < team.size(); ++rank) {
+      const ConstBytes part = Piece(input[rank], index, most);
+      const Bytes place = Piece(scratch, rank, slice);
+      team.Copy(part, place);
+      // Stale bytes could raise a floating-point exception.
+      if (team.stream() == nullptr) std::ranges::fill(place.subspan(part.size()), std::byte{});
+    }
+    const Bytes output = Piece(Output(task), index, most);
+    const Bytes padded = output.size() == slice ? output : Piece(scratch, team.rank(), slice);
+    co_await HalvingReduceScatter(team, task, scratch.first(slice * team.size()), padded);
+    team.Copy(padded.first(output.size()), output);
+  }
+}
 
-Routine ReduceScatter(Team& team, const plait_task& task) {
-  if (ReducesDirectly(team, task)) co_return co_await DirectReduceScatter(team, task);
-  if (!SmallBlocks(team, task)) co_return co_await RingReduceScatter(team, task);
+// Whether padding would more than double the blocks.
+bool IsUneven(const Team& team, const plait_task& task) {
+  const auto input = InputBlocks(task);
+  return input.Longest(team.size()) * team.size() > 2 * input.Total(team.size());
+}
+
+Routine DoublingReduceScatter(Team& team, const plait_task& task) {
   const uint64_t block = Output(task).size();
   const Bytes whole = team.Scratch(block * team.size());
   const ConstBytes input(static_cast<const std::byte*>(task.input), whole.size());
   co_await DoublingAllreduce(team, task, input, whole);
   team.Copy(Piece(whole, team.rank(), block), Output(task));
+}
+
+}  // namespace
+
+Routine ReduceScatter(Team& team, const plait_task& task) {
+  if (ReducesDirectly(team, task)) return DirectReduceScatter(team, task);
+  if (SmallBlocks(team, task)) return DoublingReduceScatter(team, task);
+  if (ReducesOnRing(team, InputBlocks(task).Longest(team.size())) || IsUneven(team, task)) {
+    return RingReduceScatter(team, task);
+  }
+  return SlicedReduceScatter(team, task);
 }
 
 }  // namespace plait::core

@@ -3,8 +3,10 @@
 
 #include <array>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "core/algorithms/butterfly.h"
 #include "core/executor/team.h"
 #include "core/kernels/kernels.h"
 
@@ -29,6 +31,11 @@ class Reducer {
   }
   Routine Combine(const void* first, const void* second, Bytes output, bool last) {
     return Combine(std::array{first, second}, output, last);
+  }
+  // Combines the two halves of a row, in the order that is the same on all of its ranks.
+  Routine Merge(const Butterfly& round, ConstBytes mine, ConstBytes theirs, Bytes output) {
+    if (!round.even()) std::swap(mine, theirs);
+    return Combine(mine.data(), theirs.data(), output, round.last());
   }
   // For a team of one rank.
   Routine Finish(const void* input, Bytes output) { return Combine({&input, 1}, output, true); }

@@ -17,20 +17,26 @@ namespace {
 
 void Complete(const plait_task* task, uint64_t bytes) { Task::Of(task).Complete({.bytes = bytes}); }
 
-// Tasks that wait for their other half, by sender and receiver.
+// Tasks that wait for their other half, by sender, receiver and tag.
 class Wires {
  public:
+  explicit Wires(bool tagged = false) : tagged_(tagged) {}
+
   void Post(int rank, const plait_task* posted) {
     const bool sends = posted->kind == PLAIT_SEND;
     const uint64_t from = sends ? rank : posted->peer;
     const uint64_t to = sends ? posted->peer : rank;
-    const auto wire = waiting_.try_emplace(from << 32 | to).first;
+    const auto wire =
+        waiting_.try_emplace(from << 40 | to << 16 | (tagged_ ? posted->tag : 0)).first;
     std::list<const plait_task*>& waiting = wire->second;
     if (waiting.empty() || waiting.front()->kind == posted->kind) return waiting.push_back(posted);
     const plait_task* send = sends ? posted : waiting.front();
     const plait_task* receive = sends ? waiting.front() : posted;
     waiting.pop_front();
     if (waiting.empty()) waiting_.erase(wire);
+    if (!tagged_ && send->count != receive->count) {
+      Fail(PLAIT_ERROR_INVALID, "a plugin without tags got unequal lengths");
+    }
     std::memcpy(TestDevice::ToHost(receive->output), TestDevice::ToHost(send->input),
                 std::min(send->count, receive->count));
     const uint64_t bytes = send->count;
@@ -39,16 +45,18 @@ class Wires {
   }
 
  private:
+  bool tagged_;
   std::unordered_map<uint64_t, std::list<const plait_task*>> waiting_;
 };
 
-// Stands in for shm, with the flat algorithms on wires of the host's own.
+// Stands in for shm, with the direct algorithms on wires of the host's own. Like shm, those reduce
+// the ranks in order.
 class LocalLevel final : Transport {
  public:
-  LocalLevel(Wires& wires, const Topology& hosts, const Tuning& tuning)
+  LocalLevel(Wires& wires, const Topology& hosts)
       : wires_(wires),
         executor_(hosts.local_rank()),
-        team_(executor_, hosts.local_rank(), hosts.local_size(), tuning) {}
+        team_(executor_, hosts.local_rank(), hosts.local_size(), kDirect) {}
 
   void Start(const plait_task* task) {
     if (task_ != nullptr) Fail(PLAIT_ERROR_INVALID, "two local collectives are under way");
@@ -70,6 +78,9 @@ class LocalLevel final : Transport {
     for (const plait_task* task : tasks) wires_.Post(team_.rank(), task);
   }
 
+  static constexpr Tuning kDirect{
+      .piece_bytes = 1 << 30, .stage_bytes = 1 << 20, .fewest_rounds = true};
+
   Wires& wires_;
   Executor executor_;
   Team team_;
@@ -79,7 +90,7 @@ class LocalLevel final : Transport {
 struct World {
   std::span<const int> hosts;
   bool on_device;
-  Wires network{};
+  Wires network;
   std::map<int, Wires> local_wires{};
   std::map<int, uint64_t> bytes_into_host{};
 };
@@ -93,7 +104,7 @@ class SimulatedRank final : Transport {
         executor_(rank,
                   world.on_device ? &stream_.emplace(TestDevice::Get(), task_, false) : nullptr),
         team_(executor_, rank, size, tuning, hosts_ ? &*hosts_ : nullptr) {
-    if (hosts_) local_.emplace(world.local_wires[hosts_->own()], *hosts_, tuning);
+    if (hosts_) local_.emplace(world.local_wires[hosts_->own()], *hosts_);
     Validate(op, {rank, size, 0}, task_, layout_);
     fingerprint_ = Fingerprint(task_, 1);
     task_.fingerprint = &fingerprint_;
@@ -116,6 +127,12 @@ class SimulatedRank final : Transport {
     if (executor_.done() && !executor_.holds_tasks()) return;
     Fail(PLAIT_ERROR_TIMEOUT, "rank ", rank_, " is stuck in ", Describe(Unpack(fingerprint_)));
   }
+
+  std::string Outcome() {
+    if (const std::optional<Fault>& fault = executor_.fault()) return fault->message;
+    return executor_.done() ? "success" : "stuck";
+  }
+  uint64_t scratch_bytes() const { return executor_.host_scratch_bytes(); }
 
   Cost cost;
 
@@ -152,16 +169,22 @@ class SimulatedRank final : Transport {
   std::optional<LocalLevel> local_;
 };
 
-Cost Run(World world, std::span<const plait_op> ops, const Tuning& tuning) {
+std::deque<SimulatedRank> RunUntilIdle(World& world, std::span<const plait_op> ops,
+                                       const Tuning& tuning) {
   std::deque<SimulatedRank> ranks;
   const int size = static_cast<int>(ops.size());
   for (int rank = 0; rank < size; ++rank) ranks.emplace_back(world, rank, size, ops[rank], tuning);
   for (bool moved = true; std::exchange(moved, false);) {
     for (SimulatedRank& rank : ranks) moved |= rank.Step();
   }
+  return ranks;
+}
+
+Cost Run(World world, std::span<const plait_op> ops, const Tuning& tuning) {
   Cost most;
-  for (SimulatedRank& rank : ranks) {
+  for (SimulatedRank& rank : RunUntilIdle(world, ops, tuning)) {
     rank.CheckDone();
+    most.scratch_bytes = std::max(most.scratch_bytes, rank.scratch_bytes());
     most.rounds = std::max(most.rounds, rank.cost.rounds);
     most.bytes_sent = std::max(most.bytes_sent, rank.cost.bytes_sent);
   }
@@ -174,11 +197,19 @@ Cost Run(World world, std::span<const plait_op> ops, const Tuning& tuning) {
 }  // namespace
 
 Cost Simulate(std::span<const plait_op> ops, const Tuning& tuning, std::span<const int> hosts) {
-  return Run({hosts, false}, ops, tuning);
+  return Run({hosts, false, Wires(tuning.tagged)}, ops, tuning);
+}
+
+std::vector<std::string> SimulateOutcomes(std::span<const plait_op> ops, const Tuning& tuning,
+                                          std::span<const int> hosts) {
+  World world{hosts, false, Wires(tuning.tagged)};
+  std::vector<std::string> outcomes;
+  for (SimulatedRank& rank : RunUntilIdle(world, ops, tuning)) outcomes.push_back(rank.Outcome());
+  return outcomes;
 }
 
 Cost SimulateOnDevice(std::span<const plait_op> ops, const Tuning& tuning) {
-  return Run({{}, true}, ops, tuning);
+  return Run({{}, true, Wires()}, ops, tuning);
 }
 
 }  // namespace plait::core

@@ -56,6 +56,14 @@ inline std::span<int> Rail(Team& team, int local_rank) {
   return ranks;
 }
 
+// Runs a flat algorithm on the first rail, if this rank is on it.
+inline Routine OnFirstRail(Team& team, Routine (*algorithm)(Team&, const plait_task&),
+                           const plait_task& task) {
+  if (team.topology()->local_rank() != 0) co_return;
+  Team across_hosts(team, Rail(team, 0));
+  co_await algorithm(across_hosts, task);
+}
+
 // Counts and offsets, in elements, for a "V" task that an algorithm makes.
 struct Layout {
   Layout(Team& team, int blocks)

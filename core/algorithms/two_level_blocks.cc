@@ -1,5 +1,6 @@
 // The two-level collectives with a block for each rank. Rail j carries the block of each host's
 // j-th rank. A rank on a small host serves several rails, in rising order, as all ranks do.
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/two_level.h"
 #include "core/operation/blocks.h"
 
@@ -34,17 +35,14 @@ Routine SmallAllgather(Team& team, const plait_task& task) {
   const Topology& hosts = *team.topology();
   const bool leads = hosts.local_rank() == 0;
   const uint64_t block = Input(task).size();
-  const Bytes all = team.Scratch(block * hosts.largest() * hosts.count());
+  const HostResult result(team, block * hosts.largest() * hosts.count());
+  const Bytes all = result.data;
   std::byte* const own = Piece(all, hosts.own(), block * hosts.largest()).data();
   co_await team.PostLocal(
       LocalStep(task, PLAIT_GATHER, task.input, leads ? own : nullptr, task.count));
-  if (leads) {
-    const plait_task remote =
-        LocalStep(task, PLAIT_ALLGATHER, own, all.data(), task.count * hosts.largest());
-    Team across_hosts(team, Rail(team, 0));
-    co_await Allgather(across_hosts, remote);
-  }
-  co_await LocalBroadcast(team, task, all);
+  const plait_task remote =
+      LocalStep(task, PLAIT_ALLGATHER, own, all.data(), task.count * hosts.largest());
+  co_await ShareWithHost(team, OnFirstRail(team, Allgather, remote), result);
   for (int rank = 0; rank < team.size(); ++rank) {
     team.Copy(Piece(all, hosts.HostOf(rank) * hosts.largest() + hosts.LocalRankOf(rank), block),
               OutputBlocks(task)[rank]);
@@ -77,8 +75,13 @@ std::pair<Layout, Layout> SplitByHost(Team& team, const Blocks<Byte>& blocks) {
 }  // namespace
 
 Routine TwoLevelAllgather(Team& team, const plait_task& task) {
-  if (SmallBlocks(team, task)) co_return co_await SmallAllgather(team, task);
   const Topology& hosts = *team.topology();
+  if (SmallBlocks(team, task) ||
+      (task.output_counts == nullptr &&
+       IsLatencyBound(team, Input(task).size() * hosts.largest() * hosts.count()))) {
+    co_return co_await SmallAllgather(team, task);
+  }
+  co_await FinishCheck(team);
   const auto blocks = OutputBlocks(task);
   const Layout remote(team, hosts.count());
   for (int rail = hosts.local_rank(); rail < hosts.largest(); rail += hosts.local_size()) {
@@ -109,6 +112,7 @@ Routine TwoLevelAllgather(Team& team, const plait_task& task) {
 // The reverse of the allgather, on a slice of every block at a time.
 Routine TwoLevelReduceScatter(Team& team, const plait_task& task) {
   if (SmallBlocks(team, task)) co_return co_await SmallReduceScatter(team, task);
+  co_await FinishCheck(team);
   const Topology& hosts = *team.topology();
   const auto blocks = InputBlocks(task);
   const uint64_t longest = blocks.Longest(team.size()) / task.element_bytes;

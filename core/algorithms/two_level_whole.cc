@@ -1,19 +1,11 @@
 // The two-level collectives on one whole buffer. They work through it in chunks, so that shm moves
 // one chunk while the network moves another.
+#include "core/algorithms/mismatch_check.h"
 #include "core/algorithms/two_level.h"
 #include "core/operation/blocks.h"
 
 namespace plait::core {
 namespace {
-
-// The same operation on a part of its buffers. Empty past the end.
-plait_task Chunk(const plait_task& task, uint64_t index, uint64_t bytes) {
-  plait_task chunk = task;
-  chunk.count = PieceBytes(task.count * task.element_bytes, index, bytes) / task.element_bytes;
-  chunk.input = Piece(Input(task), index, bytes).data();
-  chunk.output = Piece(Output(task), index, bytes).data();
-  return chunk;
-}
 
 // One rank of each host: its first, or the root on the root's host.
 std::span<const int> Leaders(Team& team, int root) {
@@ -22,15 +14,36 @@ std::span<const int> Leaders(Team& team, int root) {
   return ranks;
 }
 
+// Through each host's first rank. It also serves as a reduce, in which only the root has an output.
 Routine SmallAllreduce(Team& team, const plait_task& task) {
-  const bool leads = team.topology()->local_rank() == 0;
-  co_await team.PostLocal(
-      LocalStep(task, PLAIT_REDUCE, task.input, leads ? task.output : nullptr, task.count));
-  if (leads) {
-    Team across_hosts(team, Rail(team, 0));
-    co_await DoublingAllreduce(across_hosts, task, Output(task), Output(task));
+  const Topology& hosts = *team.topology();
+  const HostResult result(team, Input(task).size());
+  plait_task remote = task;
+  remote.output = result.data.data();
+  if (hosts.local_size() > 1) {
+    remote.input = remote.output;
+    co_await team.PostLocal(LocalStep(task, PLAIT_REDUCE, task.input,
+                                      hosts.local_rank() == 0 ? remote.output : nullptr,
+                                      task.count));
   }
-  co_await LocalBroadcast(team, task, Output(task));
+  co_await ShareWithHost(team, OnFirstRail(team, BeginAllreduce, remote), result);
+  if (task.output != nullptr) team.Copy(result.data, Output(task));
+}
+
+// Through each host's first rank, since those carry the mismatch check.
+Routine SmallBroadcast(Team& team, const plait_task& task) {
+  const Topology& hosts = *team.topology();
+  const HostResult result(team, Output(task).size());
+  const bool is_root = team.rank() == task.peer;
+  if (is_root) team.Copy(Input(task), result.data);
+  if (hosts.HostOf(task.peer) == hosts.own() && hosts.LocalRankOf(task.peer) != 0) {
+    co_await LocalBroadcast(team, task, result.data, hosts.LocalRankOf(task.peer));
+  }
+  plait_task remote = task;
+  remote.input = remote.output = result.data.data();
+  remote.peer = hosts.HostOf(task.peer);
+  co_await ShareWithHost(team, OnFirstRail(team, Broadcast, remote), result);
+  team.Copy(is_root ? Input(task) : result.data, Output(task));
 }
 
 }  // namespace
@@ -42,47 +55,55 @@ Routine TwoLevelAllreduce(Team& team, const plait_task& task) {
   if (bytes <= team.tuning().small_bytes) co_return co_await SmallAllreduce(team, task);
   const Topology& hosts = *team.topology();
   const int rails = hosts.smallest();
-  const uint64_t chunk_bytes = team.tuning().piece_bytes * kPiecesPerBlock * hosts.count() * rails;
+  const uint64_t chunk_bytes = ChunkBytes(team, hosts.count()) * rails;
   const uint64_t chunks = PieceCount(bytes, chunk_bytes);
-  const auto local_layout = team.HostArray<uint64_t>(uint64_t{2} * hosts.local_size());
-  const auto remote_layout = team.HostArray<uint64_t>(uint64_t{2} * hosts.count());
-  const std::span<const int> rail = Rail(team, hosts.local_rank());
+  const auto layout = team.HostArray<uint64_t>(uint64_t{2} * hosts.local_size());
   const auto local = [&](uint64_t index) {
     const plait_task chunk = Chunk(task, index, chunk_bytes);
     return SplitAllreduce(LocalStep(task, PLAIT_ALLREDUCE, chunk.input, chunk.output, chunk.count),
-                          local_layout, hosts.local_rank(), rails);
+                          layout, hosts.local_rank(), rails);
   };
+  const HostResult no_result(team, 0);
+  // The output is not written until the check has ended.
+  plait_task first = local(0).scatter;
+  if (CheckIsPending(team) && first.count != 0) {
+    first.output = team.Scratch(Output(first).size()).data();
+  }
+  Team across_hosts(team, Rail(team, hosts.local_rank()));
 
-  co_await team.PostLocal(local(0).scatter);
+  co_await team.PostLocal(first);
   for (uint64_t index = 0; index < chunks; ++index) {
     const plait_task reduced = local(index).scatter;
     plait_task share = task;
-    share.input = share.output = reduced.output;
+    share.input = index == 0 ? first.output : reduced.output;
+    share.output = reduced.output;
     share.count = reduced.count;
-    const AllreducePhases remote = SplitAllreduce(share, remote_layout, hosts.own(), hosts.count());
 
+    Routine begin = share.count != 0 ? BeginAllreduce(across_hosts, share) : Routine();
+    if (index == 0) {
+      co_await ShareWithHost(team, std::move(begin), no_result);
+    } else {
+      const Executor::Round overlapped = team.PostLocal(local(index - 1).gather);
+      co_await begin;
+      co_await overlapped;
+    }
     Executor::Round overlapped;
-    if (index > 0) overlapped = team.PostLocal(local(index - 1).gather);
-    if (share.count != 0) {
-      Team across_hosts(team, rail);
-      co_await ReduceScatter(across_hosts, remote.scatter);
-    }
-    co_await std::exchange(overlapped, {});
     if (index + 1 < chunks) overlapped = team.PostLocal(local(index + 1).scatter);
-    if (share.count != 0) {
-      Team across_hosts(team, rail);
-      co_await Allgather(across_hosts, remote.gather);
-    }
+    if (share.count != 0) co_await EndAllreduce(across_hosts, share);
     co_await overlapped;
   }
   co_await team.PostLocal(local(chunks - 1).gather);
 }
 
 Routine TwoLevelBroadcast(Team& team, const plait_task& task) {
+  if (CheckIsPending(team) && IsLatencyBound(team, Output(task).size())) {
+    co_return co_await SmallBroadcast(team, task);
+  }
+  co_await FinishCheck(team);
   const Topology& hosts = *team.topology();
   const std::span<const int> leaders = Leaders(team, task.peer);
   const int local_root = hosts.LocalRankOf(leaders[hosts.own()]);
-  const uint64_t chunk_bytes = team.tuning().piece_bytes * kPiecesPerChunk;
+  const uint64_t chunk_bytes = StepBytes(team) * kPiecesPerChunk;
   Executor::Round overlapped;
   for (uint64_t index = 0; index < PieceCount(Output(task).size(), chunk_bytes); ++index) {
     plait_task chunk = Chunk(task, index, chunk_bytes);
@@ -98,6 +119,9 @@ Routine TwoLevelBroadcast(Team& team, const plait_task& task) {
 }
 
 Routine TwoLevelReduce(Team& team, const plait_task& task) {
+  if (Input(task).size() <= team.tuning().small_bytes)
+    co_return co_await SmallAllreduce(team, task);
+  co_await FinishCheck(team);
   const Topology& hosts = *team.topology();
   const std::span<const int> leaders = Leaders(team, task.peer);
   const int local_root = hosts.LocalRankOf(leaders[hosts.own()]);

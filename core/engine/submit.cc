@@ -50,7 +50,11 @@ Time Engine::Submit(std::span<const plait_op* const> ops, std::span<Request* con
   // The clock is read only now, while the other ranks' data is on its way.
   const Time now = now_ = Clock::now();
   for (Request* request : requests) StartClock(*request);
-  if (polls) PollBriefly(transports_.load());
+  if (polls) {
+    PollBriefly(transports_.load());
+    // Otherwise what has just arrived would wait for one more poll of the network.
+    if (!devices_.busy()) scheduler_.Step();
+  }
   const bool collected = Collect();
   const bool only_launched =
       devices_.busy() && AfterDevicePost(requests) && is_polled && !collected;

@@ -15,13 +15,20 @@ plait_task& Executor::Add(const plait_task& task) {
   slot.view = task;
   slot.view.struct_size = sizeof(plait_task);
   slot.counter = rounds_ % kMaxRounds;
+  slot.any_length = speculating_ || task.channel == kUserChannel;
+  if (speculating_) {
+    slot.view.tag = 1;
+    slot.counter = kSpeculativeCounter;
+  }
   slot.PrepareToPost(*this);
   return slot.view;
 }
 
 Executor::Round Executor::PostCounted(size_t counter) {
   assert(unfinished_[counter] == 0 && "too many rounds are in flight");
-  unfinished_[counter] = static_cast<int>(next_round_.size());
+  for (const plait_task* task : next_round_)
+    ++unfinished_[static_cast<Slot&>(Task::Of(task)).counter];
+  speculating_ = false;
   transport_->Post(next_round_);
   next_round_.clear();
   return {this, counter};
@@ -31,9 +38,11 @@ Executor::Round Executor::Post() {
   return next_round_.empty() ? Round() : PostCounted(rounds_++ % kMaxRounds);
 }
 
-Executor::Round Executor::PostLocal(const plait_task& task, std::span<const int> ranks) {
+Executor::Round Executor::PostLocal(const plait_task& task, std::span<const int> ranks,
+                                    std::function<void()> on_success) {
   assert(next_round_.empty());
   local_ranks_ = ranks;
+  on_local_success_ = std::move(on_success);
   auto& slot = static_cast<Slot&>(Task::Of(&Add(task)));
   slot.view.channel = kLocalChannel;
   slot.counter = kLocalCounter;
@@ -50,6 +59,12 @@ Bytes Executor::HostScratch(uint64_t bytes) {
   std::vector<std::byte>& buffer = scratch_[scratch_used_++];
   if (buffer.size() < bytes) buffer = std::vector<std::byte>(bytes);
   return {buffer.data(), bytes};
+}
+
+uint64_t Executor::host_scratch_bytes() const {
+  uint64_t bytes = 0;
+  for (const std::vector<std::byte>& buffer : scratch_) bytes += buffer.size();
+  return bytes;
 }
 
 bool Executor::StreamReady() try { return stream_->Ready(); } catch (...) {
@@ -103,8 +118,14 @@ void Executor::OnComplete(Task& task, const plait_outcome& outcome) {
     fault_ = Fault::FromOutcome(task.view, InGroup(slot, outcome), rank_);
   } else if (task.view.kind == PLAIT_RECV) {
     received = {InGroup(slot, outcome).peer, outcome.bytes};
-    if (outcome.bytes != task.view.count && task.view.channel != kUserChannel) {
+    if (outcome.bytes != task.view.count && !slot.any_length) {
       fault_ = Fault::FromWrongLength(task.view, outcome, rank_);
+    }
+  } else if (slot.counter == kLocalCounter && on_local_success_) {
+    try {
+      on_local_success_();
+    } catch (...) {
+      NoteException();
     }
   }
 }
@@ -149,6 +170,7 @@ void Executor::Reset() {
   fault_.reset();
   condition_ = nullptr;
   unfinished_ = {};
+  speculating_ = false;
   scratch_used_ = 0;
 }
 

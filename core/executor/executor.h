@@ -60,10 +60,23 @@ class Executor final : TaskOwner {
   std::pmr::memory_resource* pool() { return &pool_; }
   // Adds a copy of the task to the next round, and returns the copy.
   plait_task& Add(const plait_task& task);
+  // Lets a receive that Add returned take a message of any length.
+  static void AllowAnyLength(plait_task& receive) {
+    static_cast<Slot&>(Task::Of(&receive)).any_length = true;
+  }
+  // Tasks that are added from now until Post are speculative: their peers may be making another
+  // call, so they may never end. They have a tag of their own, and their lengths are not checked.
+  // They are posted with the round, but awaited through the result. One such set at a time.
+  Round Speculate() {
+    speculating_ = true;
+    return {this, kSpeculativeCounter};
+  }
   // At most kMaxRounds may be in flight.
   Round Post();
   // Posts a collective among `ranks`, this host's, which runs beside the rounds. One at a time.
-  Round PostLocal(const plait_task& task, std::span<const int> ranks);
+  // `on_success` may throw, which fails the routine whatever that is waiting for.
+  Round PostLocal(const plait_task& task, std::span<const int> ranks,
+                  std::function<void()> on_success = nullptr);
   // Awaiting it polls `condition`.
   Round Until(std::function<bool()> condition);
   // Valid until Reset, or the end of the ScratchScope in which it was taken.
@@ -93,6 +106,7 @@ class Executor final : TaskOwner {
   bool done() const { return !fault_ && routine_.handle() && routine_.handle().done(); }
   std::optional<Fault>& fault() { return fault_; }
   uint64_t rounds_posted() const { return rounds_; }
+  uint64_t host_scratch_bytes() const;
   bool holds_tasks() const { return held_ != 0; }
   // Visits the tasks that the transport still holds.
   template <typename Visit>
@@ -115,13 +129,15 @@ class Executor final : TaskOwner {
   std::span<const int> transport_ranks;
 
  private:
-  // Indexes of `unfinished_`: one for each round in flight, and then these two.
+  // Indexes of `unfinished_`: one for each round in flight, and then these three.
   static constexpr size_t kMaxRounds = 8;
   static constexpr size_t kLocalCounter = kMaxRounds;
-  static constexpr size_t kNoCounter = kMaxRounds + 1;
+  static constexpr size_t kSpeculativeCounter = kMaxRounds + 1;
+  static constexpr size_t kNoCounter = kMaxRounds + 2;
 
   struct Slot : Task {
     size_t counter;
+    bool any_length;
     Slot* next_free;
   };
 
@@ -142,7 +158,9 @@ class Executor final : TaskOwner {
   std::vector<const plait_task*> next_round_;
   std::array<int, kNoCounter + 1> unfinished_{};
   uint64_t rounds_ = 0;
+  bool speculating_ = false;
   std::span<const int> local_ranks_;
+  std::function<void()> on_local_success_;
   std::vector<std::vector<std::byte>> scratch_;
   size_t scratch_used_ = 0;
   std::coroutine_handle<> suspended_;

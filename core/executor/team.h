@@ -9,12 +9,17 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <span>
+#include <utility>
 
 #include "core/executor/executor.h"
+#include "core/executor/link_model.h"
 #include "core/topology/topology.h"
 
 namespace plait::core {
+
+class MismatchCheck;
 
 // How algorithms are chosen. All ranks of a group have the same.
 struct Tuning {
@@ -24,6 +29,8 @@ struct Tuning {
   bool self_checking;
   uint64_t stage_bytes;
   bool fewest_rounds;  // For a device, where each round costs a kernel launch.
+  bool tagged;
+  LinkModel link{};  // The figures that are pinned. The ranks measure the others.
 };
 
 class Team {
@@ -35,13 +42,22 @@ class Team {
         scratch_(executor),
         tuning_(tuning),
         topology_(topology),
+        own_link_(tuning.link),
         rank_(rank),
         size_(size) {}
+  // The whole group again, for one call, whose first rounds carry `check`.
+  Team(Team& whole, MismatchCheck& check)
+      : Team(whole.executor_, whole.rank_, whole.size_, whole.tuning_, whole.topology_) {
+    link_ = whole.link_;
+    check_ = &check;
+  }
   // Some ranks of `parent`, this one among them. Host scratch that is taken meanwhile ends with it.
   Team(Team& parent, std::span<const int> ranks)
       : Team(parent.executor_,
              static_cast<int>(std::ranges::find(ranks, parent.rank_) - ranks.begin()),
              static_cast<int>(ranks.size()), parent.tuning_) {
+    link_ = parent.link_;
+    check_ = parent.check_;
     parent_ = &parent;
     ranks_ = ranks.data();
   }
@@ -53,6 +69,8 @@ class Team {
   int RankAt(int distance) const { return ((rank_ + distance) % size_ + size_) % size_; }
   const Tuning& tuning() const { return tuning_; }
   const Topology* topology() const { return topology_; }
+  LinkModel& link() const { return *link_; }       // The group's.
+  MismatchCheck* check() const { return check_; }  // May be null.
   Executor& executor() const { return executor_; }
   DeviceStream* stream() const { return executor_.stream(); }
   std::pmr::memory_resource* pool() { return executor_.pool(); }
@@ -63,6 +81,12 @@ class Team {
   }
   void Recv(int peer, Bytes data) {
     if (!data.empty()) Add(PLAIT_RECV, peer, data.size()).output = data.data();
+  }
+  // The same, for a message that may be shorter than `room`.
+  void RecvAtMost(int peer, Bytes room) {
+    plait_task& task = Add(PLAIT_RECV, peer, room.size());
+    task.output = room.data();
+    Executor::AllowAnyLength(task);
   }
   Executor::Round Post() { return executor_.Post(); }
 
@@ -82,8 +106,8 @@ class Team {
     return executor_.transport().Supports(local);
   }
   // Has shm run a collective among this host's ranks.
-  Executor::Round PostLocal(const plait_task& task) {
-    return executor_.PostLocal(task, topology_->members(topology_->own()));
+  Executor::Round PostLocal(const plait_task& task, std::function<void()> on_success = nullptr) {
+    return executor_.PostLocal(task, topology_->members(topology_->own()), std::move(on_success));
   }
 
   void Copy(ConstBytes from, Bytes to) const {
@@ -120,6 +144,9 @@ class Team {
   Executor::ScratchScope scratch_;
   const Tuning& tuning_;
   const Topology* topology_;
+  LinkModel own_link_;
+  LinkModel* link_ = &own_link_;
+  MismatchCheck* check_ = nullptr;
   const Team* parent_ = nullptr;
   const int* ranks_ = nullptr;  // In the parent's numbering.
   int rank_;

@@ -50,6 +50,14 @@ Options OptionsFromEnvironment(const Backend& backend) {
   return options;
 }
 
+LinkModel PinnedLink(const Options& options, const HostBackend& host) {
+  // The control mesh is not for long messages, so it is not timed.
+  if (host.hosts && host.backend == &ShmOverMesh()) return LinkModel::Of(100'000, 100);
+  const uint64_t bandwidth = std::min<uint64_t>(options.Number("bandwidth"), INT64_MAX);
+  return LinkModel::Of(std::min<uint64_t>(options.Number("latency_us"), INT_MAX) * 1000,
+                       PieceCount(bandwidth, 1'000'000));
+}
+
 EngineConfig EngineConfigOf(const GroupConfig& config, const HostBackend& host,
                             const Membership& membership) {
   const Options& options = config.options;
@@ -59,7 +67,9 @@ EngineConfig EngineConfigOf(const GroupConfig& config, const HostBackend& host,
                  .piece_bytes = options.Number("piece_bytes") / 8 * 8,
                  .check = options.Number("check") != 0,
                  .self_checking = host.backend->Has(PLAIT_CAPABILITY_SELF_CHECKING),
-                 .stage_bytes = options.Number("stage_bytes")},
+                 .stage_bytes = options.Number("stage_bytes"),
+                 .tagged = host.backend->Has(PLAIT_CAPABILITY_TAGGED),
+                 .link = PinnedLink(options, host)},
       .timeout_ms = config.timeout_ms,
       .spin = std::chrono::microseconds(std::min<uint64_t>(options.Number("spin_us"), INT_MAX)),
       .hosts = host.hosts,

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "plait/plugin.h"
@@ -40,6 +41,10 @@ struct Blocks {
   }
   uint64_t Longest(int ranks) const {
     return (counts != nullptr ? *std::max_element(counts, counts + ranks) : count) * element_bytes;
+  }
+  uint64_t Total(int ranks) const {
+    return (counts != nullptr ? std::reduce(counts, counts + ranks) : count * ranks) *
+           element_bytes;
   }
   std::span<Byte> operator[](int rank) const {
     if (bytes(rank) == 0) return {};

@@ -13,7 +13,8 @@ namespace {
 constexpr uint32_t kSize = sizeof(plait_option);
 constexpr auto kCoreOptions = std::to_array<plait_option>({
     {kSize, PLAIT_OPTION_SWITCH, "check", "on",
-     "Compare each collective across ranks before it gives a result. A self-checking backend always "
+     "Compare each collective across ranks before it gives a result. A self-checking backend "
+     "always "
      "does. Unless this is strict, a rank that only sends may learn one call late, and on a device "
      "stream the check runs beside the call."},
     {kSize, PLAIT_OPTION_SIZE, "small_bytes", "16K",

@@ -91,7 +91,7 @@ constexpr uint64_t kTwoLevelScratchPieces = 16;
 constexpr uint64_t kPiecesPerChunk = 16;
 // The butterfly works on a chunk at a time, which bounds its scratch. A chunk has between these
 // numbers of pieces: enough, if it can, to take this many times as long as its rounds' latency.
-constexpr uint64_t kMinChunkPieces = 4, kMaxChunkPieces = 32, kChunkLatencies = 8;
+constexpr uint64_t kMinChunkPieces = 4, kMaxChunkPieces = 32, kChunkLatencies = 32;
 // A reduction takes the ring once each rank's block has this many pieces. Then its many rounds
 // matter little, and it combines one piece while another travels.
 constexpr uint64_t kRingPieces = 16;
