@@ -1,5 +1,7 @@
 #include "core/threads/parallel.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -32,6 +34,17 @@ struct Job {
   std::fenv_t mode;
 };
 
+// Linux likes to wake a thread on its waker's processor, and can leave both there for long.
+void LeaveProcessor(int cpu) {
+  cpu_set_t allowed;
+  if (sched_getcpu() != cpu || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0) {
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+  }
+}
+
 // They start when first needed, and then last as long as the process. A worker keeps to one index,
 // whose buffers are then in its cache. The caller takes any part that its worker is late for.
 class Workers {
@@ -39,6 +52,7 @@ class Workers {
   void Run(uint32_t count, Job& job) {
     const std::unique_lock one_job(mutex_, std::try_to_lock);
     const uint32_t helped = one_job ? Hire(count - 1) : 0;
+    if (one_job) callers_cpu_ = sched_getcpu();
     for (uint32_t i = 0; i < helped; ++i) {
       workers_[i].job = &job;
       workers_[i].state = kOffered;
@@ -77,6 +91,7 @@ class Workers {
       StartThread("plait-worker", [this, number = started_] {
         for (;; TryPart(number)) {
           AwaitChange(workers_[number].state, kIdle);
+          LeaveProcessor(callers_cpu_);
           workers_[number].state.wait(kTaken);
         }
       }).detach();
@@ -88,6 +103,7 @@ class Workers {
 
   std::mutex mutex_;  // Held for a whole job. It guards `started_`.
   uint32_t started_ = 0;
+  std::atomic<int> callers_cpu_ = -1;
   std::array<Worker, kMaxThreads - 1> workers_;
 };
 
