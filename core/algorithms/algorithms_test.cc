@@ -179,11 +179,13 @@ TEST_F(Drawn, DifferentCallsFailAlikeAndWriteNoOutput) {
 }
 
 TEST_F(Drawn, BitsDoNotDependOnTheLink) {
-  for (int turn = 0; turn < 90 && !HasFailure(); ++turn) {
+  for (int turn = 0; turn < 150 && !HasFailure(); ++turn) {
     DrawGroup();
     const plait_kind kind =
         std::array{PLAIT_ALLREDUCE, PLAIT_REDUCE_SCATTER, PLAIT_REDUCE}[turn % 3];
-    const uint64_t count = DrawCount();
+    // On both sides of the switch to the ring.
+    tuning.piece_bytes = 16 << Below(3);
+    const uint64_t count = 1 + Below(kind == PLAIT_REDUCE_SCATTER ? 300 : 2000);
     // Of many magnitudes, so that any other order of additions shows.
     std::vector<float> inputs(count * (2 * size));
     for (float& value : inputs) value = std::ldexp(static_cast<float>(Below(1 << 24)), Below(8));

@@ -14,9 +14,8 @@ constexpr uint32_t kSize = sizeof(plait_option);
 constexpr auto kCoreOptions = std::to_array<plait_option>({
     {kSize, PLAIT_OPTION_SWITCH, "check", "on",
      "Compare each collective across ranks before it gives a result. A self-checking backend "
-     "always "
-     "does. Unless this is strict, a rank that only sends may learn one call late, and on a device "
-     "stream the check runs beside the call."},
+     "always does. Unless this is strict, a rank that only sends may learn one call late, and on a "
+     "device stream the check runs beside the call."},
     {kSize, PLAIT_OPTION_SIZE, "small_bytes", "16K",
      "The core's collectives minimize rounds up to this size. Above it they weigh rounds against "
      "bytes moved."},

@@ -100,20 +100,6 @@ TEST_P(Ucx, UnexpectedMessagesReportTheirLength) {
 }
 
 // Around the sizes at which a message no longer fits in a packet.
-// The root's data is ahead of the other rank's receives, which are posted one round at a time.
-TEST_P(Ucx, CoresLongMessagesMayComeBeforeTheirReceives) {
-  EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
-    if (!GetParam().empty()) setenv("UCX_TLS", GetParam().c_str(), 1);
-    config.backend = "ucx";
-    config.options = "check=off,latency_us=1,bandwidth=1G";
-    const Group world = Group::Create(config);
-    // The last is more than a sender has credit for.
-    for (const uint64_t bytes : {uint64_t{70'000}, kMiB + 1, 20 * kMiB}) {
-      EXPECT_TRUE(conformance::Works(world, {PLAIT_BROADCAST, bytes, PLAIT_BYTE}));
-    }
-  }));
-}
-
 TEST_P(Ucx, StoppedSenderCannotKeepOrWriteAReceiversBuffer) {
   for (const uint64_t bytes : {8255, 32768, 32769, 65536, 200000}) {
     const Signals signals;
@@ -252,6 +238,25 @@ TEST_P(Ucx, FastSenderWaitsForASlowReceiver) {
 }
 
 // So many are past a sender's credit, so that they take both protocols.
+// The root is done before the other rank calls. That rank has then read the first two messages
+// whole, and the last, which is longer than the sockets' buffers, in part.
+TEST(UcxMatching, CoresLongMessagesMayComeBeforeTheirReceives) {
+  EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
+    setenv("UCX_TLS", "tcp", 1);
+    config.backend = "ucx";
+    config.options = "check=off,piece_bytes=16M,latency_us=1,bandwidth=1G";
+    const Group world = Group::Create(config);
+    int done = 0;
+    if (world.rank() == 1) world.Run(Recv(&done, 1, 0));
+    for (const uint64_t bytes : {uint64_t{70'000}, kMiB + 1, 12 * kMiB}) {
+      EXPECT_TRUE(conformance::Works(world, {PLAIT_BROADCAST, bytes, PLAIT_BYTE}));
+    }
+    if (world.rank() == 0) world.Run(Send(&done, 1, 1));
+    // More than a sender has credit for.
+    EXPECT_TRUE(conformance::Works(world, {PLAIT_BROADCAST, 17 * kMiB, PLAIT_BYTE}));
+  }));
+}
+
 TEST(UcxMatching, ManyInReverseOrderMatch) {
   EXPECT_TRUE(RunRanks(2, [](GroupConfig config) {
     config.backend = "ucx";
