@@ -308,7 +308,8 @@ test_bench_plots_several_backends_and_shows_one_that_fails() {
 }
 
 test_bench_checks_its_results_and_its_input() {
-  FAULT=corrupt_collectives run 1 "$plait" bench "$faulty" --sizes=4K
+  # The fault takes messages of 4096 bytes, and the mismatch check would add a header to them.
+  FAULT=corrupt_collectives run 1 "$plait" bench "$faulty" --sizes=4K --options=check=off
   says 'allreduce of 4096 bytes is wrong' 'element 1 '
   run 2 "$plait" bench shm --sizes=64X
   says '"64x" is not a size'
