@@ -128,7 +128,7 @@ class Drawn : public ::testing::Test {
     return std::to_string(size) + " ranks, on hosts " + ::testing::PrintToString(hosts);
   }
 
-  std::mt19937_64 random{1};
+  std::mt19937_64 random{1};  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   int size = 0;
   std::vector<int> hosts;
   Tuning tuning{};
