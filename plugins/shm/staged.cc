@@ -1,6 +1,7 @@
 // The staged route. Each piece goes through up to three stages, and several are under way at once:
 //
-// 1. Fill: a sender copies a chunk of each block into its own slot.
+// 1. Fill: a sender copies a chunk of each block into its own slot. Once the ranks have agreed,
+//    it keeps its block for itself, unless that is to be reduced.
 // 2. Process: a receiver copies or reduces its chunk from every sender's slot. A shared result
 //    overwrites one of those chunks, so that its cache lines move between cores only twice.
 // 3. Drain: the ranks that have an output copy the shared results out.
@@ -10,7 +11,7 @@
 namespace plait::shm {
 
 bool Stripe::StepStaged() {
-  if (!TryDrain() && !TryFill() && !TryProcess()) return false;
+  if (!TryDrain() && !TryKeep() && !TryFill() && !TryProcess()) return false;
   finished_ = done_ == pieces_;
   return true;
 }
@@ -41,6 +42,17 @@ bool Stripe::TryFill() {
   return true;
 }
 
+// This needs no other rank, and the chunk is still in cache from the fill. It comes before the
+// piece is processed, since the steps are tried in that order.
+bool Stripe::TryKeep() {
+  const Plan& plan = call_.plan;
+  if (kept_ == filled_ || plan.reduces() || !plan.HasOutput(rank_)) return false;
+  call_.copy.Write(ChunkOf(plan.BlockFrom(rank_), kept_),
+                   ChunkOf(plan.BlockFor(rank_), kept_).data(), call_.bypasses_caches);
+  ++kept_;
+  return true;
+}
+
 bool Stripe::TryProcess() {
   const Plan& plan = call_.plan;
   // A sender's own piece goes out first: in place, processing may overwrite it.
@@ -59,14 +71,9 @@ bool Stripe::TryProcess() {
 void Stripe::CopyPiece() {
   const Plan& plan = call_.plan;
   for (int sender = plan.first_sender(); sender <= plan.last_sender(); ++sender) {
-    const Bytes target = ChunkOf(plan.BlockFrom(sender), processed_);
-    if (sender == rank_) {
-      call_.copy.Write(target, ChunkOf(plan.BlockFor(rank_), processed_).data(),
-                       call_.bypasses_caches);
-    } else {
-      call_.copy.Read(target, Chunk(sender, rank_, processed_), plan.readers(),
-                      call_.bypasses_caches);
-    }
+    if (sender == rank_) continue;
+    call_.copy.Read(ChunkOf(plan.BlockFrom(sender), processed_), Chunk(sender, rank_, processed_),
+                    plan.readers(), call_.bypasses_caches);
   }
 }
 

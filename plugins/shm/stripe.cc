@@ -21,7 +21,7 @@ Stripe::Stripe(const LargeCall& call, int index)
 
 void Stripe::Reset() {
   earlier_ += done_;
-  filled_ = processed_ = done_ = 0;
+  filled_ = kept_ = processed_ = done_ = 0;
   finished_ = false;
   if (call_.tree.flat()) return;
   reduced_ = {};

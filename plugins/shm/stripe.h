@@ -102,6 +102,7 @@ class alignas(kLine) Stripe {
 
   // staged.cc
   bool StepStaged();
+  bool TryKeep();
   bool TryProcess();
   void CopyPiece();
   void ReducePiece();
@@ -128,6 +129,7 @@ class alignas(kLine) Stripe {
   uint64_t pieces_ = 0;
   // How many pieces this rank has taken through each stage.
   uint64_t filled_ = 0;
+  uint64_t kept_ = 0;
   uint64_t processed_ = 0;
   uint64_t done_ = 0;
   std::array<uint64_t, Tree::kMaxDepth> reduced_{};  // By step of the path.
