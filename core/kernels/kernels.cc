@@ -19,6 +19,7 @@ ShmHost::WideKernel FindWideAvx512(plait_type type, plait_reduction reduction);
 std::vector<KernelSet> UsableKernelSets() {
   std::vector<KernelSet> sets;
 #ifdef __x86_64__
+  __builtin_cpu_init();
   // VBMI2 rules out the first AVX-512 processors, which lower their clock to run it.
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vbmi2")) {
@@ -36,14 +37,21 @@ std::vector<KernelSet> UsableKernelSets() {
   return sets;
 }
 
+namespace {
+
+// Chosen as the library loads, since a plugin that asks for a kernel cannot be told of a failure.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a few bytes.
+const KernelSet kFastest = UsableKernelSets().front();
+
+}  // namespace
+
 plait_reduce_kernel FindKernel(plait_type type, plait_reduction reduction) {
-  static const auto find = UsableKernelSets().front().find;
-  return Has(kTypes, type) && Has(kReductions, reduction) ? find(type, reduction) : nullptr;
+  return Has(kTypes, type) && Has(kReductions, reduction) ? kFastest.find(type, reduction)
+                                                          : nullptr;
 }
 
 ShmHost::WideKernel FindWideKernel(plait_type type, plait_reduction reduction) {
-  static const auto find = UsableKernelSets().front().find_wide;
-  return find(type, reduction);
+  return kFastest.find_wide(type, reduction);
 }
 
 }  // namespace plait::core
