@@ -295,11 +295,12 @@ size_t Link::RoomIn(const Packet& packet) const {
 void Link::Fill(Packet& packet) {
   packet.head_bytes = sizeof(PacketHeader);
   packet.tail = {};
+  packet.closed = false;
   if (std::exchange(owes_hello_, false)) Put(packet, {.kind = Record::Kind::kHello});
   if (owes_credit()) {
     Put(packet, {.kind = Record::Kind::kCredit, .bytes = std::exchange(credit_owed_, 0)});
   }
-  const auto has_room = [&] { return RoomIn(packet) >= sizeof(Record); };
+  const auto has_room = [&] { return !packet.closed && RoomIn(packet) >= sizeof(Record); };
   while (!matched_.empty() && has_room()) WriteAccept(packet, matched_.front());
   while (!unsent_.empty() && has_room()) {
     if (!WriteSend(packet, unsent_.front())) break;
@@ -354,8 +355,13 @@ bool Link::WriteSend(Packet& packet, P2pOp& send) {
 
 // The send stays at the front of its queue until the last part.
 void Link::WritePart(Packet& packet, P2pOp& send, Record record) {
-  const uint64_t bytes =
-      std::min<uint64_t>(send.bytes_accepted - send.bytes_moved, RoomIn(packet) - sizeof(Record));
+  const uint64_t room = RoomIn(packet) - sizeof(Record);
+  uint64_t bytes = send.bytes_accepted - send.bytes_moved;
+  if (bytes > room) {
+    const bool on_tcp = !connection_.local() && !connection_.on_fabric();
+    bytes = room - std::min(room, on_tcp ? kTcpPacketBytes - kTcpStreamPacketBytes : 0);
+    packet.closed = true;
+  }
   Put(packet, record, InputOf(*send.task).subspan(send.bytes_moved, bytes));
   send.bytes_moved += bytes;
   if (send.bytes_moved == send.bytes_accepted) written_.Push(send);

@@ -56,6 +56,9 @@ constexpr size_t kFabricPacketBytes = (8 << 10) + kPacketOverhead;
 constexpr size_t kLocalPacketBytes = (32 << 10) + kPacketOverhead;
 // With room for the header of the core's mismatch check, ahead of the data.
 constexpr size_t kTcpPacketBytes = (64 << 10) + 128 + kPacketOverhead;
+// For the parts of a longer message. Linux passes at most 64 KiB through its network stack at a
+// time, headers included, so a full packet would go as a large piece and a tiny one.
+constexpr size_t kTcpStreamPacketBytes = 62 << 10;
 
 // On a fabric, accepted data of this size or more is not copied.
 constexpr uint64_t kZeroCopyBytes = 65 << 10;

@@ -33,6 +33,7 @@ struct Packet {
 
   size_t head_bytes = 0;
   std::span<const std::byte> tail;
+  bool closed = false;  // It takes no more records.
   std::array<std::byte, kTcpPacketBytes> head;
 };
 
