@@ -48,7 +48,8 @@ plait_status plait_free(void* memory) {
 plait_status plait_set_thread_pool(const plait_thread_pool* pool) {
   return Guard([&] {
     if (pool != nullptr) {
-      const plait_thread_pool known = ReadSized(pool, "plait_thread_pool", UnknownFields::kIgnore);
+      const plait_thread_pool known = ReadSized(pool, "plait_thread_pool");
+      if (known.reserved != 0) Fail(PLAIT_ERROR_INVALID, "reserved is set; leave it zero");
       if (known.size == nullptr || known.run == nullptr) {
         Fail(PLAIT_ERROR_INVALID, "the plait_thread_pool lacks `size` or `run`; give both");
       }

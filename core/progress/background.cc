@@ -42,6 +42,13 @@ void Background::Notify(ProgressSource& source, bool urgent) {
   }
 }
 
+void Background::HandOver(ProgressSource& source) {
+  Background& self = PerProcess<Background>();
+  if (!source.active.exchange(true)) self.Activate(source);
+  const MutexLock lock(self.mutex_);
+  if (self.bell_) self.bell_->Ring();
+}
+
 void Background::Register(ProgressSource& source, bool needs_idle_progress) {
   CpuShare::Get();  // Now, so that no wait has to allocate.
   Background& self = PerProcess<Background>();

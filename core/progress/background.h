@@ -23,6 +23,9 @@ class Background {
   // Says that the source has work. Unless it is `urgent`, the thread may take a tick to notice,
   // which spares a busy program a system call on every post.
   static void Notify(ProgressSource& source, bool urgent);
+  // For a wait that has timed out. Unlike Notify, this does not make the thread tick, which it
+  // would then do all through a long wait in slices.
+  static void HandOver(ProgressSource& source);
   // Whether the process's exit has begun, after which a plugin may no longer be called.
   static bool exiting();
   // In the order of creation.

@@ -119,7 +119,8 @@ void Await(ProgressSource& source, Goal goal, Time now, Time deadline) noexcept 
   while (Guard([&] { AwaitSlowly(source, goal, deadline); }) != PLAIT_OK) {
     std::this_thread::sleep_for(kOutOfMemoryPause);
   }
-  if (--source.waiters == 0 && source.has_work()) Guard([&] { Background::Notify(source, false); });
+  if (--source.waiters != 0 || !source.has_work()) return;
+  Guard([&] { goal.reached() ? Background::Notify(source, false) : Background::HandOver(source); });
 }
 
 }  // namespace plait::core

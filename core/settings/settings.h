@@ -34,6 +34,9 @@ constexpr auto kHostLoadInterval = 1ms;
 constexpr auto kThrottledMemory = 10s;
 // How long a worker thread waits for the next part of a collective before it sleeps.
 constexpr auto kWorkerSpin = 100us;
+// It ends after sleeping this long, so that it never keeps a process alive. Starting another takes
+// far less than a thousandth of that.
+constexpr auto kWorkerLifetime = 500ms;
 // The most threads for one rank's collective. About as many fill a socket's memory bus.
 constexpr uint32_t kMaxThreads = 8;
 // How long the background thread spins. Short, since the cores belong to the application.

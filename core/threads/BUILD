@@ -6,6 +6,7 @@ plait_component(
     name = "threads",
     deps = [
         "//core:plugin_header",
+        "//core/abi:boundary",
         "//core/os",
         "//core/settings",
     ],

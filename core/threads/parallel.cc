@@ -6,9 +6,12 @@
 #include <array>
 #include <atomic>
 #include <cfenv>
+#include <condition_variable>
 #include <mutex>
+#include <span>
 #include <thread>
 
+#include "core/abi/guard.h"
 #include "core/os/per_process.h"
 #include "core/os/process.h"
 #include "core/settings/settings.h"
@@ -45,23 +48,28 @@ void LeaveProcessor(int cpu) {
   }
 }
 
-// They start when first needed, and then last as long as the process. A worker keeps to one index,
-// whose buffers are then in its cache. The caller takes any part that its worker is late for.
+template <typename Condition>
+bool SpinUntil(Condition condition) {
+  for (const Time end = Clock::now() + kWorkerSpin; !condition(); std::this_thread::yield()) {
+    if (Clock::now() >= end) return false;
+  }
+  return true;
+}
+
+// They start when needed, and end when they have long been idle. A worker keeps to one index, whose
+// buffers are then in its cache. The caller takes any part that its worker is late for.
 class Workers {
  public:
   void Run(uint32_t count, Job& job) {
     const std::unique_lock one_job(mutex_, std::try_to_lock);
-    const uint32_t helped = one_job ? Hire(count - 1) : 0;
-    if (one_job) callers_cpu_ = sched_getcpu();
-    for (uint32_t i = 0; i < helped; ++i) {
-      workers_[i].job = &job;
-      workers_[i].state = kOffered;
-      workers_[i].state.notify_all();
-    }
+    const uint32_t helped = one_job ? std::min<size_t>(count - 1, workers_.size()) : 0;
+    for (uint32_t number = 0; number < helped; ++number) Offer(number, job);
     Job::RunPart(&job, 0);
     for (uint32_t index = helped + 1; index < count; ++index) Job::RunPart(&job, index);
-    for (uint32_t i = 0; i < helped; ++i) TryPart(i);
-    for (uint32_t i = 0; i < helped; ++i) AwaitChange(workers_[i].state, kTaken);
+    for (uint32_t number = 0; number < helped; ++number) TryPart(number);
+    for (const Worker& worker : std::span(workers_).first(helped)) {
+      if (!SpinUntil([&] { return worker.state == kIdle; })) worker.state.wait(kTaken);
+    }
   }
 
  private:
@@ -69,12 +77,41 @@ class Workers {
   struct alignas(128) Worker {
     std::atomic<int> state = kIdle;
     Job* job = nullptr;
+    std::atomic<int> callers_cpu = -1;
+    std::mutex mutex;  // Guards `running`.
+    std::condition_variable offered;
+    bool running = false;
   };
 
-  static void AwaitChange(const std::atomic<int>& state, State from) {
-    const Time end = Clock::now() + kWorkerSpin;
-    while (state == from && Clock::now() < end) std::this_thread::yield();
-    state.wait(from);
+  void Offer(uint32_t number, Job& job) {
+    Worker& worker = workers_[number];
+    worker.job = &job;
+    worker.callers_cpu = sched_getcpu();
+    worker.state = kOffered;
+    const std::scoped_lock lock(worker.mutex);
+    worker.offered.notify_one();
+    if (worker.running) return;
+    // If no thread can be started, the caller does this part too.
+    worker.running = Guard([&] {
+                       StartThread("plait-worker", [this, number] { Serve(number); }).detach();
+                     }) == PLAIT_OK;
+  }
+
+  void Serve(uint32_t number) {
+    Worker& worker = workers_[number];
+    const auto is_offered = [&] { return worker.state == kOffered; };
+    for (;; TryPart(number)) {
+      if (!SpinUntil(is_offered)) {
+        std::unique_lock lock(worker.mutex);
+        // A wake-up whose part the caller took also shows that it is still wanted.
+        worker.running =
+            is_offered() ||
+            worker.offered.wait_for(lock, kWorkerLifetime) == std::cv_status::no_timeout ||
+            is_offered();
+        if (!worker.running) return;
+      }
+      LeaveProcessor(worker.callers_cpu);
+    }
   }
 
   void TryPart(uint32_t number) {
@@ -82,28 +119,10 @@ class Workers {
     if (int offered = kOffered; !worker.state.compare_exchange_strong(offered, kTaken)) return;
     Job::RunPart(worker.job, number + 1);
     worker.state = kIdle;
-    worker.state.notify_all();
+    worker.state.notify_one();
   }
 
-  // Returns how many of those there are.
-  uint32_t Hire(uint32_t wanted) try {
-    for (; started_ < std::min<size_t>(wanted, workers_.size()); ++started_) {
-      StartThread("plait-worker", [this, number = started_] {
-        for (;; TryPart(number)) {
-          AwaitChange(workers_[number].state, kIdle);
-          LeaveProcessor(callers_cpu_);
-          workers_[number].state.wait(kTaken);
-        }
-      }).detach();
-    }
-    return std::min(wanted, started_);
-  } catch (const std::exception&) {
-    return started_;  // The caller does the rest.
-  }
-
-  std::mutex mutex_;  // Held for a whole job. It guards `started_`.
-  uint32_t started_ = 0;
-  std::atomic<int> callers_cpu_ = -1;
+  std::mutex mutex_;  // Held for a whole job.
   std::array<Worker, kMaxThreads - 1> workers_;
 };
 

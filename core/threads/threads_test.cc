@@ -4,6 +4,7 @@
 #include <fstream>
 #include <latch>
 #include <map>
+#include <thread>
 
 #include <gtest/gtest.h>
 
@@ -69,6 +70,14 @@ TEST(CpuShare, IsShortWhileThrottledOrQueueing) {
   EXPECT_TRUE(share.IsShort(now));
 }
 
+bool HasWorkers() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    if (std::ifstream(thread.path() / "comm") >> name && name == "plait-worker") return true;
+  }
+  return false;
+}
+
 // Each part waits for the others, so they must be on three threads.
 TEST(Parallel, RunsEachPartOnceInTheCallersRoundingMode) {
   for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_TONEAREST}) {
@@ -85,6 +94,8 @@ TEST(Parallel, RunsEachPartOnceInTheCallersRoundingMode) {
         },
         &parts);
     EXPECT_EQ(parts.modes, (std::array{mode, mode, mode}));
+    // The workers end by themselves, and the last round starts new ones.
+    while (mode == FE_UPWARD && HasWorkers()) std::this_thread::sleep_for(10ms);
   }
 }
 

@@ -6,7 +6,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <filesystem>
 #include <fstream>
 
 #include "testing/conformance/exercise.h"
@@ -34,7 +33,7 @@ uint64_t MappedBytes(const std::string& name, const std::string& field = "Size:"
   return bytes;
 }
 
-int CountLines(const std::filesystem::path& file, const std::string& name) {
+int CountLines(const char* file, const std::string& name) {
   std::ifstream lines(file);
   int count = 0;
   for (std::string line; std::getline(lines, line);)
@@ -232,11 +231,20 @@ TEST(Shm, IsRightWithSeveralThreads) {
           }
         }
       }
-      int workers = 0;
-      for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
-        workers += CountLines(thread.path() / "comm", "plait-worker");
-      }
-      EXPECT_EQ(workers, 2);
+      static uint32_t most = 0;
+      static constexpr plait_thread_pool kInTurn{
+          .struct_size = sizeof(plait_thread_pool),
+          .size = [](void* /*context*/) { return 100U; },
+          .run =
+              [](void* /*context*/, uint32_t count, void (*work)(void*, uint32_t), void* argument) {
+                most = std::max(most, count);
+                while (count-- > 0) work(argument, count);
+              }};
+      static constexpr plait_thread_pool kEmpty{sizeof(plait_thread_pool)};
+      EXPECT_EQ(plait_set_thread_pool(&kEmpty), PLAIT_ERROR_INVALID);
+      Check(plait_set_thread_pool(&kInTurn));
+      EXPECT_TRUE(Works(world, {.count = 30011}));
+      EXPECT_EQ(most, 3U);
     }));
   }
 }
