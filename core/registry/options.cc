@@ -22,7 +22,8 @@ constexpr auto kCoreOptions = std::to_array<plait_option>({
     {kSize, PLAIT_OPTION_NUMBER, "latency_us", "0",
      "The network's one-way latency, by which the core chooses algorithms. 0 measures it."},
     {kSize, PLAIT_OPTION_SIZE, "bandwidth", "0",
-     "The same for the bytes that one rank can send in a second."},
+     "The bytes that one rank can send in a second, by which the core chooses algorithms. 0 "
+     "measures them."},
     {kSize, PLAIT_OPTION_SIZE, "piece_bytes", "256K",
      "The core's collectives pipeline large buffers in pieces of this size, from 8 to 64M."},
     {kSize, PLAIT_OPTION_SIZE, "stage_bytes", "4M",

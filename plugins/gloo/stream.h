@@ -28,8 +28,8 @@ constexpr uint64_t kBulkSlot = uint64_t{0x41} << 56;
 constexpr uint64_t kEchoSlot = uint64_t{0x42} << 56;
 
 struct Frame {
-  // One message of 32 KiB, with its record.
-  static constexpr size_t kBodyBytes = (32 << 10) + 32;
+  // One message of 64 KiB, with its record and the header of the core's mismatch check.
+  static constexpr size_t kBodyBytes = (64 << 10) + 32 + 128;
 
   // Running totals of the frame's sender: the frames that it has read, and the cost of the eager
   // messages that it has received.

@@ -53,6 +53,17 @@ conformance_test(
     plugin = ":libplait_shm.so",
 )
 
+# Nine ranks form a tree. These are the tests of what its relays could hide or hold up.
+conformance_test(
+    name = "tree_conformance_test",
+    args = [
+        "--filter=COL-1,DIS-1,DTH-1,SIL-1",
+        "--ranks=9",
+    ],
+    plugin = ":libplait_shm.so",
+    tags = ["no-sanitizer"],
+)
+
 plait_api_test(
     name = "shm_test",
     size = "medium",

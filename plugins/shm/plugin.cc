@@ -180,8 +180,8 @@ constexpr ShmExtension kExtension{
 
 constexpr plait_option kInlineBytes{
     sizeof(plait_option), PLAIT_OPTION_SIZE, "inline_bytes", "8K",
-    "A collective up to this size, at most 16K, takes one exchange. Reductions count it for every "
-    "two ranks."};
+    "A collective up to this size, at most 16K, takes one exchange. For a reduction, the inputs "
+    "that one rank combines may have twice this size in all."};
 constexpr plait_option kLaneBytes{sizeof(plait_option), PLAIT_OPTION_SIZE, "lane_bytes", "0",
                                   "The most of one block that a large collective stages at a "
                                   "time, up to 256K. 0 follows the level-2 cache."};
