@@ -27,7 +27,7 @@ void Relax() {
 }
 
 // If this thread shares its core, polling only delays the rank that it waits for.
-thread_local Crowding crowding;
+constinit thread_local Crowding crowding;  // NOLINT(bugprone-throwing-static-initialization)
 
 // The last wait that gave up at its deadline. A caller that checks for signals waits in slices, and
 // those must not each spin anew.
@@ -35,7 +35,7 @@ struct Unfinished {
   const void* goal = nullptr;
   Time idle_since{};
 };
-thread_local Unfinished unfinished;
+constinit thread_local Unfinished unfinished;  // NOLINT(bugprone-throwing-static-initialization)
 
 Time Yield(Time before) {
   sched_yield();
