@@ -67,6 +67,12 @@ CONFORMANCE_TEST(GRP_9, AbortedGroupsLeakNothing, .fewest_ranks = 2, .most_ranks
 std::set<int> InheritableDescriptors() {
   std::set<int> descriptors;
   for (const int descriptor : ListDescriptors()) {
+#ifdef __SANITIZE_ADDRESS__
+    // UBSan, which is built in beside ASan, opens a pipe for a moment on any thread.
+    if (const std::string target = TargetOf(descriptor);
+        target.empty() || target.starts_with("pipe:"))
+      continue;
+#endif
     if (fcntl(descriptor, F_GETFD) == 0) descriptors.insert(descriptor);
   }
   return descriptors;
