@@ -38,6 +38,7 @@ struct Source final : ProgressSource {
     return set;
   }
   WaitSet IdleProgress(const Doorbell& /*bell*/) override {
+    ++idle_turns;
     Set(idled);
     return {kNever};
   }
@@ -53,6 +54,7 @@ struct Source final : ProgressSource {
   Doorbell plugin;
   std::atomic<plait_state> state = PLAIT_ACCEPTED;
   std::atomic<int> advances = 0;
+  std::atomic<int> idle_turns = 0;
   std::atomic<bool> posted = false;
   std::atomic<bool> ready = false;
   std::atomic<bool> asleep = false;
@@ -115,6 +117,18 @@ TEST(Background, TakesOverFromAWaiterThatGaveUp) {
   source->ready = true;
   source->plugin.Ring();
   source->state.wait(PLAIT_ACCEPTED);
+}
+
+// Another source counts the thread's wake-ups. An earlier test's post may still cause 50.
+TEST(Background, DoesNotTickThroughAWaitInSlices) {
+  const auto counter = Source::Make(/*needs_idle_progress=*/true);
+  const auto source = Source::Make();
+  source->posted = true;
+  for (int slice = 0; slice < 10; ++slice) Await(*source, {source->state}, Clock::now(), After(30));
+  EXPECT_LT(counter->idle_turns, 120);
+  source->posted = false;
+  counter->is_closed = true;
+  Background::DropClosed();
 }
 
 TEST(Background, GivesIdleProgressUntilTheSourceCloses) {
