@@ -175,42 +175,55 @@ TEST(Shm, IsRightInEachWayOfCopying) {
   }
 }
 
-// Each of the first two processors is a package, and the ranks are dealt to them in turn.
-TEST(Shm, FollowsTheMachineThatItsRanksAreBoundTo) {
-  cpu_set_t allowed;
-  sched_getaffinity(0, sizeof(allowed), &allowed);
-  if (!CPU_ISSET(0, &allowed) || !CPU_ISSET(1, &allowed))
-    GTEST_SKIP() << "needs processors 0 and 1";
-  for (const bool synthetic : {true, false}) {
-    EXPECT_TRUE(RunRanks(4, [&](const GroupConfig& config) {
-      if (synthetic) setenv("HWLOC_SYNTHETIC", "pack:2 [numa] pu:1", 1);
-      cpu_set_t own{};
-      CPU_SET(config.rank % 2, &own);
-      sched_setaffinity(0, sizeof(own), &own);
-      const Group world = Group::Create(config);
-      if (!synthetic) {
-        // Where the kernel has NUMA and allows it, the rank's own area prefers its node.
-        if (syscall(SYS_get_mempolicy, nullptr, nullptr, 0, nullptr, 0) != 0) return;
-        EXPECT_GT(CountLines("/proc/self/numa_maps", " prefer"), 0);
-        return;
-      }
-      const Group unaware = world.Split(0, 0, {.options = "topology=off"});
-      for (const uint64_t count : {1, 100000}) {
-        const auto sum = [&](const Group& group) {
-          std::vector<float> data(count, std::array{1e8F, 1.0F, -1e8F, 1.0F}[config.rank]);
-          group.Run(Allreduce(data.data(), data.data(), count));
-          return data.back();
-        };
-        EXPECT_EQ(sum(world), 2) << "(0 + 2) + (1 + 3)";
-        EXPECT_EQ(sum(unaware), 1) << "in the ranks' order";
-      }
-      for (const plait_kind kind : conformance::kCollectives) {
-        for (const Memory memory : {Memory::kPlain, Memory::kShared}) {
-          EXPECT_TRUE(Works(world, {.kind = kind, .count = 70001, .root = 1, .memory = memory}));
-        }
-      }
-    }));
+// The ranks are dealt to the first two processors in turn.
+class BoundShm : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    cpu_set_t allowed;
+    sched_getaffinity(0, sizeof(allowed), &allowed);
+    if (!CPU_ISSET(0, &allowed) || !CPU_ISSET(1, &allowed)) {
+      GTEST_SKIP() << "needs processors 0 and 1";
+    }
   }
+
+  static Group BindAndCreate(const GroupConfig& config) {
+    cpu_set_t own{};
+    CPU_SET(config.rank % 2, &own);
+    sched_setaffinity(0, sizeof(own), &own);
+    return Group::Create(config);
+  }
+};
+
+TEST_F(BoundShm, PrefersEachRanksOwnNode) {
+  if (syscall(SYS_get_mempolicy, nullptr, nullptr, 0, nullptr, 0) != 0) {
+    GTEST_SKIP() << "this kernel or container has no NUMA policies";
+  }
+  EXPECT_TRUE(RunRanks(4, [](const GroupConfig& config) {
+    const Group world = BindAndCreate(config);
+    EXPECT_GT(CountLines("/proc/self/numa_maps", " prefer"), 0);
+  }));
+}
+
+TEST_F(BoundShm, FollowsTheMachine) {
+  EXPECT_TRUE(RunRanks(4, [](const GroupConfig& config) {
+    setenv("HWLOC_SYNTHETIC", "pack:2 [numa] pu:1", 1);
+    const Group world = BindAndCreate(config);
+    const Group unaware = world.Split(0, 0, {.options = "topology=off"});
+    for (const uint64_t count : {1, 100000}) {
+      const auto sum = [&](const Group& group) {
+        std::vector<float> data(count, std::array{1e8F, 1.0F, -1e8F, 1.0F}[config.rank]);
+        group.Run(Allreduce(data.data(), data.data(), count));
+        return data.back();
+      };
+      EXPECT_EQ(sum(world), 2) << "(0 + 2) + (1 + 3)";
+      EXPECT_EQ(sum(unaware), 1) << "in the ranks' order";
+    }
+    for (const plait_kind kind : conformance::kCollectives) {
+      for (const Memory memory : {Memory::kPlain, Memory::kShared}) {
+        EXPECT_TRUE(Works(world, {.kind = kind, .count = 70001, .root = 1, .memory = memory}));
+      }
+    }
+  }));
 }
 
 // Rank 1 may have fewer threads than the others.
