@@ -39,7 +39,7 @@ void Large::Offer(const Plan& plan, uint64_t number, Cell::Buffers& buffers) {
   call_.plan = plan;
   call_.number = number;
   buffers.terms.longest_block = plan.LongestBlock();
-  buffers.terms.stripes = StripesWanted();
+  buffers.terms.stripes = StripesWanted(buffers.terms.longest_block);
   LocateBuffers(buffers);
   // With ordinary buffers and one stripe, a rank knows the route and the slots' layout already.
   // After several stripes, the first one's counters do not tell when the slots are free.
@@ -65,10 +65,10 @@ void Large::LocateBuffers(Cell::Buffers& buffers) const {
                          (shared_output.empty() || buffers.output.allocation_bytes != 0);
 }
 
-uint32_t Large::StripesWanted() const {
+uint32_t Large::StripesWanted(uint64_t longest_block) const {
   const uint64_t worth =
-      call_.plan.LongestBlock() * call_.plan.blocks() / (kChunksPerStripe * settings_.chunk_bytes);
-  if (worth < 2 || settings_.threads == 1) return 1;
+      longest_block * call_.plan.blocks() / (kChunksPerStripe * settings_.chunk_bytes);
+  if (worth < 2) return 1;
   return std::min<uint64_t>({worth, shm_host->threads(settings_.threads), Area::kStripes});
 }
 

@@ -38,7 +38,7 @@ class Large {
   std::span<Stripe> used() { return std::span(stripes_).first(used_); }
   std::span<const Stripe> used() const { return std::span(stripes_).first(used_); }
   void LocateBuffers(Cell::Buffers& buffers) const;
-  uint32_t StripesWanted() const;
+  uint32_t StripesWanted(uint64_t longest_block) const;
   void Divide(const Cell::Terms& terms);
   void MapBuffers();
   [[gnu::noinline]] bool AdvanceInParallel();

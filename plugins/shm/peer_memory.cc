@@ -61,7 +61,7 @@ struct Cache {
       if (bytes == mapping->bytes()) return (used_bytes = bytes) - before;
       for (uint64_t table = start / kBytesPerPageTable; table * kBytesPerPageTable < start + bytes;
            ++table) {
-        if (!tables[table] && used_bytes < mapping->bytes()) used_bytes += kBytesPerPageTable;
+        if (!tables[table]) used_bytes += kBytesPerPageTable;
         tables[table] = true;
       }
       return used_bytes - before;

@@ -47,6 +47,7 @@ class Connection {
   bool sending() const { return request_ != nullptr && !failure_; }
   bool local() const { return !contact_.mailbox.empty(); }
   bool on_fabric() const { return !local() && shared_.on_fabric; }
+  bool on_tcp() const { return !local() && !on_fabric(); }
   size_t packet_bytes() const {
     return local() ? kLocalPacketBytes : on_fabric() ? kFabricPacketBytes : kTcpPacketBytes;
   }

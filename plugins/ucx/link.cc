@@ -328,7 +328,7 @@ bool Link::WriteSend(Packet& packet, P2pOp& send) {
   Record record{Record::Kind::kEager, static_cast<uint16_t>(task.channel), task.tag};
   record.bytes = BytesOf(task);
   const bool fits = record.bytes <= connection_.packet_bytes() - kPacketOverhead;
-  const bool may_split = task.channel != 0 && !connection_.local() && !connection_.on_fabric();
+  const bool may_split = task.channel != 0 && connection_.on_tcp();
   const uint64_t withheld = may_split ? 0 : shared_.window - user_window();
   const bool has_credit = CreditFor(record.bytes) + withheld <= credit_;
   if (has_credit && fits) {
@@ -358,8 +358,8 @@ void Link::WritePart(Packet& packet, P2pOp& send, Record record) {
   const uint64_t room = RoomIn(packet) - sizeof(Record);
   uint64_t bytes = send.bytes_accepted - send.bytes_moved;
   if (bytes > room) {
-    const bool on_tcp = !connection_.local() && !connection_.on_fabric();
-    bytes = room - std::min(room, on_tcp ? kTcpPacketBytes - kTcpStreamPacketBytes : 0);
+    bytes =
+        room - std::min(room, connection_.on_tcp() ? kTcpPacketBytes - kTcpStreamPacketBytes : 0);
     packet.closed = true;
   }
   Put(packet, record, InputOf(*send.task).subspan(send.bytes_moved, bytes));
