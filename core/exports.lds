@@ -18,3 +18,8 @@ PLAIT_1.4 {
 PLAIT_1.5 {
   global: plait_set_thread_pool;
 } PLAIT_1.4;
+
+PLAIT_1.6 {
+  global:
+    plait_group_admit; plait_group_join; plait_group_listen; plait_group_merge; plait_group_waiting;
+} PLAIT_1.5;

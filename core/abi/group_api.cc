@@ -10,9 +10,17 @@ using namespace plait::core;
 
 namespace {
 
+plait_group_config ReadConfig(const plait_group_config* config) {
+  return config != nullptr ? ReadSized(config, "plait_group_config") : plait_group_config{};
+}
+
 plait_group_config ReadArguments(const plait_group_config* config, plait_group** out) {
   NotNull(out, "the group's out-parameter");
-  return config != nullptr ? ReadSized(config, "plait_group_config") : plait_group_config{};
+  return ReadConfig(config);
+}
+
+std::shared_ptr<Store> StoreOf(const plait_group_config& fields) {
+  return fields.store != nullptr ? Use(fields.store, "the store").store : nullptr;
 }
 
 plait_group* HandleFor(std::unique_ptr<Group> group) {
@@ -26,12 +34,23 @@ plait_status MakeGroup(const plait_group_config* config, plait_group** out, Make
 
 Group& GroupOf(const plait_group* group) { return *Use(group, "the group").group; }
 
+// For a call that is a collective of `parent`, and so uses up a number even if it is refused.
+template <typename Make>
+plait_status MakeTogether(plait_group* parent, const plait_group_config* config, plait_group** out,
+                          Make make) {
+  return Guard([&] {
+    Group& whole = GroupOf(parent);
+    const plait_group_config fields = whole.engine()->Validate(
+        Engine::kOneCollective, [&] { return ReadArguments(config, out); });
+    *out = HandleFor(make(whole, fields));
+  });
+}
+
 }  // namespace
 
 plait_status plait_group_create(const plait_group_config* config, plait_group** group) {
   return MakeGroup(config, group, [](const plait_group_config& fields) {
-    return Group::Create(fields,
-                         fields.store != nullptr ? Use(fields.store, "the store").store : nullptr);
+    return Group::Create(fields, StoreOf(fields));
   });
 }
 
@@ -45,11 +64,8 @@ plait_status plait_group_subgroup(plait_group* parent, const int32_t* ranks, int
 
 plait_status plait_group_split(plait_group* parent, int32_t color, int32_t key,
                                const plait_group_config* config, plait_group** group) {
-  return Guard([&] {
-    Group& whole = GroupOf(parent);
-    const plait_group_config fields = whole.engine()->Validate(
-        Engine::kOneCollective, [&] { return ReadArguments(config, group); });
-    *group = HandleFor(whole.Split(color, key, fields));
+  return MakeTogether(parent, config, group, [&](Group& whole, const plait_group_config& fields) {
+    return whole.Split(color, key, fields);
   });
 }
 
@@ -57,6 +73,39 @@ plait_status plait_group_shrink(plait_group* parent, const plait_group_config* c
                                 plait_group** group) {
   return MakeGroup(config, group, [&](const plait_group_config& fields) {
     return GroupOf(parent).Shrink(fields);
+  });
+}
+
+plait_status plait_group_listen(plait_group* group, const plait_group_config* config) {
+  return Guard([&] {
+    const plait_group_config fields = ReadConfig(config);
+    GroupOf(group).Listen(fields, StoreOf(fields));
+  });
+}
+
+plait_status plait_group_join(const plait_group_config* config, plait_group** group) {
+  return MakeGroup(config, group, [](const plait_group_config& fields) {
+    return Group::Join(fields, StoreOf(fields));
+  });
+}
+
+plait_status plait_group_merge(plait_group* parent, const plait_group_config* config,
+                               plait_group** group) {
+  return MakeTogether(parent, config, group, [](Group& whole, const plait_group_config& fields) {
+    return whole.Merge(fields, StoreOf(fields));
+  });
+}
+
+plait_status plait_group_waiting(const plait_group* group, uint64_t patience_ms, int32_t* count) {
+  return Guard([&] {
+    NotNull(count, "count");
+    *count = GroupOf(group).Waiting(patience_ms);
+  });
+}
+
+plait_status plait_group_admit(plait_group* parent, uint64_t timeout_ms, plait_group** group) {
+  return MakeTogether(parent, nullptr, group, [&](Group& whole, const plait_group_config&) {
+    return whole.Admit(timeout_ms);
   });
 }
 

@@ -114,9 +114,10 @@ void Engine::PrepareAll(std::span<const plait_op* const> ops, std::span<Request*
 void Engine::Prepare(const plait_op* given, Request& request, const Request* previous) {
   plait_op storage;
   const plait_op& op = ViewSized(given, "plait_op", storage);
-  // A group whose plugin moves only device memory still has barriers and splits on the host.
-  if (op.provider == nullptr &&
-      (!device_only_ || op.kind == PLAIT_BARRIER || request.form == Form::kSplit)) [[likely]] {
+  // A group whose plugin moves only device memory still has barriers and the core's own calls on
+  // the host.
+  if (op.provider == nullptr && (!device_only_ || op.kind == PLAIT_BARRIER ||
+                                 NameOfOwnCall(request.form) != nullptr)) [[likely]] {
     core::Validate(op, group_, request.view, request.layout);
   } else if (const Backend* to_open = devices_.Prepare(op, request, previous)) {
     membership_->Announce(Event::Kind::kOpenDeviceRequest, PLAIT_OK, to_open->name());

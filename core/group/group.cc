@@ -31,25 +31,13 @@ std::string NameSubgroup(const std::string& parent, std::span<const int32_t> ran
              ranks.size() > kShown ? ",...]" : "]");
 }
 
-template <typename Function>
-auto WithPrefix(const std::string& prefix, Function function) {
-  try {
-    return function();
-  } catch (const Error& error) {
-    Fail(error.status(), prefix, error.what());
-  }
-}
-
 }  // namespace
 
 std::unique_ptr<Group> Group::Create(const plait_group_config& given,
                                      std::shared_ptr<Store> store) {
   GroupConfig config = GroupConfig::ForWorld(given);
   const Launch launch = LaunchOf(given);
-  if (store && !Trim(OrEmpty(given.rendezvous)).empty()) {
-    Fail(PLAIT_ERROR_INVALID, "both a store and the rendezvous ", Quote(given.rendezvous),
-         " are given; pass one");
-  }
+  CheckOneRendezvous(given, store.get());
   const std::string prefix =
       Cat("cannot create group ", Quote(config.name), " on rank ", launch.place.rank, ": ");
   return WithPrefix(prefix, [&] {
@@ -63,7 +51,8 @@ std::unique_ptr<Group> Group::Create(const plait_group_config& given,
 
 Group::Group(GroupConfig config, std::shared_ptr<Membership> membership, const Deadline& deadline,
              const Membership* parent)
-    : config_(std::move(config)), membership_(std::move(membership)) {
+    : config_(std::move(config)), membership_(std::move(membership)), numbers_(size()) {
+  std::iota(numbers_.begin(), numbers_.end(), 0);
   Bootstrap bootstrap(*membership_, deadline, parent);
   engine_ = config_.Build(membership_, bootstrap);
   membership_->AwaitSentinels();
@@ -72,7 +61,19 @@ Group::Group(GroupConfig config, std::shared_ptr<Membership> membership, const D
 }
 
 Group::~Group() {
+  Guard([&] { StopListening(); });
   Guard([&] { engine_->Close(); });
+}
+
+uint64_t Group::RunOwn(Form form, plait_op op) {
+  op.struct_size = sizeof(op);
+  Request request;
+  request.form = form;
+  Await(*engine_, {request.visible_state}, engine_->Submit({{&op}}, {{&request}}));
+  if (request.result.status != PLAIT_OK) {
+    Fail(request.result.status, "cannot ", NameOfOwnCall(form), " ", request.message);
+  }
+  return request.call().sequence;
 }
 
 uint64_t Group::NextChildId(uint64_t seed, std::span<const int32_t> ranks) {
@@ -131,18 +132,11 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
   };
   const Choice own{color, key};
   std::vector<Choice> choices(size());
-  const plait_op allgather{.struct_size = sizeof(plait_op),
-                           .kind = PLAIT_ALLGATHER,
-                           .input = &own,
-                           .output = choices.data(),
-                           .count = sizeof(Choice),
-                           .timeout_ms = config.timeout_ms};
-  Request request;
-  request.form = Form::kSplit;
-  Await(*engine_, {request.visible_state}, engine_->Submit({{&allgather}}, {{&request}}));
-  if (request.result.status != PLAIT_OK) {
-    Fail(request.result.status, "cannot split ", request.message);
-  }
+  const uint64_t sequence = RunOwn(Form::kSplit, {.kind = PLAIT_ALLGATHER,
+                                                  .input = &own,
+                                                  .output = choices.data(),
+                                                  .count = sizeof(Choice),
+                                                  .timeout_ms = config.timeout_ms});
   if (color == PLAIT_NO_COLOR) return nullptr;
 
   std::vector<int32_t> ranks;
@@ -150,8 +144,7 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
     if (choices[member].color == color) ranks.push_back(member);
   }
   std::ranges::stable_sort(ranks, {}, [&](int member) { return choices[member].key; });
-  const uint64_t id =
-      Mix(Mix(Mix(membership_->id(), Hash("split")), request.call().sequence), color);
+  const uint64_t id = Mix(Mix(Mix(membership_->id(), Hash("split")), sequence), color);
   return MakeSubgroup(std::move(config), ranks, id);
 }
 
@@ -161,25 +154,41 @@ std::unique_ptr<Group> Group::Shrink(const plait_group_config& given) {
   engine_->Abort(
       membership_->Read([](const EventLog& log) { return log.GroupCause(); })
           .value_or(Cause{PLAIT_ERROR_ABORTED, Cat("rank ", rank(), " is shrinking the group")}));
+  StopListening();
   return WithPrefix(Cat(engine_->ErrorPrefix(), "cannot shrink: "), [&] {
-    // A rank that is lost while the new group is being built leaves that group to be shrunk in
-    // turn. Members that had finished building it do the same when they next use it.
-    for (std::shared_ptr<Membership> membership = membership_;;) {
-      const std::vector<int> survivors = AgreeOnSurvivors(*membership, config.timeout_ms);
-      const uint64_t seed = Mix(membership->id(), Hash("shrink"));
-      const uint64_t id =
-          membership == membership_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0);
-      membership = membership->NextEpoch(id, JobRanks(*membership, survivors));
-      Debug(Cat(engine_->ErrorPrefix(), "epoch ", membership->epoch(), " has ",
-                NameRanks(survivors)));
-      try {
-        return std::make_unique<Group>(config, membership, Deadline::In(config.timeout_ms));
-      } catch (const Error& error) {
-        const bool lost = error.status() == PLAIT_ERROR_PEER_LOST;
-        if (!lost || !membership->Read([](const EventLog& log) { return log.AnyGone(); })) throw;
-      }
+    std::vector<int> survivors = AgreeOnSurvivors(*membership_, config.timeout_ms);
+    if (AllReadyToGrow(survivors)) {
+      Fail(PLAIT_ERROR_NOT_MEMBER,
+           "its members have gone on in the group that admit or merge gave");
     }
+    return GroupOfSurvivors(config, std::move(survivors));
   });
+}
+
+std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
+                                               std::vector<int> survivors) {
+  // A rank that is lost while the new group is being built leaves that group to be shrunk in turn.
+  // Members that had finished building it do the same when they next use it.
+  for (std::shared_ptr<Membership> membership = membership_;;) {
+    const uint64_t seed = Mix(membership->id(), Hash("shrink"));
+    const uint64_t id =
+        membership == membership_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0);
+    membership = membership->NextEpoch(id, JobRanks(*membership, survivors));
+    Debug(
+        Cat(engine_->ErrorPrefix(), "epoch ", membership->epoch(), " has ", NameRanks(survivors)));
+    try {
+      auto group = std::make_unique<Group>(config, membership, Deadline::In(config.timeout_ms));
+      for (int member = 0; member < group->size(); ++member) {
+        group->numbers_[member] = numbers_[membership_->RankOf(membership->members()[member])];
+      }
+      group->KeepListening(StopListening());
+      return group;
+    } catch (const Error& error) {
+      const bool lost = error.status() == PLAIT_ERROR_PEER_LOST;
+      if (!lost || !membership->Read([](const EventLog& log) { return log.AnyGone(); })) throw;
+    }
+    survivors = AgreeOnSurvivors(*membership, config.timeout_ms);
+  }
 }
 
 std::vector<int> Group::LostRanks() const {
@@ -187,11 +196,11 @@ std::vector<int> Group::LostRanks() const {
 }
 
 std::string Group::Key() const {
-  return Sign(membership_->mesh()->key(), Encode(membership_->id()));
+  return Sign(membership_->mesh()->job().key, Encode(membership_->id()));
 }
 
 int Group::Translate(int rank, const Group& to) const {
-  if (membership_->mesh() != to.membership_->mesh()) {
+  if (membership_->IdentityOf(this->rank()) != to.membership_->IdentityOf(to.rank())) {
     Fail(PLAIT_ERROR_INVALID, "the groups ", Quote(config_.name), " and ", Quote(to.config_.name),
          " do not descend from the same world");
   }
@@ -199,7 +208,7 @@ int Group::Translate(int rank, const Group& to) const {
     Fail(PLAIT_ERROR_INVALID, engine_->ErrorPrefix(), "rank ", rank,
          " is out of range; use one from 0 to ", size() - 1);
   }
-  const int translated = to.membership_->RankOf(membership_->members()[rank]);
+  const int translated = to.membership_->Translate(*membership_, rank);
   if (translated < 0) {
     Fail(PLAIT_ERROR_NOT_MEMBER, "rank ", rank, " of group ", Quote(config_.name),
          " is not a member of group ", Quote(to.config_.name));

@@ -3,17 +3,31 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "core/engine/engine.h"
 #include "core/group/group_config.h"
+#include "core/growth/listener.h"
 #include "core/membership/bootstrap.h"
+#include "core/membership/socket_mesh.h"
+#include "core/operation/fingerprint.h"
 #include "core/store/store.h"
 #include "plait/mutex.hpp"
 
 namespace plait::core {
+
+// Puts `prefix` before the message of any Error that `function` throws.
+template <typename Function>
+auto WithPrefix(const std::string& prefix, Function function) {
+  try {
+    return function();
+  } catch (const Error& error) {
+    Fail(error.status(), prefix, error.what());
+  }
+}
 
 class Group {
  public:
@@ -28,6 +42,16 @@ class Group {
   // Null for no color.
   std::unique_ptr<Group> Split(int32_t color, int32_t key, const plait_group_config& given);
   std::unique_ptr<Group> Shrink(const plait_group_config& given);
+
+  // admission.cc
+  void Listen(const plait_group_config& given, std::shared_ptr<Store> store);
+  int Waiting(uint64_t patience_ms) const;
+  // Null if nobody waits.
+  std::unique_ptr<Group> Admit(uint64_t timeout_ms);
+  // joining.cc
+  static std::unique_ptr<Group> Join(const plait_group_config& given, std::shared_ptr<Store> store);
+  std::unique_ptr<Group> Merge(const plait_group_config& given, std::shared_ptr<Store> store);
+
   std::vector<int> LostRanks() const;
   // PLAIT_KEY_BYTES long.
   std::string Key() const;
@@ -43,15 +67,38 @@ class Group {
   const std::shared_ptr<Engine>& engine() const { return engine_; }
 
  private:
+  friend class Applicant;
+
+  // Runs a collective of the core's own, and returns its number.
+  uint64_t RunOwn(Form form, plait_op op);
   // An id on which a child's members agree without talking, and which is new each time.
   uint64_t NextChildId(uint64_t seed, std::span<const int32_t> ranks);
   std::unique_ptr<Group> MakeSubgroup(GroupConfig config, std::span<const int32_t> ranks,
                                       uint64_t id) const;
+  // The group that succeeds this one, once `survivors` are agreed on.
+  std::unique_ptr<Group> GroupOfSurvivors(const GroupConfig& config, std::vector<int> survivors);
+
+  // admission.cc
+  // Null if no newcomer answers. Only rank 0 has a `server`.
+  std::unique_ptr<Group> SetUpWithNewcomers(AdmissionServer* server, uint64_t sequence,
+                                            uint64_t timeout_ms);
+  static std::unique_ptr<Group> FromOffer(GroupConfig config, const Offer& offer,
+                                          const std::shared_ptr<SocketMesh>& mesh,
+                                          const Secret& secret);
+  bool AllReadyToGrow(std::span<const int> ranks) const;
+  void CheckNotSucceeded() const;
+  void OpenListener(const JoinPoint& point, bool checked) PLAIT_REQUIRES(mutex_);
+  // Returns where it listened, for the group that succeeds it to KeepListening there.
+  std::optional<JoinPoint> StopListening();
+  void KeepListening(std::optional<JoinPoint> point);
 
   GroupConfig config_;
   std::shared_ptr<Membership> membership_;
   std::shared_ptr<Engine> engine_;
+  std::vector<int> numbers_;  // Each rank's member number: see growth/numbers.h.
   Mutex mutex_;
+  std::optional<JoinPoint> point_ PLAIT_GUARDED_BY(mutex_);
+  std::shared_ptr<Listener> listener_ PLAIT_GUARDED_BY(mutex_);
   // How often each child has been made, keyed by the id that it had the first time.
   std::map<uint64_t, uint64_t> children_made_ PLAIT_GUARDED_BY(mutex_);
 };

@@ -1,5 +1,6 @@
 #include "core/group/group_config.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/abi/guard.h"
@@ -18,11 +19,15 @@ std::string Or(const char* value, std::string fallback) {
   return text.empty() ? std::move(fallback) : std::string(text);
 }
 
-GroupConfig Validated(GroupConfig config, const plait_group_config& given) {
+void CheckFields(const plait_group_config& given) {
   if (given.reserved != 0) Fail(PLAIT_ERROR_INVALID, "reserved is set; leave it zero");
   if (OrEmpty(given.name).size() > kMaxNameBytes) {
     Fail(PLAIT_ERROR_LIMIT, "a group's name has at most ", kMaxNameBytes, " bytes");
   }
+}
+
+GroupConfig Validated(GroupConfig config, const plait_group_config& given) {
+  CheckFields(given);
   if (given.timeout_ms != 0) config.timeout_ms = given.timeout_ms;
   config.options.Apply(OrEmpty(given.options), "the group's options");
   const uint64_t piece = config.options.Number("piece_bytes");
@@ -48,6 +53,17 @@ Options OptionsFromEnvironment(const Backend& backend) {
   Options options = backend.DefaultOptions();
   options.Apply(Environment("PLAIT_OPTIONS").value_or(""), "PLAIT_OPTIONS");
   return options;
+}
+
+// A plugin that is known by its path alone cannot be found by the name that the members give.
+const Backend& BackendOfNewcomer(const plait_group_config& given, const std::string& name,
+                                 const GroupConfig* parent) {
+  if (const std::string wanted = Or(given.backend, ""); !wanted.empty()) return LoadBackend(wanted);
+  if (parent != nullptr && parent->backend->name() == name) return *parent->backend;
+  if (const std::optional<std::string> preferred = Environment("PLAIT_BACKEND")) {
+    if (const Backend& backend = LoadBackend(*preferred); backend.name() == name) return backend;
+  }
+  return LoadBackend(name);
 }
 
 LinkModel PinnedLink(const Options& options, const HostBackend& host) {
@@ -117,6 +133,51 @@ GroupConfig GroupConfig::ForChild(const plait_group_config& given, std::string d
     if (!is_same) child.options = OptionsFromEnvironment(*child.backend);
   }
   return Validated(std::move(child), given);
+}
+
+GroupConfig GroupConfig::ForGrowth() const {
+  GroupConfig grown = *this;
+  if (finds_device_backend) grown.backend = &CombineWithShm(nullptr);
+  return grown;
+}
+
+GroupTerms GroupConfig::Terms() const {
+  return {name, backend->name(), options.Shared(), ComparedTerms(*backend, options), timeout_ms};
+}
+
+uint64_t GroupConfig::CheckForNewcomer(const plait_group_config& given) {
+  CheckFields(given);
+  if (!Or(given.backend, "").empty()) ForWorld(given);
+  return given.timeout_ms != 0 ? given.timeout_ms : kDefaultTimeoutMs;
+}
+
+GroupConfig GroupConfig::ForNewcomer(const plait_group_config& given, const GroupTerms& terms,
+                                     const GroupConfig* parent) {
+  const Backend& backend = BackendOfNewcomer(given, terms.backend, parent);
+  GroupConfig config{.name = terms.name,
+                     .backend = &backend,
+                     .options = OptionsFromEnvironment(backend),
+                     .timeout_ms = terms.timeout_ms,
+                     .finds_device_backend = backend.automatic(),
+                     .device = parent != nullptr ? parent->device : DeviceChoice{.local_rank = -1}};
+  if (parent != nullptr) config.options.Inherit(parent->options);
+  const GroupTerms before = config.Terms();
+  if (!terms.compared.empty() && before.compared.front() == terms.compared.front()) {
+    for (const std::string& option : terms.options) {
+      if (std::ranges::count(before.options, option) == 0) {
+        config.options.Apply(option, "the group's options");
+      }
+    }
+  }
+  config = Validated(std::move(config), given);
+  const std::vector<std::string> own = config.Terms().compared;
+  const auto [theirs, ours] = std::ranges::mismatch(terms.compared, own);
+  if (theirs != terms.compared.end() || ours != own.end()) {
+    Fail(PLAIT_ERROR_MISMATCH, "the group has ",
+         theirs != terms.compared.end() ? *theirs : "no option", " but this process has ",
+         ours != own.end() ? *ours : "no option", "; give it the same");
+  }
+  return config;
 }
 
 std::shared_ptr<Engine> GroupConfig::Build(const std::shared_ptr<Membership>& membership,

@@ -6,15 +6,34 @@
 #include <string>
 
 #include "core/engine/engine.h"
+#include "core/growth/protocol.h"
 #include "core/membership/bootstrap.h"
 #include "core/registry/backend.h"
+#include "core/rendezvous/launcher.h"
+#include "core/store/store.h"
 
 namespace plait::core {
+
+// How a world was made, which is where its groups listen by default.
+struct Origin {
+  Launch launch;
+  std::string rendezvous;
+  std::weak_ptr<Store> store;
+  bool from_store;
+};
 
 struct GroupConfig {
   // Both load the backend and read the options, so that bad input fails before any waiting.
   static GroupConfig ForWorld(const plait_group_config& given);
   GroupConfig ForChild(const plait_group_config& given, std::string default_name) const;
+  // This config with "auto" yet to choose, since newcomers may be on other hosts.
+  GroupConfig ForGrowth() const;
+  GroupTerms Terms() const;
+  // What can be checked before the group's terms are known. Returns the timeout for joining.
+  static uint64_t CheckForNewcomer(const plait_group_config& given);
+  // Throws unless the result meets `terms`. `parent` is that of a group that merges.
+  static GroupConfig ForNewcomer(const plait_group_config& given, const GroupTerms& terms,
+                                 const GroupConfig* parent);
 
   // Checks that the members' configs agree, makes the choice if the backend is "auto", and opens
   // it. Fails on all or on none, unless a rank dies.
@@ -28,6 +47,7 @@ struct GroupConfig {
   // "auto" was asked for, so device memory goes to the plugin that provides it.
   bool finds_device_backend;
   DeviceChoice device{};
+  std::shared_ptr<const Origin> origin{};
   // "auto" found that ucx cannot connect. A world shares this with all groups made from it.
   std::shared_ptr<std::atomic<bool>> ucx_failed = std::make_shared<std::atomic<bool>>();
 };

@@ -58,7 +58,7 @@ plait_transport* Open(const plait_plugin& plugin, Setup setup) {
 
 }  // namespace
 
-void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& bootstrap) {
+std::vector<std::string> ComparedTerms(const Backend& backend, const Options& options) {
   std::vector<std::string> terms = options.Shared();
   terms.insert(terms.begin(), Cat("the backend ", backend.name(), " (wire version ",
                                   backend.plugin().wire_version, ")"));
@@ -66,7 +66,11 @@ void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& b
   if (const int hidden = AbiGate(backend.plugin().abi_minor).hidden_rows(); hidden != 0) {
     terms.push_back(Cat("a plugin too old for ", hidden, " types, reductions or operations"));
   }
-  const std::vector<std::string> all = bootstrap.Allgather(Encode(terms));
+  return terms;
+}
+
+void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& bootstrap) {
+  const std::vector<std::string> all = bootstrap.Allgather(Encode(ComparedTerms(backend, options)));
   for (int rank = 1; rank < bootstrap.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     const std::vector<std::string> first = Reader(all[0]).Strings();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "core/device/device_queue.h"
 #include "core/group/group_config.h"
@@ -44,6 +45,8 @@ const Backend& ShmOverMesh();
 // Why "auto" has neither UCX nor Gloo, for the warning if the mesh is given much data.
 void ExplainMeshUse(std::string problems);
 
+// What all ranks must have in common, in words.
+std::vector<std::string> ComparedTerms(const Backend& backend, const Options& options);
 // Throws unless all have the same backend and options.
 void CheckAgreement(const Backend& backend, const Options& options, Bootstrap& bootstrap);
 

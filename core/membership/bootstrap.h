@@ -16,6 +16,7 @@ namespace plait::core {
 
 struct Deadline {
   static Deadline In(uint64_t ms) { return {After(ms), ms}; }
+  Deadline Plus(Clock::duration more) const { return {at == kNever ? at : at + more, timeout_ms}; }
 
   Time at;
   uint64_t timeout_ms;

@@ -35,6 +35,8 @@ struct Event {
     // An abort with the AbortScope `index` can no longer feed its streams undefined data unawares.
     // It also asks every other member to say so.
     kReadyForAbort,
+    kReadyToGrow,  // It has set up the larger group that may succeed this one.
+    kAdmitted,     // It was a member before this group grew, and says that the newcomers are in.
   };
 
   Kind kind;

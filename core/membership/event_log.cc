@@ -26,7 +26,7 @@ Event DecodeEvent(Reader& reader, int size) {
               .status = KnownFailure(reader.Number<plait_status>()),
               .reason = std::string(reader.Bytes()),
               .ranks = reader.List([&] { return reader.Index(size); })};
-  if (event.kind > Event::Kind::kReadyForAbort || event.sequence == INT64_MAX ||
+  if (event.kind > Event::Kind::kAdmitted || event.sequence == INT64_MAX ||
       std::ranges::adjacent_find(event.ranks, std::greater_equal()) != event.ranks.end()) {
     Reader::Malformed();
   }

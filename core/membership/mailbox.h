@@ -16,7 +16,7 @@
 namespace plait::core {
 
 // Each of a group's messages on the mesh begins with one of these.
-enum class GroupFrame : uint8_t { kEvent, kFragment, kLastFragment, kVote };
+enum class GroupFrame : uint8_t { kEvent, kFragment, kLastFragment, kVote, kNotice };
 
 class Mailbox {
  public:

@@ -75,6 +75,13 @@ int Membership::RankOf(int job_rank) const {
   return found != ranks_by_job_rank_.end() ? found->second : -1;
 }
 
+int Membership::Translate(const Membership& other, int rank) const {
+  if (other.mesh_ == mesh_) return RankOf(other.members_[rank]);
+  const std::vector<uint64_t>& identities = mesh_->job().identities;
+  return RankOf(
+      static_cast<int>(std::ranges::find(identities, other.IdentityOf(rank)) - identities.begin()));
+}
+
 Event Membership::OwnEvent(Kind kind) const {
   const std::atomic<int64_t>& progress = kind == Kind::kResponsive ? called_ : finished_;
   return {.kind = kind, .rank = rank_, .sequence = progress.load(std::memory_order_relaxed)};
@@ -208,6 +215,9 @@ void Membership::OnMessage(int sender, std::string_view message) {
   Reader reader(message);
   const auto type = reader.Number<GroupFrame>();
   if (type == GroupFrame::kEvent) return Publish(DecodeEvent(reader, size()), from);
+  if (type == GroupFrame::kNotice) {
+    return Spread({reader.Number(), reader.Number<int>(), std::string(reader.Bytes())}, from);
+  }
   if (type != GroupFrame::kVote) return mailbox_.OnFrame(from, type, reader.rest());
   const auto kind = reader.Number<CallSeries::Kind>();
   if (kind > CallSeries::Kind::kMessagesDown) Reader::Malformed();

@@ -22,6 +22,13 @@
 
 namespace plait::core {
 
+// What rank 0 of a listening group tells the members. Unlike an event, it replaces the one before.
+struct Notice {
+  uint64_t version = 0;
+  int waiting = 0;       // Processes that are ready to be admitted.
+  std::string record{};  // By which they find rank 0.
+};
+
 class Membership final : Mesh::Channel {
  public:
   // `members` gives each rank's number in the job, and includes this process. All members pass the
@@ -30,7 +37,7 @@ class Membership final : Mesh::Channel {
   Membership(std::shared_ptr<Mesh> mesh, uint64_t id, std::vector<int> members, int epoch = 0);
   ~Membership();
 
-  // Begins the next epoch, whose `members` may be any of the mesh's peers: fewer, or more.
+  // Begins the next epoch on this mesh.
   std::shared_ptr<Membership> NextEpoch(uint64_t id, std::vector<int> members) const {
     return std::make_shared<Membership>(mesh_, id, std::move(members), epoch_ + 1);
   }
@@ -42,7 +49,10 @@ class Membership final : Mesh::Channel {
   const std::vector<int>& members() const { return members_; }
   // The rank in this group of a rank of the job, or -1.
   int RankOf(int job_rank) const;
+  // The same for a rank of `other`, which may be on another mesh.
+  int Translate(const Membership& other, int rank) const;
   const std::shared_ptr<Mesh>& mesh() const { return mesh_; }
+  uint64_t IdentityOf(int rank) const { return mesh_->job().identities[members_[rank]]; }
 
   // This rank's progress, which its events report.
   void Called(int64_t sequence) { called_.store(sequence, std::memory_order_relaxed); }
@@ -67,6 +77,15 @@ class Membership final : Mesh::Channel {
   // `listener` hears of each event, past and future, with the mesh locked.
   void Listen(std::function<void(Event::Kind)> listener);
 
+  void AnnounceNotice(int waiting, std::string record);
+  // Calls `listener` once, with the mesh locked, as soon as there is a notice. Null cancels that.
+  void OnFirstNotice(std::function<void(const Notice&)> listener);
+  // The notice's count, once it is above 0, a rank is lost, the group has failed, or time is up.
+  int AwaitWaiting(Time deadline);
+  // A group that has grown stands once an earlier member says so. The wait throws if none does.
+  void AnnounceAdmission();
+  void AwaitAdmission(Time deadline);
+
   template <typename Function>
   auto Read(Function function) {
     const MutexLock lock(mutex());
@@ -90,6 +109,7 @@ class Membership final : Mesh::Channel {
   Event OwnEvent(Event::Kind kind) const;
   // Logs a new event, and forwards it to the neighbors.
   void Publish(Event event, int heard_from = -1) PLAIT_REQUIRES(mutex());
+  void Spread(Notice notice, int heard_from = -1) PLAIT_REQUIRES(mutex());
   CallVotes& VotesOn(CallSeries series) PLAIT_REQUIRES(mutex());
   void AnswerAbort(int scope) PLAIT_REQUIRES(mutex());
   void AddNeighbor(int rank) PLAIT_REQUIRES(mutex());
@@ -106,6 +126,8 @@ class Membership final : Mesh::Channel {
   std::atomic<int> unfinished_sends_ = 0;
 
   EventLog log_ PLAIT_GUARDED_BY(mutex());
+  Notice notice_ PLAIT_GUARDED_BY(mutex());
+  std::function<void(const Notice&)> on_first_notice_ PLAIT_GUARDED_BY(mutex());
   Mailbox mailbox_ PLAIT_GUARDED_BY(mutex());
   std::map<CallSeries, CallVotes> votes_ PLAIT_GUARDED_BY(mutex());
   AbortScope allowed_aborts_ PLAIT_GUARDED_BY(mutex()) = AbortScope::kReplays;

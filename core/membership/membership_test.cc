@@ -92,16 +92,5 @@ TEST(Membership, ANewEpochRenumbersAndForgetsTheLossesOutsideIt) {
   EXPECT_THAT(WhyNot(*job.world[2]->NextEpoch(5, {1, 2}), 1), StartsWith("rank 0 died"));
 }
 
-TEST(Membership, ANewEpochMayHaveAPeerThatCameLater) {
-  TestJob job(2);
-  const std::vector<int> members{0, 1, 2};
-  job.AddPeer();
-  Membership newcomer(job.mesh(2), 3, members, /*epoch=*/1);
-  newcomer.Announce(Kind::kFailed, PLAIT_ERROR_ABORTED, "said before the others began");
-  job.Deliver();
-  EXPECT_EQ(WhyNot(*job.world[0]->NextEpoch(3, members), 0), "said before the others began");
-  EXPECT_EQ(WhyNot(*job.world[0], 0), "");
-}
-
 }  // namespace
 }  // namespace plait::core

@@ -1,7 +1,8 @@
 // The control mesh as groups see it: ordered, reliable messages between the processes of a job, and
-// news of peers that are lost. A world and all the groups made from it share one, and its `mutex`
-// guards their memberships too. It needs neither the store nor a plugin. Here ranks are numbered
-// within the job. This class routes messages to groups; SocketMesh carries them.
+// news of peers that are lost. A world and all the groups made from it share one, until a group
+// grows, and its `mutex` guards their memberships too. It needs neither the store nor a plugin.
+// Here ranks are numbered within the job. This class routes messages to groups; SocketMesh carries
+// them.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +14,7 @@
 
 #include "core/membership/liveness.h"
 #include "core/os/monitor.h"
+#include "core/rendezvous/join.h"
 
 namespace plait::core {
 
@@ -34,8 +36,8 @@ class Mesh : public virtual Monitor {
   virtual ~Mesh() = default;
 
   int rank() const { return rank_; }
-  // The job's random key, and the IP address on which this process listens.
-  const std::string& key() const { return key_; }
+  const Job& job() const { return job_; }
+  // The IP address on which this process listens.
   const std::string& host() const { return host_; }
 
   // Also delivers the messages and losses that came before the call.
@@ -63,7 +65,7 @@ class Mesh : public virtual Monitor {
 
   // Set before any group attaches.
   int rank_ = 0;
-  std::string key_;
+  Job job_{};
   std::string host_;
 
  private:

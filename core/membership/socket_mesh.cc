@@ -12,15 +12,9 @@ namespace plait::core {
 
 void SocketMesh::Start(const Job& job, int rank, const Secret& secret) {
   rank_ = rank;
-  key_ = job.key;
+  job_ = job;
   host_ = address().host_port().host;
-  AddPeers(job.addresses);
-  Hub::Start({Cat("mesh ", job.id), secret});
-}
-
-void SocketMesh::AddPeers(std::span<const std::string> addresses) {
-  const MutexLock lock(mutex);
-  addresses_.insert(addresses_.end(), addresses.begin(), addresses.end());
+  Hub::Start(MeshCredentials(job.id, secret));
 }
 
 bool SocketMesh::IsConnected(int rank) const {
@@ -48,7 +42,7 @@ void SocketMesh::HideExitFrom(int rank) {
 }
 
 void SocketMesh::Watch(int rank) {
-  assert(rank >= 0 && rank < std::ssize(addresses_));
+  assert(rank >= 0 && rank < std::ssize(job_.addresses));
   if (peers_.try_emplace(rank).second) AddLink(rank, DialPeer(rank));
 }
 
@@ -91,7 +85,7 @@ void SocketMesh::OnFrame(LinkId link, std::string_view frame) {
   Reader reader(frame);
   const auto type = reader.Number<Frame>();
   if (type == Frame::kHello || type == Frame::kSentinel) {
-    const int rank = reader.Index(std::ssize(addresses_));
+    const int rank = reader.Index(std::ssize(job_.addresses));
     return type == Frame::kHello
                ? OnHello(link, rank, reader.Number<bool>())
                : OnSentinel(link, rank, kSentinels[reader.Index(kSentinels.size())]);
@@ -164,12 +158,12 @@ void SocketMesh::OnClose(LinkId id, const Link& link) {
     return;
   }
   // Ranks of one host listen on one address, unless they are told otherwise.
-  const Address theirs = Address::Parse(addresses_[rank]);
+  const Address theirs = Address::Parse(job_.addresses[rank]);
   const bool own_host = theirs.loopback() || theirs.host_port().host == host_;
   peer.liveness.OnLinkEnd(link.close_reason(), {answered, link.kind() == LinkKind::kUnix, own_host},
                           now);
   peer.redial_at = now + peer.liveness.redial_pause();
-  peer.why_lost = Cat("at ", addresses_[rank], " ", link.Explain());
+  peer.why_lost = Cat("at ", job_.addresses[rank], " ", link.Explain());
   if (answered && link.kind() != LinkKind::kUnix) {
     Debug(Cat("the control connection to rank ", rank, " broke; dialing again"));
   }

@@ -7,7 +7,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -19,14 +18,16 @@
 
 namespace plait::core {
 
+inline Credentials MeshCredentials(uint64_t job, const Secret& secret) {
+  return {Cat("mesh ", job), secret};
+}
+
 class SocketMesh final : public Mesh, public Hub {
  public:
   explicit SocketMesh(const Address& address) : Hub(address) {}
   ~SocketMesh() override { Stop(); }
 
   void Start(const Job& job, int rank, const Secret& secret);
-  // The new peers take the next ranks of the job. Until it is added, a peer's dials are dropped.
-  void AddPeers(std::span<const std::string> addresses);
 
   void Watch(int rank) override PLAIT_REQUIRES(mutex);
   void Send(int rank, uint64_t group, std::string_view message) override PLAIT_REQUIRES(mutex);
@@ -71,13 +72,14 @@ class SocketMesh final : public Mesh, public Hub {
   Time OnTick(Time now) override PLAIT_REQUIRES(mutex);
   void OnHello(LinkId link, int rank, bool is_redial) PLAIT_REQUIRES(mutex);
   void OnSentinel(LinkId link, int rank, Sentinel sentinel) PLAIT_REQUIRES(mutex);
-  LinkId DialPeer(int rank) PLAIT_REQUIRES(mutex) { return Dial(Address::Parse(addresses_[rank])); }
+  LinkId DialPeer(int rank) PLAIT_REQUIRES(mutex) {
+    return Dial(Address::Parse(job_.addresses[rank]));
+  }
   void AddLink(int rank, LinkId link, bool is_redial = false) PLAIT_REQUIRES(mutex);
   void AddSentinel(int rank, Sentinel sentinel, LinkId link) PLAIT_REQUIRES(mutex);
   void Resend(const Peer& peer) PLAIT_REQUIRES(mutex);
   Time UpdatePeer(int rank, Peer& peer, Time now) PLAIT_REQUIRES(mutex);
 
-  std::vector<std::string> addresses_ PLAIT_GUARDED_BY(mutex);
   std::map<int, Peer> peers_ PLAIT_GUARDED_BY(mutex);  // Only those that either side has dialed.
   std::map<LinkId, LinkInfo> links_ PLAIT_GUARDED_BY(mutex);
   std::set<int> exit_hidden_from_ PLAIT_GUARDED_BY(mutex);

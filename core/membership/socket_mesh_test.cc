@@ -44,23 +44,6 @@ TEST(Mesh, DeathReachesRanksThatAreNotNeighbors) {
   EXPECT_STREQ(result.message(), "rank 5 was killed by SIGKILL. ");
 }
 
-TEST(Mesh, ReachesAPeerThatIsAddedAfterItStarts) {
-  const auto mesh = [] {
-    return std::make_shared<core::SocketMesh>(core::Address::Parse("127.0.0.1:0"));
-  };
-  const std::array meshes{mesh(), mesh()};
-  const std::vector addresses{meshes[0]->address().ToString(), meshes[1]->address().ToString()};
-  meshes[0]->Start({.id = 1, .addresses = {addresses[0]}}, 0, core::Secret());
-  meshes[1]->Start({.id = 1, .addresses = addresses}, 1, core::Secret());
-  const core::Membership alone(meshes[0], 1, {0});
-  meshes[0]->AddPeers({{addresses[1]}});
-  const auto grown = alone.NextEpoch(3, {0, 1});
-  core::Membership(meshes[1], 3, {0, 1}, /*epoch=*/1).Leave("came and went");
-  EXPECT_TRUE(grown->Await(core::After(30000), [](const core::EventLog& log) {
-    return log.Find(core::Event::Kind::kLeft, 1) != nullptr;
-  }));
-}
-
 TEST(Mesh, StaysConnectedWhenAllNeighborsHaveLeft) {
   const std::string url = "file://" + FreshPath();
   const auto result = RunRanks(16, [&](const GroupConfig& config) {

@@ -20,7 +20,7 @@ class TestJob {
   explicit TestJob(int size) {
     std::vector<int> all(size);
     std::iota(all.begin(), all.end(), 0);
-    for (int rank = 0; rank < size; ++rank) AddPeer();
+    for (const int rank : all) meshes_.push_back(std::make_shared<TestMesh>(*this, rank));
     for (int rank = 0; rank < size; ++rank) {
       world.push_back(std::make_shared<Membership>(mesh(rank), kWorldId, all));
     }
@@ -29,7 +29,6 @@ class TestJob {
   ~TestJob() { world.clear(); }
 
   std::shared_ptr<Mesh> mesh(int rank) const { return meshes_[rank]; }
-  void AddPeer() { meshes_.push_back(std::make_shared<TestMesh>(*this, meshes_.size())); }
 
   // Until no message is left. Returns how many there were.
   int Deliver() {

@@ -12,7 +12,7 @@
 namespace plait::core {
 
 // Covers the handshake and everything that the core sends, to a store, a peer or through a plugin.
-constexpr uint8_t kCoreWireVersion = 5;
+constexpr uint8_t kCoreWireVersion = 6;
 constexpr uint64_t kMaxFrameBytes = (uint64_t{129} << 20);
 
 // Who a dialer claims to be. It is not authenticated, and serves only to explain a wrong secret.

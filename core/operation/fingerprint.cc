@@ -11,7 +11,7 @@ std::string Describe(const Call& call) {
   if (!Has(kKinds, call.kind) || !Has(kTypes, call.type) || !Has(kReductions, call.reduction)) {
     return Cat("an unknown operation #", call.sequence);
   }
-  if (call.form == Form::kSplit) return Cat("split #", call.sequence);
+  if (const char* own = NameOfOwnCall(call.form)) return Cat(own, " #", call.sequence);
   const KindTraits& kind = kKinds[call.kind];
   std::string name = kind.point_to_point() ? kind.name : Cat(kind.name, " #", call.sequence);
   const std::string memory =

@@ -16,7 +16,17 @@ enum class Form : uint8_t {
   kSplit,     // The allgather of a split.
   kStaged,    // Device memory, through the host.
   kOnDevice,  // Device memory, through a plugin that moves it.
+  kAdmit,     // The allreduce that begins an admission.
+  kMerge,     // The barrier that begins a merge.
 };
+
+// The name of a call that the core makes by itself, on the host. Null for the application's.
+constexpr const char* NameOfOwnCall(Form form) {
+  return form == Form::kSplit   ? "split"
+         : form == Form::kAdmit ? "admit"
+         : form == Form::kMerge ? "merge"
+                                : nullptr;
+}
 
 // The core's reading of a plait_fingerprint. Also summarizes a send or receive.
 struct Call {

@@ -63,11 +63,15 @@ uint64_t ParseNumber(std::string_view text) {
 
 std::span<const plait_option> CoreOptions() { return kCoreOptions; }
 
-uint64_t CoreOptionFromEnvironment(std::string_view name) {
+uint64_t CoreOptionFromEnvironment(std::string_view name, std::string_view given) {
   Options options("the core", kCoreOptions);
-  for (const std::string& item : Split(Environment("PLAIT_OPTIONS").value_or(""), ',')) {
-    if (Fold(item.substr(0, item.find('='))) == name) options.Apply(item, "PLAIT_OPTIONS");
-  }
+  const auto apply = [&](std::string_view text, std::string_view origin) {
+    for (const std::string& item : Split(text, ',')) {
+      if (Fold(item.substr(0, item.find('='))) == name) options.Apply(item, origin);
+    }
+  };
+  apply(Environment("PLAIT_OPTIONS").value_or(""), "PLAIT_OPTIONS");
+  apply(given, "the group's options");
   return options.Number(name);
 }
 

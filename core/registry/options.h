@@ -13,8 +13,8 @@
 namespace plait::core {
 
 std::span<const plait_option> CoreOptions();
-// An option's value in PLAIT_OPTIONS, or its default, for callers that have no group.
-uint64_t CoreOptionFromEnvironment(std::string_view name);
+// An option's value in `given`, in PLAIT_OPTIONS, or its default, for callers that have no group.
+uint64_t CoreOptionFromEnvironment(std::string_view name, std::string_view given = {});
 // The third value of the switch `check`.
 constexpr uint64_t kStrictCheck = 2;
 

@@ -226,6 +226,28 @@ std::optional<Job> CheckIn(const JoinRequest& request, std::string_view text,
   return std::nullopt;
 }
 
+// Kubeflow, for one, tells rank 0 alone that it is at "localhost". But so do most programs for one
+// host, which must stay on loopback, and which have no reason to choose a secret.
+bool ServesEverywhere(const StoreUrl& url, const Launch& launch, const Secret& secret) {
+  const bool spans_hosts = launch.hosts == HostCount::kSeveral ||
+                           (launch.hosts == HostCount::kUnknown && secret.chosen());
+  return spans_hosts && url.tcp && url.tcp->host == "localhost";
+}
+
+std::optional<Address> RouteToJob(const Launch& launch, const Store* store) {
+  if (store != nullptr) {
+    if (std::optional<Address> route = store->route()) return route;
+  }
+  const std::optional<std::string> host = MasterHost();
+  try {
+    if (host && launch.hosts != HostCount::kOne) return Address::RouteTo({*host, 0});
+  } catch (const Error& error) {
+    // The join finds the ranks' routes to each other.
+    Debug(error.what());
+  }
+  return std::nullopt;
+}
+
 DialerId DialerIdOf(std::string_view name, const Launch& launch) {
   return {Mix(Mix(Hash(name), Hash(launch.job_id)), launch.place.size),
           static_cast<uint64_t>(launch.place.rank)};

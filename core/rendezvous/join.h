@@ -10,7 +10,9 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/rendezvous/launcher.h"
@@ -22,7 +24,19 @@ struct Job {
   uint64_t id;
   std::vector<std::string> addresses;  // Of each rank's control mesh.
   std::string key;                     // Random, and never in the store.
+  // Of each rank's process, which keeps it when its group grows and so moves to another mesh.
+  std::vector<uint64_t> identities{};
 };
+
+// "10.0.0.1" of a Job's "10.0.0.1:41234".
+inline std::string_view HostOf(std::string_view address) {
+  return address.substr(0, address.rfind(':'));
+}
+
+// Whether other hosts must reach a store that is served at "localhost".
+bool ServesEverywhere(const StoreUrl& url, const Launch& launch, const Secret& secret);
+// This host's address on its way to the store, or else to the host of rank 0, if either is known.
+std::optional<Address> RouteToJob(const Launch& launch, const Store* store);
 
 struct JoinRequest {
   std::string name;

@@ -25,6 +25,12 @@ struct Launch {
   HostCount hosts = HostCount::kUnknown;
 };
 
+// A program that gives its own ranks may join processes that no one launcher started.
+inline bool IsAnotherJob(const Launch& a, const Launch& b) {
+  return a.job_id != b.job_id &&
+         ((!a.job_id.empty() && !b.job_id.empty()) || (a.from_environment && b.from_environment));
+}
+
 constexpr int kMaxRanks = 65536;
 
 // `rank_name` and `size_name` say where the two came from.

@@ -179,7 +179,9 @@ class RendezvousServer final : Hub {
     const std::string_view relay = reader.Bytes();
     const bool remote = reader.Number<bool>();
     if (rank >= size) Reader::Malformed();
-    if (IsAnotherJob(job_id, from_environment)) return RejectOtherJob(link, job_id);
+    if (IsAnotherJob(request_.launch, {{}, from_environment, std::string(job_id)})) {
+      return RejectOtherJob(link, job_id);
+    }
 
     const bool reconnects = rank < size_ && addresses_[rank] == address;
     if (result_)
@@ -205,13 +207,6 @@ class RendezvousServer final : Hub {
       relays_[rank] = relay;
       Debug(Cat("rank ", rank, " has checked in from ", address));
     }
-  }
-
-  // A program that gives its own ranks may join processes that no one launcher started.
-  bool IsAnotherJob(std::string_view job_id, bool from_environment) const {
-    const Launch& own = request_.launch;
-    return job_id != own.job_id &&
-           ((!job_id.empty() && !own.job_id.empty()) || (from_environment && own.from_environment));
   }
 
   // Fails only that client. This job goes on.

@@ -174,6 +174,25 @@ constexpr size_t kMeshAcknowledgeBytes = 16384;
 // The most ranks that shm takes. A larger host counts as several.
 constexpr int kMaxRanksPerHost = 256;
 
+// ---- Growing a group
+
+// Members stop training for a newcomer that has said that it is ready. If it was stopped or cut off
+// since, they wait this long for its first answer, and by default this long for the rest.
+constexpr auto kNewcomerReplyWait = 1s;
+constexpr auto kAdmissionTimeout = 1min;
+// How often a newcomer may have the members set up a group that then fails.
+constexpr int kMaxJoinAttempts = 8;
+// The ranks of a merging group wait this much longer than their rank 0, which says why it gave up.
+constexpr auto kMergeReportWait = 5s;
+// A shrink waits for the publisher to stop, so none of its calls may block for long.
+constexpr auto kPublishTimeout = 250ms;
+// How often rank 0 checks its record in a store that it does not serve, and a newcomer reads it.
+constexpr auto kRepublishInterval = 500ms;
+// Two honest writers of the record settle in two tries.
+constexpr int kMaxPublishRaces = 8;
+// A store is briefly closed between epochs. After this long a replacement serves it.
+constexpr auto kAbandonedStoreWait = 500ms;
+
 // ---- Rendezvous, stores and connections
 
 // How long rank 0 stays after a failure, for latecomers to hear of it, or after its deadline, for a

@@ -101,6 +101,8 @@ struct StoreSettings {
   bool serve = false;
   // Whether other hosts must reach a store that is served at "localhost".
   bool serve_everywhere = false;
+  // Whether to give up if nothing listens yet, for a caller that tries again by itself.
+  bool dial_once = false;
   Secret secret{};
   DialerId dialer{};
 };

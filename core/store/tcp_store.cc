@@ -18,6 +18,7 @@ class TcpStore : public Store {
   TcpStore(HostPort name, const StoreSettings& settings)
       : name_(std::move(name)),
         timeout_ms_(settings.timeout_ms),
+        dial_once_(settings.dial_once),
         credentials_(StoreCredentials(settings.secret, settings.dialer)) {
     if (settings.serve) {
       server_ = TcpServer::Serve(name_, settings);
@@ -48,7 +49,8 @@ class TcpStore : public Store {
     for (const Time deadline = After(timeout_ms_);; std::this_thread::sleep_for(kNameLookupPause)) {
       try {
         return Address::Resolve(name_);
-      } catch (const Error&) {
+      } catch (const Error& error) {
+        if (may_appear && dial_once_) Fail(PLAIT_ERROR_TIMEOUT, error.what());
         if (!may_appear || Clock::now() >= deadline) throw;
       }
     }
@@ -73,7 +75,8 @@ class TcpStore : public Store {
         if (IsMismatch(link.close_reason())) mismatch = problem;
       }
       if (mismatch) Fail(PLAIT_ERROR_MISMATCH, "cannot use the store at ", url(), ": ", *mismatch);
-    } while (backoff.Pause());
+    } while (!dial_once_ && backoff.Pause());
+    if (dial_once_) Fail(PLAIT_ERROR_PEER_LOST, "cannot reach the store: ", problem);
     Fail(PLAIT_ERROR_TIMEOUT, "cannot reach the store at ", url(), " after ", timeout_ms_,
          " ms: ", problem, "; check that its server, usually rank 0, has started",
          addresses.front().loopback() ? ", and on this host, since the address is loopback" : "");
@@ -121,6 +124,7 @@ class TcpStore : public Store {
   ClockKeeper clock_keeper_;
   HostPort name_;
   uint64_t timeout_ms_;
+  bool dial_once_;
   Credentials credentials_;
   std::shared_ptr<TcpServer> server_;
   std::optional<Address> address_;

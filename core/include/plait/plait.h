@@ -26,7 +26,7 @@ extern "C" {
 #define PLAIT_EXPORT __attribute__((visibility("default")))
 
 #define PLAIT_ABI_MAJOR 1
-#define PLAIT_ABI_MINOR 5
+#define PLAIT_ABI_MINOR 6
 
 /* The release of the loaded library, such as "0.1.0". */
 PLAIT_EXPORT const char* plait_version(void);
@@ -370,7 +370,8 @@ PLAIT_EXPORT plait_status plait_group_on_device_failure(plait_group* group,
                                                         plait_device_failure_callback callback,
                                                         void* context);
 
-/* Finds the number in `to` of a rank of `from`. Both descend from one plait_group_create. */
+/* Finds the number in `to` of a rank of `from`. Both descend from one plait_group_create or
+ * plait_group_join. */
 PLAIT_EXPORT plait_status plait_group_translate(const plait_group* from, int32_t rank,
                                                 const plait_group* to, int32_t* translated);
 
@@ -389,6 +390,43 @@ PLAIT_EXPORT plait_status plait_group_key(const plait_group* group, uint8_t* key
 
 /* Writes this rank's recent operations into `directory` (null: PLAIT_TRACE_DIR). */
 PLAIT_EXPORT plait_status plait_group_dump(plait_group* group, const char* directory);
+
+/* ---- Growing a group. Since ABI 1.6 ---------------------------------------------------------- */
+
+#define PLAIT_ANY_RANK (-1)
+
+/* Lets other processes find the group and ask to join it. Every member calls this, and waits for no
+ * other. Of `config` it takes `name`, which defaults to the group's, and `store` or `rendezvous`,
+ * which defaults to that of plait_group_create. A surviving member serves a tcp:// address. The
+ * groups that shrink, admit, join and merge make from a listening one listen too. */
+PLAIT_EXPORT plait_status plait_group_listen(plait_group* group, const plait_group_config* config);
+
+/* Waits until the group that listens at the config's name and rendezvous, or store, admits this
+ * process. The backend, the options and the timeout default to that group's. `rank` is the number
+ * to take, which no running member may have; PLAIT_ANY_RANK takes the lowest that is free. If it
+ * and `size` are both 0, the rank is the launcher's, or any if there is no launcher. Members keep
+ * their numbers through shrinks, and their ranks are those numbers with the gaps closed. */
+PLAIT_EXPORT plait_status plait_group_join(const plait_group_config* config, plait_group** group);
+
+/* A collective of `parent`, whose members join a listening group together, and come after its
+ * members. `config` is as for plait_group_join, with no rank or size. If nobody admits them in
+ * time, `parent` is unharmed. */
+PLAIT_EXPORT plait_status plait_group_merge(plait_group* parent, const plait_group_config* config,
+                                            plait_group** group);
+
+/* How many processes are ready to be admitted, as far as this rank has heard. Asks no other rank,
+ * so ranks may differ. If there are none, it waits up to `patience_ms` for one, or until a member
+ * is lost or the group fails. */
+PLAIT_EXPORT plait_status plait_group_waiting(const plait_group* group, uint64_t patience_ms,
+                                              int32_t* count);
+
+/* A collective of `parent`, which listens. If nobody waits, it costs one small allreduce and gives
+ * a null group. Otherwise it gives the group that succeeds `parent`: its members and the newcomers
+ * or, if one of them fails meanwhile, the surviving members alone. `parent` can then still finish
+ * what is pending, but no longer shrink or admit. Newcomers get `timeout_ms` to set the group up;
+ * 0 means the group's timeout, up to a minute. */
+PLAIT_EXPORT plait_status plait_group_admit(plait_group* parent, uint64_t timeout_ms,
+                                            plait_group** group);
 
 /* ---- Running operations ---------------------------------------------------------------------- */
 

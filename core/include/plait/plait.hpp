@@ -249,6 +249,24 @@ class Group {
     return Make(config, plait_group_shrink, get());
   }
 
+  void Listen(const GroupConfig& config = {}) const {
+    const plait_group_config fields = Fields(config);
+    Check(plait_group_listen(get(), &fields));
+  }
+  static Group Join(const GroupConfig& config = {}) { return Make(config, plait_group_join); }
+  Group Merge(const GroupConfig& config) const { return Make(config, plait_group_merge, get()); }
+  int32_t Waiting(std::chrono::milliseconds patience = {}) const {
+    int32_t count = 0;
+    Check(plait_group_waiting(get(), patience.count() > 0 ? patience.count() : 0, &count));
+    return count;
+  }
+  // False when nobody waits.
+  [[nodiscard]] Group Admit(std::chrono::milliseconds timeout = {}) const {
+    plait_group* group = nullptr;
+    Check(plait_group_admit(get(), timeout.count() == 0 ? 0 : detail::Timeout(timeout), &group));
+    return Group(group);
+  }
+
   plait_result Run(const plait_op& op) const {
     plait_result result{sizeof(plait_result)};
     Check(plait_group_run(get(), &op, &result));
@@ -309,19 +327,21 @@ class Group {
   explicit operator bool() const { return handle_ != nullptr; }
 
  private:
+  static plait_group_config Fields(const GroupConfig& config) {
+    return {.struct_size = sizeof(plait_group_config),
+            .reserved = 0,
+            .name = config.name.c_str(),
+            .backend = config.backend.c_str(),
+            .options = config.options.c_str(),
+            .timeout_ms = config.timeout.count() == 0 ? 0 : detail::Timeout(config.timeout),
+            .rendezvous = config.rendezvous.c_str(),
+            .store = config.store != nullptr ? config.store->get() : nullptr,
+            .rank = config.rank,
+            .size = config.size};
+  }
   template <typename Function, typename... Arguments>
   static Group Make(const GroupConfig& config, Function function, Arguments... arguments) {
-    const plait_group_config fields{
-        .struct_size = sizeof(plait_group_config),
-        .reserved = 0,
-        .name = config.name.c_str(),
-        .backend = config.backend.c_str(),
-        .options = config.options.c_str(),
-        .timeout_ms = config.timeout.count() == 0 ? 0 : detail::Timeout(config.timeout),
-        .rendezvous = config.rendezvous.c_str(),
-        .store = config.store != nullptr ? config.store->get() : nullptr,
-        .rank = config.rank,
-        .size = config.size};
+    const plait_group_config fields = Fields(config);
     plait_group* group = nullptr;
     Check(function(arguments..., &fields, &group));
     return Group(group);

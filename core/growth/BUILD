@@ -1,0 +1,21 @@
+load("//tools/build:cc.bzl", "plait_component")
+
+package(default_visibility = [
+    "//core:__subpackages__",
+    "//testing/fuzz:__pkg__",
+])
+
+plait_component(
+    name = "growth",
+    deps = [
+        "//core/membership",
+        "//core/net",
+        "//core/net:wire",
+        "//core/os",
+        "//core/rendezvous",
+        "//core/rendezvous:launcher",
+        "//core/settings",
+        "//core/store",
+        "//core/text",
+    ],
+)

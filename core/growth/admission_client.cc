@@ -1,0 +1,118 @@
+#include "core/growth/admission_client.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/os/backoff.h"
+#include "core/os/process.h"
+#include "core/settings/settings.h"
+
+namespace plait::core {
+
+AdmissionClient::AdmissionClient(JoinPoint point, int wanted, Deadline deadline,
+                                 std::function<void()> check)
+    : point_(std::move(point)), wanted_(wanted), deadline_(deadline), check_(std::move(check)) {}
+
+std::string AdmissionClient::Receive() {
+  for (Time reread_at = Clock::now() + kRepublishInterval;;) {
+    if (!server_) Connect();
+    const Time until = std::min(deadline_.at, Clock::now() + kRendezvousPollInterval);
+    if (std::optional<std::string> frame = server_->AwaitFrame(until)) return *std::move(frame);
+    CheckDeadline();
+    if (server_->close_reason() != CloseReason::kNone) {
+      Disconnect();
+    } else if (Clock::now() >= reread_at) {
+      // The members may have gone on without the rank 0 that holds this connection.
+      const std::string problem = problem_;
+      const std::optional<AdmissionRecord> latest = ReadRecord(0s);
+      if (latest && latest->Text() != record_->Text()) Disconnect();
+      problem_ = problem;
+      reread_at = Clock::now() + kRepublishInterval;
+    }
+  }
+}
+
+void AdmissionClient::Connect() {
+  for (Backoff backoff(deadline_.at);; backoff.Pause()) {
+    const std::optional<AdmissionRecord> record = ReadRecord(kRendezvousPollInterval);
+    if (record && Dial(*record)) return;
+    CheckDeadline();
+    if (!store_) ServeIfNobodyDoes();
+  }
+}
+
+std::optional<AdmissionRecord> AdmissionClient::ReadRecord(Clock::duration patience) {
+  const std::string key = AdmissionRecord::Key(point_.name);
+  std::optional<std::string> text;
+  try {
+    if (!store_)
+      store_ = point_.Open(TimeoutUntil(std::min(deadline_.at, After(kStoreDialTimeout / 1ms))));
+    if (patience == 0s || store_->Wait(key, patience / 1ms)) text = store_->Get(key);
+    store_seen_ = Clock::now();
+  } catch (const Error& error) {
+    const bool may_return =
+        error.status() == PLAIT_ERROR_PEER_LOST || error.status() == PLAIT_ERROR_TIMEOUT;
+    if (!may_return) throw;
+    store_.reset();
+    // A try that the deadline cut short says less than the one before it.
+    if (problem_.empty() || Clock::now() < deadline_.at) problem_ = error.what();
+    return std::nullopt;
+  }
+  problem_ = Cat("no group listens there as ", Quote(point_.name));
+  try {
+    if (text) return AdmissionRecord::Decode(*text);
+  } catch (const Error&) {
+    problem_ = "the store's entry for it cannot be read";
+  }
+  return std::nullopt;
+}
+
+bool AdmissionClient::Dial(const AdmissionRecord& record) {
+  Link server(record.address, record.credentials(point_.secret));
+  if (server.AwaitHandshake(std::min(deadline_.at, Clock::now() + kRendezvousDialTimeout))) {
+    server.Send(Encode(FromParty::kHello, wanted_));
+    server_ = std::move(server);
+    record_ = record;
+    problem_ = "its rank 0 is silent";
+    return true;
+  }
+  server.ThrowIfLocalFault();
+  const CloseReason reason = server.close_reason();
+  if (reason == CloseReason::kWrongSecret || reason == CloseReason::kOtherVersion) {
+    Fail(PLAIT_ERROR_MISMATCH, "cannot join the rank 0 at ", record.address.ToString(), ": ",
+         server.Explain());
+  }
+  if (record.address.loopback() && record.host != HostIdentity()) {
+    Fail(PLAIT_ERROR_UNAVAILABLE, "the group listens on another host's loopback; give its ranks ",
+         "the option interface=, or a tcp:// address that other hosts can reach");
+  }
+  problem_ = Cat("the store says that its rank 0 is at ", record.address.ToString(), ", but ",
+                 server.Explain(), ". The job may have ended",
+                 record.address.loopback() ? "" : ", or a firewall may block that port");
+  return false;
+}
+
+// The address may name this very host, whose members are all lost. Then the survivors' rank 0 comes
+// here with its record. Only a replacement serves: any other newcomer may be earlier than the job,
+// and would take the port that the job needs to start.
+void AdmissionClient::ServeIfNobodyDoes() {
+  if (!point_.url.tcp || wanted_ == PLAIT_ANY_RANK) return;
+  if (Clock::now() < store_seen_ + kAbandonedStoreWait) return;
+  store_seen_ = Clock::now();
+  try {
+    if (!point_.IsLoopbackOnly() && point_.IsOnThisHost()) {
+      store_ = point_.Serve(kStoreDialTimeout / 1ms);
+    }
+  } catch (const Error& error) {
+    Debug(Cat("cannot serve ", point_.ToString(), ": ", error.what()));
+  }
+}
+
+void AdmissionClient::CheckDeadline() const {
+  check_();
+  if (Clock::now() >= deadline_.at) {
+    Fail(PLAIT_ERROR_TIMEOUT, "timed out after ", deadline_.timeout_ms, " ms: ", problem_);
+  }
+}
+
+}  // namespace plait::core

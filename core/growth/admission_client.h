@@ -1,0 +1,52 @@
+// A party's connection to a listening group's AdmissionServer, wherever that is by now.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/growth/join_point.h"
+#include "core/growth/protocol.h"
+#include "core/membership/bootstrap.h"
+
+namespace plait::core {
+
+class AdmissionClient {
+ public:
+  // `check` is called now and then during a wait, and throws to end it.
+  AdmissionClient(JoinPoint point, int wanted, Deadline deadline, std::function<void()> check);
+
+  // The server's next frame. A kWelcome may come at any time: it is from a new server, with which
+  // the exchange starts again. Throws at the deadline, or if no server could admit this party.
+  std::string Receive();
+  void Send(std::string_view frame) { server_->Send(frame); }
+  // Makes the next Receive look for a server again.
+  void Disconnect() { server_.reset(); }
+
+  // Of the server that was last reached.
+  const AdmissionRecord& record() const { return *record_; }
+  // What a timeout should say, if it comes before the next frame.
+  void ExplainWait(std::string problem) { problem_ = std::move(problem); }
+
+ private:
+  void Connect();
+  // Waits up to `patience` for the store to have one.
+  std::optional<AdmissionRecord> ReadRecord(Clock::duration patience);
+  bool Dial(const AdmissionRecord& record);
+  void ServeIfNobodyDoes();
+  void CheckDeadline() const;
+
+  const JoinPoint point_;
+  const int wanted_;
+  const Deadline deadline_;
+  const std::function<void()> check_;
+  std::shared_ptr<Store> store_;
+  Time store_seen_ = Clock::now();
+  std::optional<AdmissionRecord> record_;
+  std::optional<Link> server_;
+  std::string problem_;
+};
+
+}  // namespace plait::core
