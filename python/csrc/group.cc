@@ -23,6 +23,10 @@ constexpr const char* kInterrupted = "a signal, such as Ctrl-C, interrupted its 
 
 // ---- Making groups ----
 
+std::chrono::milliseconds ToDuration(PyObject* timeout) {
+  return std::chrono::milliseconds(std::min<uint64_t>(ToTimeout(timeout), INT64_MAX));
+}
+
 GroupConfig ToConfig(PyObject* settings) {
   const char* name = nullptr;
   const char* backend = nullptr;
@@ -30,8 +34,18 @@ GroupConfig ToConfig(PyObject* settings) {
   PyObject* timeout = nullptr;
   Parse(settings, "sssO;a group's name, backend and options must be text", &name, &backend,
         &options, &timeout);
-  const auto ms = std::min<uint64_t>(ToTimeout(timeout), INT64_MAX);
-  return {name, backend, options, std::chrono::milliseconds(ms)};
+  return {name, backend, options, ToDuration(timeout)};
+}
+
+GroupConfig ToConfig(PyObject* settings, PyObject* rendezvous) {
+  GroupConfig config = ToConfig(settings);
+  const char* url = nullptr;
+  if (PyArg_Parse(rendezvous, "s;the rendezvous must be text, such as \"file://PATH\"", &url) ==
+      0) {
+    throw PythonError();
+  }
+  config.rendezvous = url;
+  return config;
 }
 
 // The core cannot be interrupted while it makes a group, so `make` runs on a thread that Ctrl-C
@@ -74,15 +88,24 @@ Ref MakeChild(PyObject* self, const Make& make) {
   }
 }
 
+// Converts the arguments of a collective. If one is bad, the call still uses up its number.
+template <typename Convert>
+auto ConvertOrSkip(PyObject* self, const Convert& convert) {
+  try {
+    return convert();
+  } catch (const std::exception&) {
+    GroupClass::Of(self).SkipCollective();
+    throw;
+  }
+}
+
 Ref Create(PyObject* /*module*/, PyObject* arguments) {
   PyObject* settings = nullptr;
-  const char* rendezvous = nullptr;
+  PyObject* rendezvous = nullptr;
   PyObject* rank = nullptr;
   PyObject* size = nullptr;
-  Parse(arguments, "OsOO;the rendezvous must be text, such as \"file://PATH\"", &settings,
-        &rendezvous, &rank, &size);
-  GroupConfig config = ToConfig(settings);
-  config.rendezvous = rendezvous;
+  Parse(arguments, "OOOO", &settings, &rendezvous, &rank, &size);
+  GroupConfig config = ToConfig(settings, rendezvous);
   if ((rank == Py_None) != (size == Py_None)) {
     Fail("give both rank and size, or neither to take them from the launcher");
   }
@@ -108,16 +131,13 @@ Ref Split(PyObject* self, PyObject* arguments) {
   GroupConfig config;
   int32_t color = PLAIT_NO_COLOR;
   int32_t key = 0;
-  try {
+  ConvertOrSkip(self, [&] {
     std::array<PyObject*, 3> given{};
     Parse(arguments, "OOO", &given[0], &given[1], &given[2]);
     config = ToConfig(given[0]);
     if (given[1] != Py_None) color = ToInteger(given[1], "color", 0, INT32_MAX);
     key = ToInteger(given[2], "key", INT32_MIN, INT32_MAX);
-  } catch (const std::exception&) {
-    GroupClass::Of(self).SkipCollective();
-    throw;
-  }
+  });
   return MakeChild(self, [=](const Group& group) { return group.Split(color, key, config); });
 }
 
@@ -126,6 +146,60 @@ Ref Shrink(PyObject* self, PyObject* arguments) {
   Parse(arguments, "O", &settings);
   return MakeChild(
       self, [config = ToConfig(settings)](const Group& group) { return group.Shrink(config); });
+}
+
+// ---- Growing ----
+
+// Of a call whose arguments are the settings and the rendezvous.
+GroupConfig ToAddress(PyObject* arguments) {
+  PyObject* settings = nullptr;
+  PyObject* rendezvous = nullptr;
+  Parse(arguments, "OO", &settings, &rendezvous);
+  return ToConfig(settings, rendezvous);
+}
+
+Ref Listen(PyObject* self, PyObject* arguments) {
+  const GroupConfig config = ToAddress(arguments);
+  GroupClass::Of(self).Use([&](const Group& group) { group.Listen(config); });
+  return None();
+}
+
+Ref Join(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* settings = nullptr;
+  PyObject* rendezvous = nullptr;
+  PyObject* rank = nullptr;
+  Parse(arguments, "OOO", &settings, &rendezvous, &rank);
+  GroupConfig config = ToConfig(settings, rendezvous);
+  if (PyUnicode_Check(rank) && PyUnicode_CompareWithASCIIString(rank, "any") == 0) {
+    config.rank = PLAIT_ANY_RANK;
+  } else if (rank != Py_None) {
+    config.rank = ToInteger(rank, "rank", 0, INT32_MAX - 1);
+    config.size = config.rank + 1;  // With no size, rank 0 would mean the launcher's.
+  }
+  return MakeInterruptibly([config] { return Group::Join(config); });
+}
+
+Ref Merge(PyObject* self, PyObject* arguments) {
+  const GroupConfig config = ConvertOrSkip(self, [&] { return ToAddress(arguments); });
+  return MakeChild(self, [config](const Group& group) { return group.Merge(config); });
+}
+
+Ref Waiting(PyObject* self, PyObject* patience) {
+  using Clock = std::chrono::steady_clock;
+  for (uint64_t left = ToMilliseconds(patience);; CheckSignals()) {
+    const std::chrono::milliseconds slice(std::min(left, kSignalIntervalMs));
+    const Clock::time_point end = Clock::now() + slice;
+    const int32_t count =
+        GroupClass::Of(self).Use([&](const Group& group) { return group.Waiting(slice); });
+    left -= slice.count();
+    // The core ends a wait early if a member is lost or the group fails.
+    if (count > 0 || left == 0 || Clock::now() < end) return Own(PyLong_FromLong(count));
+  }
+}
+
+Ref Admit(PyObject* self, PyObject* timeout) {
+  const auto limit = ConvertOrSkip(self, [&] { return ToDuration(timeout); });
+  return MakeChild(self, [limit](const Group& group) { return group.Admit(limit); });
 }
 
 // ---- Operations ----
@@ -264,11 +338,16 @@ Ref Closed(PyObject* self, PyObject* /*none*/) {
 }  // namespace
 
 void AddGroup(PyObject* module) {
-  static PyMethodDef functions[] = {Method<Create>("create", METH_VARARGS), {}};
+  static PyMethodDef functions[] = {
+      Method<Create>("create", METH_VARARGS), Method<Join>("join", METH_VARARGS), {}};
   static PyMethodDef methods[] = {
       Method<Subgroup>("subgroup", METH_VARARGS),
       Method<Split>("split", METH_VARARGS),
       Method<Shrink>("shrink", METH_VARARGS),
+      Method<Listen>("listen", METH_VARARGS),
+      Method<Merge>("merge", METH_VARARGS),
+      Method<Waiting>("waiting", METH_O),
+      Method<Admit>("admit", METH_O),
       {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(Run)), METH_FASTCALL},
       Method<RunBatch>("run_batch", METH_VARARGS),
       Method<PostBatch>("post_batch", METH_VARARGS),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from plait import _core
 from plait._arrays import Array, shared_array, shared_buffer
+from plait._blocking import Reduction
 from plait._exceptions import (
     AbortedError,
     Error,
@@ -26,7 +27,7 @@ from plait._exceptions import (
     UnavailableError,
     UnsupportedError,
 )
-from plait._group import Group, Reduction
+from plait._group import Group
 from plait._import_hook import when_imported
 from plait._requests import Recv, Request, Send, Status
 
@@ -68,7 +69,7 @@ if TYPE_CHECKING:
     from plait._backend import Options, plugin, register
     from plait._memory import empty
 else:
-    _PYTORCH_MODULES = ("autograd", "ddp", "nn", "optim", "rpc")
+    _PYTORCH_MODULES = ("autograd", "ddp", "nn", "optim", "rpc", "torchft")
     _PYTORCH_NAMES = {
         "Options": "_backend",
         "plugin": "_backend",

@@ -21,6 +21,7 @@ DATA = [
 ) for name in [
     "arrays_test",
     "group_test",
+    "growth_test",
     "lifetime_test",
     "numpy_differential_test",
     "package_test",

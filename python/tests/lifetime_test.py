@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import sys
 import threading
 import unittest
 import weakref
@@ -11,28 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from exporter import Exporter
-from ranks import RanksTest, fork, on_ranks, python, until
+from ranks import RanksTest, fork, on_ranks, press_ctrl_c_in, python, start_blocked, until
 
 import plait
-
-
-def start_blocked(call):
-    """Returns a future of `call`, once its thread has let go of the GIL by itself."""
-    sys.setswitchinterval(100)
-    started = threading.Event()
-    future = ThreadPoolExecutor(1).submit(lambda: (started.set(), call())[1])
-    started.wait()
-    return future
-
-
-def press_ctrl_c_in(call):
-    """The thread that presses it can run only once the call has released the GIL."""
-    sys.setswitchinterval(100)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    calling = threading.Event()
-    threading.Thread(target=lambda: (calling.wait(), os.kill(os.getpid(), signal.SIGINT))).start()
-    calling.set()
-    call()
 
 
 class CtrlC(RanksTest):

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 import traceback
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import plait
@@ -72,6 +74,25 @@ class RanksTest(unittest.TestCase):
 def until(condition):
     while not condition():
         time.sleep(0.002)
+
+
+def start_blocked(call):
+    """Returns a future of `call`, once its thread has let go of the GIL by itself."""
+    sys.setswitchinterval(100)
+    started = threading.Event()
+    future = ThreadPoolExecutor(1).submit(lambda: (started.set(), call())[1])
+    started.wait()
+    return future
+
+
+def press_ctrl_c_in(call):
+    """The thread that presses it can run only once the call has released the GIL."""
+    sys.setswitchinterval(100)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    calling = threading.Event()
+    threading.Thread(target=lambda: (calling.wait(), os.kill(os.getpid(), signal.SIGINT))).start()
+    calling.set()
+    call()
 
 
 def python(program, ranks=0, flags=(), **environment):
