@@ -1,3 +1,4 @@
+load("//testing/harness:rules.bzl", "plait_api_test")
 load("//tools/build:cc.bzl", "plait_component")
 
 package(default_visibility = ["//core:__subpackages__"])
@@ -25,4 +26,14 @@ plait_component(
         "//core/topology",
         "//core/transport",
     ],
+)
+
+plait_api_test(
+    name = "growth_test",
+    srcs = [
+        "growth_failures_test.cc",
+        "growth_test.cc",
+        "test_growth.h",
+    ],
+    deps = ["//testing/plugins:wrapper"],
 )

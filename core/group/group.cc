@@ -10,6 +10,7 @@
 #include "core/net/wire.h"
 #include "core/os/process.h"
 #include "core/progress/wait.h"
+#include "core/rendezvous/launcher_pipe.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
@@ -42,10 +43,13 @@ std::unique_ptr<Group> Group::Create(const plait_group_config& given,
       Cat("cannot create group ", Quote(config.name), " on rank ", launch.place.rank, ": ");
   return WithPrefix(prefix, [&] {
     const ClockKeeper clock_keeper;
-    const Deadline deadline = Deadline::In(config.timeout_ms);
+    const Deadline deadline = Deadline::In(GroupConfig::StartTimeout(given));
     std::shared_ptr<Membership> membership =
         JoinWorld(given, launch, std::move(store), deadline, config);
-    return std::make_unique<Group>(std::move(config), std::move(membership), deadline);
+    auto group = std::make_unique<Group>(std::move(config), std::move(membership), deadline);
+    // A replacement may make a group by itself, to set its model up before it joins.
+    if (group->size() > 1 || !IsReplacement()) TellLauncher("member");
+    return group;
   });
 }
 

@@ -145,10 +145,16 @@ GroupTerms GroupConfig::Terms() const {
   return {name, backend->name(), options.Shared(), ComparedTerms(*backend, options), timeout_ms};
 }
 
-uint64_t GroupConfig::CheckForNewcomer(const plait_group_config& given) {
+void GroupConfig::CheckForNewcomer(const plait_group_config& given) {
   CheckFields(given);
   if (!Or(given.backend, "").empty()) ForWorld(given);
-  return given.timeout_ms != 0 ? given.timeout_ms : kDefaultTimeoutMs;
+}
+
+uint64_t GroupConfig::StartTimeout(const plait_group_config& given, const GroupConfig* parent) {
+  const uint64_t option = CoreOptionFromEnvironment("start_timeout_ms", OrEmpty(given.options));
+  if (option != 0) return option;
+  if (given.timeout_ms != 0) return given.timeout_ms;
+  return parent != nullptr ? parent->timeout_ms : kDefaultTimeoutMs;
 }
 
 GroupConfig GroupConfig::ForNewcomer(const plait_group_config& given, const GroupTerms& terms,

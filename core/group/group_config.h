@@ -29,8 +29,11 @@ struct GroupConfig {
   // This config with "auto" yet to choose, since newcomers may be on other hosts.
   GroupConfig ForGrowth() const;
   GroupTerms Terms() const;
-  // What can be checked before the group's terms are known. Returns the timeout for joining.
-  static uint64_t CheckForNewcomer(const plait_group_config& given);
+  // What can be checked before the group's terms are known.
+  static void CheckForNewcomer(const plait_group_config& given);
+  // How long create, join and merge wait for the others. `parent` is that of a group that merges.
+  static uint64_t StartTimeout(const plait_group_config& given,
+                               const GroupConfig* parent = nullptr);
   // Throws unless the result meets `terms`. `parent` is that of a group that merges.
   static GroupConfig ForNewcomer(const plait_group_config& given, const GroupTerms& terms,
                                  const GroupConfig* parent);

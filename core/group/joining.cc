@@ -9,6 +9,7 @@
 #include "core/growth/admission_client.h"
 #include "core/membership/socket_mesh.h"
 #include "core/os/process.h"
+#include "core/rendezvous/launcher_pipe.h"
 #include "core/text/hash.h"
 
 namespace plait::core {
@@ -145,12 +146,14 @@ class Applicant {
 };
 
 std::unique_ptr<Group> Group::Join(const plait_group_config& given, std::shared_ptr<Store> store) {
-  const uint64_t timeout_ms = GroupConfig::CheckForNewcomer(given);
+  GroupConfig::CheckForNewcomer(given);
+  const uint64_t timeout_ms = GroupConfig::StartTimeout(given);
   const JoinPoint point = JoinPointToJoinAt(given, std::move(store), NewcomerLaunchOf(given));
   return WithPrefix(
       Cat("cannot join group ", Quote(point.name), " at ", point.ToString(), ": "), [&] {
         const ClockKeeper clock_keeper;
         RaiseDescriptorLimit();
+        TellLauncher("waiting");
         Applicant applicant(given, point, point.launch.place.rank, Deadline::In(timeout_ms),
                             nullptr, nullptr);
         for (int attempt = 1;; ++attempt) {
@@ -158,6 +161,7 @@ std::unique_ptr<Group> Group::Join(const plait_group_config& given, std::shared_
           try {
             std::unique_ptr<Group> group = applicant.SetUp(offer);
             group->KeepListening(applicant.point);
+            TellLauncher("member");
             return group;
           } catch (const Error& error) {
             // Each try costs the members a new group, so only another's fault earns one.
@@ -171,6 +175,7 @@ std::unique_ptr<Group> Group::Join(const plait_group_config& given, std::shared_
 
 std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared_ptr<Store> store) {
   const std::string prefix = Cat(engine_->ErrorPrefix(), "cannot merge: ");
+  uint64_t timeout_ms = 0;
   const JoinPoint point = engine_->Validate(Engine::kOneCollective, [&] {
     return WithPrefix(prefix, [&] {
       CheckNotSucceeded();
@@ -178,11 +183,11 @@ std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared
         Fail(PLAIT_ERROR_INVALID, "a merge takes no rank or size; leave them zero");
       }
       GroupConfig::CheckForNewcomer(given);
+      timeout_ms = GroupConfig::StartTimeout(given, &config_);
       return JoinPointToJoinAt(given, std::move(store), config_.origin->launch, &config_);
     });
   });
-  const Deadline deadline =
-      Deadline::In(given.timeout_ms != 0 ? given.timeout_ms : config_.timeout_ms);
+  const Deadline deadline = Deadline::In(timeout_ms);
   const uint64_t sequence =
       RunOwn(Form::kMerge, {.kind = PLAIT_BARRIER, .timeout_ms = deadline.timeout_ms});
   return WithPrefix(prefix, [&] {

@@ -1,4 +1,4 @@
-load("//tools/build:cc.bzl", "plait_component")
+load("//tools/build:cc.bzl", "plait_component", "plait_unit_test")
 
 package(default_visibility = [
     "//core:__subpackages__",
@@ -8,6 +8,7 @@ package(default_visibility = [
 plait_component(
     name = "growth",
     deps = [
+        "//core:plugin_header",
         "//core/membership",
         "//core/net",
         "//core/net:wire",
@@ -18,4 +19,9 @@ plait_component(
         "//core/store",
         "//core/text",
     ],
+)
+
+plait_unit_test(
+    name = "numbers_test",
+    deps = [":growth"],
 )

@@ -36,6 +36,9 @@ constexpr auto kCoreOptions = std::to_array<plait_option>({
      "Microseconds that a waiting thread polls before it sleeps. Where cores are shared, or a "
      "cgroup's quota is short, it polls for 500 at most.",
      1},
+    {kSize, PLAIT_OPTION_NUMBER, "start_timeout_ms", "0",
+     "Milliseconds that create, join and merge wait for the others. 0 means the group's timeout.",
+     1},
     {kSize, PLAIT_OPTION_TEXT, "interface", "",
      "The network interface or IP address to listen on, if the ranks are on several hosts. By "
      "default, the route to the store or to MASTER_ADDR.",

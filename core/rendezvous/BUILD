@@ -28,11 +28,13 @@ plait_cc_library(
     name = "rendezvous",
     srcs = [
         "client.cc",
+        "launcher_pipe.cc",
         "move_request.cc",
         "server.cc",
     ],
     hdrs = [
         "join.h",
+        "launcher_pipe.h",
         "move_request.h",
         "protocol.h",
     ],

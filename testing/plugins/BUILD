@@ -10,6 +10,7 @@ plait_cc_library(
     local_defines = ["plait_plugin_entry=example_plugin_entry"],
     visibility = [
         "//core/engine:__pkg__",
+        "//core/group:__pkg__",
         "//plugins/kit:__pkg__",
         "//rpc:__pkg__",
         "//testing/devices:__pkg__",
