@@ -74,6 +74,78 @@ test_run_keeps_going_only_while_some_rank_succeeds() {
   run 3 "$plait" run -n 2 --keep-going -- sh -c 'exit 3'
 }
 
+# The start of a rank's script. `tell` reports as the core does, and `life` is like 1.0 or 1.2.
+lives='life=$RANK.$PLAIT_RESTART_COUNT
+  tell() { echo "$1 $RANK $PLAIT_RESTART_COUNT" >"$PLAIT_LAUNCHER_PIPE"; touch "told$life"; }
+  after() { until [ -e "$1" ]; do sleep 0.01; done; }
+'
+
+# run_lives CODE CASES FLAGS...: runs two ranks, whose lives each do their case.
+run_lives() {
+  cd "$(mktemp -d -p "$PWD")" || return
+  run "$1" timeout -s KILL 60 "$plait" run -n 2 "${@:3}" -- sh -c "$lives case \$life in $2; esac"
+}
+
+test_run_replaces_a_rank_with_its_like() {
+  run_lives 0 '1.0) echo $$ >survivor; after 0.2; echo $$ | cmp - survivor ;;
+    0.*) env | grep -v ^PLAIT_RESTART_COUNT= | sort >new; mv new $life
+      [ $life = 0.0 ] && kill -KILL $$; [ $life = 0.2 ] || exit 3' --restart=2
+  says 'rank 0 was killed by SIGKILL, and is replaced (restart 1 of 2)' 'code 3, and is replaced (restart 2 of 2)'
+  cmp 0.0 0.2 || fail 'a replacement should have the same environment'
+  [[ ! -e $(sed -n 's/^PLAIT_LAUNCHER_PIPE=//p' 0.0) ]] || fail 'the pipe was left'
+  run 0 "$plait" run -n 1 printenv PLAIT_RESTART_COUNT
+  says '[0] 0'
+  for count in -1 many '' 99999999999; do
+    run 2 "$plait" run -n 1 --restart="$count" true
+    says "--restart has \"$count\""
+  done
+}
+
+test_run_counts_the_restarts_of_all_ranks_together() {
+  run_lives 4 '0.0) exit 3 ;; 0.1) touch back; exec sleep 300 ;; 1.0) after back; exit 4' --restart=1
+  says 'rank 1 exited with code 4, and is not replaced: no restart is left'
+  run_lives 0 '0.0) exit 3 ;; 0.1) touch back; after gone; sleep 1.2; echo went on ;;
+    1.0) after back; touch gone; exit 4' --restart=1 --keep-going
+  says '[0] went on'
+}
+
+test_run_ends_a_replacement_that_comes_too_late() {
+  local rest='0.0) tell member; after told1.1 ;; 1.1) tell waiting; exec sleep 300'
+  run_lives 0 '1.0) tell member; after told0.0; kill -KILL $$ ;;'"$rest" --restart=5
+  says 'rank 1 was replaced too late'
+  # A fault of the program's own, as in saving the result, must not pass for success.
+  run_lives 3 '1.0) tell member; after told0.0; exit 3 ;;'"$rest" --restart=5
+}
+
+test_run_waits_for_a_replacement_that_has_joined() {
+  run_lives 0 '0.0) tell member; after told1.1 ;; 1.0) after told0.0; exit 3 ;;
+    1.1) tell waiting; tell member; sleep 0.3; echo saved' --restart=5
+  says '[1] saved'
+}
+
+test_run_ends_when_no_member_is_left() {
+  run_lives 4 '0.0) tell member; after told1.1; exit 4 ;; 1.0) tell member; after told0.0; exit 3 ;;
+    1.1) tell waiting; exec sleep 300' --restart=5
+  says 'rank 0 exited with code 4, and is not replaced: no rank is left to join'
+}
+
+test_run_ends_when_a_rank_fails_before_the_job_has_started() {
+  run_lives 3 '0.0) exec sleep 300 ;; 1.0) exit 3 ;; 1.1) tell waiting; exec sleep 300' --restart=5
+  says 'rank 1 failed before the job had started'
+}
+
+test_run_replaces_nobody_after_an_interruption() {
+  setsid "$plait" run -n 2 --restart=5 -- sh -c "$lives"'
+    [ $RANK = 0 ] && trap "sleep 0.4; exit 0" TERM
+    tell member; while :; do sleep 0.01; done' >log 2>&1 &
+  until [[ -e told0.0 && -e told1.0 ]]; do sleep 0.01; done
+  kill -TERM -- "-$!"
+  wait $!
+  (($? == 143)) || fail 'it should exit as rank 1 did'
+  output=$(<log)
+  does_not_say replaced
+}
+
 # signal_job SETUP SIGNAL...: signals a launcher once its rank is ready, and leaves its output.
 signal_job() {
   mkfifo ready

@@ -35,6 +35,8 @@ plait_cc_library(
         "child.cc",
         "job.cc",
         "labeler.h",
+        "restarts.cc",
+        "restarts.h",
         "signals.cc",
         "signals.h",
     ],

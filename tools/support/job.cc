@@ -11,7 +11,7 @@
 #include <chrono>
 #include <climits>
 #include <csignal>
-#include <deque>
+#include <memory>
 #include <random>
 #include <set>
 #include <system_error>
@@ -19,6 +19,7 @@
 
 #include "tools/support/child.h"
 #include "tools/support/labeler.h"
+#include "tools/support/restarts.h"
 #include "tools/support/signals.h"
 
 namespace plait::tools {
@@ -46,7 +47,11 @@ class Job {
                    {"MASTER_PORT", std::to_string(ReservePort())},
                    {"PLAIT_STORE_PORT", std::to_string(ReservePort())},
                    {"PLAIT_RUN_ID", MakeSecret()},
-                   {"PLAIT_JOB_SECRET", MakeSecret()}}};
+                   {"PLAIT_JOB_SECRET", MakeSecret()},
+                   {"PLAIT_RESTART_COUNT", "0"}}};
+    if (options.restarts != 0) restarts_.emplace(options.ranks, options.restarts);
+    // Set either way, so that a job inside another does not report to the outer launcher.
+    launch.environment["PLAIT_LAUNCHER_PIPE"] = restarts_ ? restarts_->pipe() : "";
     for (int rank = 0; rank < options.ranks; ++rank) {
       launch.environment["RANK"] = launch.environment["LOCAL_RANK"] = std::to_string(rank);
       launch.keeps_input = rank == 0;
@@ -60,23 +65,29 @@ class Job {
     // A signal that has ended the ranks may have set their children saving.
     while (AnyRankRuns() || signals_.AnyPending() || AnyOrphanMaySave()) {
       std::vector<pollfd> watched;
-      for (const Rank& rank : ranks_) rank.child.Watch(watched);
+      for (const Rank& rank : ranks_) rank.child->Watch(watched);
+      if (restarts_) restarts_->Watch(watched);
       Poll(watched);
       ExplainWaiting();
       for (int rank = 0; rank < options_.ranks; ++rank) Update(rank);
+      if (restarts_) EndFutileReplacements();
     }
     KillOrphans();
     for (int rank = 0; rank < options_.ranks; ++rank) Update(rank);
     for (Rank& rank : ranks_) FinishLines(rank);
+    if (restarts_ && exit_code_ == 0) exit_code_ = restarts_->UnrepairedFailure();
     return options_.keep_going && any_succeeded_ ? 0 : exit_code_;
   }
 
  private:
   struct Rank {
-    Rank(const Launch& launch, std::string label) : child(launch), labeler(std::move(label)) {}
+    Rank(const Launch& first, std::string label)
+        : launch(first), child(std::make_unique<Child>(first)), labeler(std::move(label)) {}
 
-    Child child;
+    Launch launch;
+    std::unique_ptr<Child> child;
     Labeler labeler;
+    bool is_too_late = false;  // It is a replacement that the launcher has killed.
   };
 
   // A request that the job end.
@@ -86,12 +97,13 @@ class Job {
   };
 
   bool AnyRankRuns() const {
-    return std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.child.status(); });
+    return std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.child->status(); });
   }
 
   bool IsRunningRank(pid_t pid) const {
-    return std::ranges::any_of(
-        ranks_, [&](const Rank& rank) { return rank.child.pid() == pid && !rank.child.status(); });
+    return std::ranges::any_of(ranks_, [&](const Rank& rank) {
+      return rank.child->pid() == pid && !rank.child->status();
+    });
   }
 
   // Waits briefly for any of `watched`, and does all that prints nothing.
@@ -130,20 +142,72 @@ class Job {
 
   void Update(int number) {
     Rank& rank = ranks_[number];
-    const bool was_running = !rank.child.status();
-    rank.child.Update(
+    const bool was_running = !rank.child->status();
+    rank.child->Update(
         [&](int stream, std::string_view data) { Print(stream, rank.labeler.Add(stream, data)); });
-    const std::optional<int> status = rank.child.status();
+    const std::optional<int> status = rank.child->status();
     if (!was_running || !status) return;
     FinishLines(rank);
     any_succeeded_ |= *status == 0;
-    if (*status == 0 || terminated_) return;
+    if (restarts_) restarts_->OnExit(number, *status);
+    if (*status == 0 || terminated_ || rank.is_too_late) return;
+    std::string obstacle;
+    if (restarts_ && !IsEnding()) {
+      obstacle = Replace(number, *status);
+      if (obstacle.empty()) return;
+    }
     const bool first = exit_code_ == 0;
     if (first) exit_code_ = ExitCode(*status);
     if (first && !options_.keep_going) terminate_at_ = Clock::now() + kReportGrace;
-    Print(STDERR_FILENO, "plait: rank " + std::to_string(number) +
-                             (first ? " was the first to fail: it " : " ") +
-                             DescribeStatus(*status) + "\n");
+    Say(number, (first && !restarts_ ? "was the first to fail: it " : "") +
+                    DescribeStatus(*status) +
+                    (obstacle.empty() ? "" : ", and is not replaced: " + obstacle));
+  }
+
+  void Say(int rank, const std::string& news) {
+    Print(STDERR_FILENO, "plait: rank " + std::to_string(rank) + " " + news + "\n");
+  }
+
+  // Waits for any signal that is being gathered, since a rank may have died of it.
+  bool IsEnding() {
+    while (signals_.AnyPending()) {
+      std::vector<pollfd> watched;
+      Poll(watched);
+    }
+    return interruption_ || terminate_at_;
+  }
+
+  // Starts a failed rank again. Returns why it cannot, or nothing.
+  std::string Replace(int number, int status) {
+    if (std::string obstacle = restarts_->Obstacle(); !obstacle.empty()) return obstacle;
+    Rank& rank = ranks_[number];
+    rank.launch.environment["PLAIT_RESTART_COUNT"] =
+        std::to_string(restarts_->Replace(number, status));
+    try {
+      rank.child = std::make_unique<Child>(rank.launch);
+    } catch (const std::system_error& error) {
+      restarts_->OnExit(number, status);
+      return error.what();
+    }
+    Say(number, DescribeStatus(status) + ", and is replaced (" + restarts_->Tally() + ")");
+    return "";
+  }
+
+  // Otherwise they would wait to be admitted until their timeout.
+  void EndFutileReplacements() {
+    restarts_->Read();
+    if (terminate_at_) return;
+    for (int number = 0; number < options_.ranks; ++number) {
+      Rank& rank = ranks_[number];
+      if (!restarts_->IsTooLate(number) || std::exchange(rank.is_too_late, true)) continue;
+      rank.child->Signal(SIGKILL);
+      Say(number, "was replaced too late: the job has ended");
+    }
+    if (const std::optional<int> rank = restarts_->FailedBeforeStart()) {
+      if (exit_code_ == 0) exit_code_ = restarts_->FailureOf(*rank);
+      terminate_at_ = Clock::now();
+      Say(*rank, "failed before the job had started, so its replacement has nothing to join");
+    }
   }
 
   void ForwardSignals() {
@@ -158,7 +222,7 @@ class Job {
         interruption_ = {caught, Clock::now()};
       }
       for (const Rank& rank : ranks_) {
-        if (!caught.HasReached(rank.child.pid())) rank.child.Signal(caught.number);
+        if (!caught.HasReached(rank.child->pid())) rank.child->Signal(caught.number);
       }
     }
     if (!interrupts) return;
@@ -218,12 +282,13 @@ class Job {
   }
 
   void SignalAll(int signal) {
-    for (const Rank& rank : ranks_) rank.child.Signal(signal);
+    for (const Rank& rank : ranks_) rank.child->Signal(signal);
   }
 
   const JobOptions& options_;
   Signals signals_;
-  std::deque<Rank> ranks_;
+  std::optional<Restarts> restarts_;
+  std::vector<Rank> ranks_;
   int exit_code_ = 0;
   bool any_succeeded_ = false;
   std::optional<Interruption> interruption_;

@@ -12,9 +12,11 @@ struct JobOptions {
   bool label_output = true;
   bool keep_going = false;
   bool pin = false;
+  int restarts = 0;  // How many failed ranks may be replaced, in all.
 };
 
-// Returns 0, or the exit code of the first rank to fail. With `keep_going`, 0 if any rank succeeds.
+// Returns 0, or the exit code of the first rank that failed and was not replaced. With
+// `keep_going`, 0 if any rank succeeds.
 int RunJob(const JobOptions& options);
 
 // A loopback port that stays bound, with no listener, for the life of this process. So a rank can
