@@ -14,6 +14,10 @@ namespace plait::ddp {
 uint64_t Verify(Communicator& comm, std::span<const Parameter> parameters, uint64_t bucket_bytes,
                 bool blocks);
 
+// As Verify, but throws only on the ranks that differ from `root`.
+uint64_t VerifyAgainst(Communicator& comm, int32_t root, std::span<const Parameter> parameters,
+                       uint64_t bucket_bytes);
+
 // Broadcasts large tensors in place, and small ones packed together.
 class CoalescedBroadcast {
  public:

@@ -27,6 +27,7 @@ class Communicator {
   void StopBlocking(BeforeFollowing before_following);
   bool blocks() const { return !before_following_; }
 
+  bool has_failed() const { return failed_; }
   int32_t rank() const { return rank_; }
   int32_t size() const { return size_; }
   const Memory& memory() const { return memory_; }

@@ -173,41 +173,6 @@ Turn Reducer::Join() {
   });
 }
 
-bool Reducer::Recover(const Group& survivors, void* stream) {
-  State& state = *state_;
-  if (!state.comm.blocks()) {
-    throw Error(
-        PLAIT_ERROR_UNSUPPORTED,
-        "with before_following, the model may have taken a step that failed; it cannot recover");
-  }
-  state.comm.Attach(survivors);
-  state.Reset();
-  // New buffers, here and below, since a rank that was left out may still write to the old ones.
-  state.broadcast = {};
-  return state.AbortOnError([&] {
-    std::vector<uint64_t> steps(state.comm.size(), state.steps);
-    state.comm.PostAllgather(steps);
-    state.comm.AwaitAll();
-    const uint64_t whole = std::ranges::max(steps);
-    if (whole == state.steps + 1 && state.is_averaged) {
-      state.Commit(stream);
-      return true;
-    }
-    if (whole != state.steps) {
-      throw Error(PLAIT_ERROR_MISMATCH,
-                  "a survivor has taken " + std::to_string(whole) + " training steps, but rank " +
-                      std::to_string(state.comm.rank()) + " only " + std::to_string(state.steps) +
-                      "; do they recover the same model?");
-    }
-    state.is_averaged = false;
-    state.last_trained = std::min(state.last_trained, whole);
-    state.gathered.assign(state.parameters.size(), {});
-    if (state.memory.provider() != nullptr) state.FreeBuckets(stream);
-    state.SetLayout(Layout::Make(state.parameters, state.layout.buckets, state.memory));
-    return false;
-  });
-}
-
 void Reducer::Vouch(uint64_t checksum) { state_->checksum = checksum; }
 
 uint64_t Reducer::steps() const { return state_->steps; }

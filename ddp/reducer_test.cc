@@ -314,6 +314,45 @@ TEST(Reducer, AStepThatOneSurvivorFinishedIsWholeOnAll) {
   });
 }
 
+// Rank 0 is the newcomer, and so not the root. Its reducer is made on a group of one.
+void OnNewcomerAndSurvivors(const std::vector<Parameter>& newcomer,
+                            const std::function<void(Group&, Reducer&)>& body) {
+  EXPECT_TRUE(plait::testing::RunRanks(3, [&](const GroupConfig& config) {
+    Group world = Group::Create(config);
+    const Group before = world.Subgroup(world.rank() == 0 ? std::vector{0} : std::vector{1, 2});
+    Reducer reducer(before, world.rank() == 0 ? newcomer : Alike(3), {64});
+    for (int step = 0; step < 2 && world.rank() != 0; ++step) Step(reducer, {1, 0, 2}, 0);
+    body(world, reducer);
+  }));
+}
+
+TEST(Reducer, GivesANewcomerTheRootsStepsAndBuckets) {
+  OnNewcomerAndSurvivors(Alike(3), [](Group& world, Reducer& reducer) {
+    EXPECT_TRUE(FailsWith([&] { reducer.Regroup(world, 3); }, PLAIT_ERROR_INVALID));
+    reducer.Regroup(world, 1);
+    EXPECT_EQ(reducer.steps(), 2);
+    EXPECT_EQ(BucketsOf(reducer), (std::vector<Numbers>{{1}, {0}, {2}}));
+    Step(reducer, {0, 1, 2}, static_cast<float>(world.rank()));
+    EXPECT_EQ(First(reducer, 2), 1);
+  });
+}
+
+TEST(Reducer, RefusesOnlyTheNewcomerWhoseModelDiffers) {
+  OnNewcomerAndSurvivors(Alike(4), [](Group& world, Reducer& reducer) {
+    const auto regroup = [&] { reducer.Regroup(world, 1); };
+    if (world.rank() == 0) {
+      EXPECT_TRUE(FailsWith(regroup, PLAIT_ERROR_MISMATCH, {"rank 1 has 3 and rank 0 has 4"}));
+      return;
+    }
+    EXPECT_THROW(regroup(), Error);
+    world = world.Shrink();
+    reducer.Regroup(world, 0);
+    Step(reducer, {0, 1, 2}, static_cast<float>(world.rank()));
+    EXPECT_EQ(reducer.steps(), 3);
+    EXPECT_EQ(First(reducer, 2), 0.5);
+  });
+}
+
 // Until rank 3 has gone, and for ten steps more. Returns the sum of the averages.
 double TrainThroughALoss(Group& group, Reducer& reducer) {
   double weight = 0;

@@ -1,4 +1,5 @@
-// The inside of a Reducer. step.cc runs a step, and reducer.cc has the public methods.
+// The inside of a Reducer. step.cc runs a step, recovery.cc moves to another group, and reducer.cc
+// has the other public methods.
 //
 // Whatever gradients a rank has, and in whatever order, a step is the same collectives:
 //
@@ -78,6 +79,10 @@ class Reducer::State {
   // Forgets the step in progress.
   void Reset();
   void SetLayout(Layout fresh);
+  // Gives up the step in progress, and moves to a group that succeeds the present one.
+  void Attach(const Group& group);
+  // Gives the plan new memory, and forgets the gradients in the old.
+  void ReplaceBuckets(std::vector<Bucket> plan, void* stream);
   // Leaves the layout as a plan, without memory.
   void FreeBuckets(void* stream);
 
@@ -93,7 +98,7 @@ class Reducer::State {
   Uneven uneven = Uneven::kDivideBySize;
   Root root = Root::kLowest;
 
-  // These change only in Commit, so the ranks agree on them.
+  // These change only in Commit and Regroup, so the ranks agree on them.
   Layout layout;
   uint64_t steps = 0;
 
@@ -105,7 +110,8 @@ class Reducer::State {
   int32_t divisor = 1;
   int32_t active = 1;
   Timings timings;
-  bool is_averaged = false;  // This rank has the step's averages, but others may not.
+  bool is_averaged = false;        // This rank has the step's averages, but others may not.
+  bool has_stale_buckets = false;  // A rank that was left out may still write to them.
 
   // The step in progress.
   std::vector<GradientState> gradients;

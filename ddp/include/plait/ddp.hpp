@@ -118,7 +118,7 @@ class Reducer {
   void Broadcast(std::span<const std::span<std::byte>> tensors, void* stream = nullptr);
 
   // Where a gradient is written, and its average found. Null for a frozen or sparse parameter.
-  // Finish, Recover and Relocate may move it.
+  // Finish, Recover, Regroup and Relocate may move it.
   const std::shared_ptr<void>& gradient(size_t parameter) const;
   // Moves the bucket of a gradient that is not ready, with its contents, and leaves the old memory
   // to whoever still holds it. It is slow, and involves no other rank.
@@ -157,6 +157,12 @@ class Reducer {
   // After a failure, every rank of the shrunk group calls this. They agree on the last whole step.
   // True if that is the step whose Finish failed on this rank: its averages are then in place.
   bool Recover(const Group& survivors, void* stream = nullptr);
+
+  // Instead of Recover, for a group that may have newcomers, whose reducers were made on a group of
+  // one. Every rank calls it, and takes `root`'s count of steps and its buckets' layout, but no
+  // averages. A rank whose parameters differ from the root's gets PLAIT_ERROR_MISMATCH, and should
+  // destroy the group. The others get another error, and shrink it.
+  void Regroup(const Group& group, int32_t root, void* stream = nullptr);
 
   // Fails the next step unless the ranks that train in it gave the same number. After Recover, a
   // checksum of the model shows that every optimizer applied the same steps.
