@@ -89,6 +89,7 @@ TEST_P(Growth, AStoppedNewcomerHoldsTheMembersOnlyBriefly) {
   // First it is stopped while it waits, and then as it sets the group up.
   for (int stop = 0; stop < 2; ++stop) {
     passed_over.Take(), passed_over.Take();
+    if (stop == 1) AwaitStop(newcomer);
     kill(newcomer, SIGCONT);
   }
 }

@@ -23,15 +23,15 @@ plait_cc_binary(
     ],
 )
 
-plait_cc_binary(
-    name = "all_pairs",
+[plait_cc_binary(
+    name = name,
     testonly = True,
-    srcs = ["all_pairs.cc"],
+    srcs = [name + ".cc"],
     deps = [
         "//core:plait",
         "//third_party:gflags",
     ],
-)
+) for name in ("all_pairs", "grower")]
 
 [hosts_test(
     name = name,
@@ -55,6 +55,11 @@ hosts_test(name = "choice_test")
 hosts_test(name = "cut_test")
 
 hosts_test(
+    name = "growth_test",
+    data = [":grower"],
+)
+
+hosts_test(
     name = "identity_test",
     data = [
         "@plait_mpich//:prefix",
@@ -75,6 +80,7 @@ hosts_test(name = "strangers_test")
     args = [
         "--backend=" + backend,
         "--trials=10",
+        "--healing_trials=2",
         "--patience_ms=1500",
     ],
     data = ["//testing/chaos:driver"],

@@ -1,0 +1,99 @@
+#!/usr/bin/env bash
+# Newcomers find a job across hosts, whichever of its hosts are left.
+source testing/hosts/harness.sh
+
+grower=$PWD/testing/hosts/grower
+declare -A pids
+
+# start NAME HOST [VARIABLE=VALUE]... [FLAG]...: its output goes to the file NAME.
+start() {
+  local name=$1 host=$2 variables=()
+  shift 2
+  while [[ ${1:-} == [A-Z]* ]]; do variables+=("$1") && shift; done
+  : >"$name"
+  mkfifo "$name.pid"
+  on "$host" env "${variables[@]}" sh -c 'echo $$ >"$0"; exec "$@"' "$name.pid" "$grower" "$@" >"$name" 2>&1 &
+  disown
+  pids[$name]=$(<"$name.pid")
+  rm "$name.pid"
+}
+
+# start_job PREFIX "HOST HOST..." [VARIABLE=VALUE]... [FLAG]...: the names are PREFIX0 and so on.
+start_job() {
+  local places=($2) rank
+  for rank in "${!places[@]}"; do
+    start "$1$rank" "${places[rank]}" RANK="$rank" WORLD_SIZE=${#places[@]} "${@:3}"
+  done
+}
+
+# becomes NAME TEXT: waits for its last line to hold that.
+becomes() {
+  local deadline=$((SECONDS + 40))
+  until [[ $(tail -n1 "$1") == *"$2"* ]]; do
+    ((SECONDS < deadline)) || { fail "$1 never says \"$2\":"$'\n'"$(<"$1")" && return; }
+    sleep 0.02
+  done
+}
+
+end() {
+  local name
+  for name in "$@"; do
+    kill -KILL "${pids[$name]}"
+    while [[ -e /proc/${pids[$name]} ]]; do sleep 0.01; done
+  done
+}
+
+test_a_job_leaves_loopback_only_for_a_newcomer_from_another_host() {
+  start_job a '1 1'
+  start near 1 --join
+  becomes near 'rank 2 of 3 works with shm.'
+  # Rank 0's store, and its admission server.
+  output=$(on 1 ss -tlnH)
+  says_times 2 10.77.0.1:
+  start far 2 --join
+  becomes far 'rank 3 of 4 works with shm+ucx.'
+  end a0 a1 near far
+}
+
+test_a_replacement_that_knows_only_its_own_host_is_found() {
+  start_job a '1 2 3' MASTER_ADDR=host1
+  becomes a0 'rank 0 of 3' && becomes a1 'rank 1 of 3' && becomes a2 'rank 2 of 3'
+  end a0
+  start again 1 MASTER_ADDR=host1 RANK=0 WORLD_SIZE=3 --join
+  becomes again 'rank 0 of 3 works'
+  becomes a2 'rank 2 of 3 works'
+  end again a1 a2
+}
+
+test_any_surviving_host_leads_to_the_job() {
+  start_job a '1 2 3'
+  becomes a0 'rank 0 of 3' && becomes a1 'rank 1 of 3' && becomes a2 'rank 2 of 3'
+  end a0
+  becomes a2 'rank 1 of 2'
+  start new 2 --join --rendezvous=tcp://10.77.0.3:29500
+  becomes new 'rank 0 of 3 works'
+  end new a1 a2
+}
+
+test_a_job_with_a_file_store_needs_an_interface_to_leave_its_host() {
+  local file=--rendezvous=file://$PWD/store
+  start_job a '1 1' MASTER_ADDR= "$file"
+  becomes a0 'rank 0 of 2'
+  MASTER_ADDR='' run 1 on 2 "$grower" --join "$file"
+  says "another host's loopback" 'interface='
+  end a0 a1
+  rm store
+  start_job a '1 1' MASTER_ADDR= "$file" --options=interface=eth1
+  start far 2 MASTER_ADDR= --join "$file"
+  becomes far 'rank 2 of 3 works with shm+'
+  end a0 a1 far
+}
+
+test_a_job_across_hosts_merges_into_one_on_loopback() {
+  start_job a '1 1'
+  start_job b '2 3' MASTER_ADDR=10.77.0.2 MASTER_PORT=29600 --merge=tcp://10.77.0.1:29500
+  becomes b1 'rank 3 of 4 works with shm+'
+  end a0 a1 b0 b1
+}
+
+run_tests
