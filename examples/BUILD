@@ -15,11 +15,11 @@ plait_cc_binary(
     deps = ["//core:plait"],
 )
 
-plait_cc_binary(
-    name = "survive",
-    srcs = ["survive.cc"],
+[plait_cc_binary(
+    name = name,
+    srcs = [name + ".cc"],
     deps = ["//core:plait"],
-)
+) for name in ("heal", "survive")]
 
 plait_shell_test(
     name = "examples_test",

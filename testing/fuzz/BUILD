@@ -8,6 +8,7 @@ plait_cc_library(
     srcs = ["parsers.cc"],
     hdrs = ["parsers.h"],
     deps = [
+        "//core/growth",
         "//core/membership",
         "//core/membership:event_log",
         "//core/net",

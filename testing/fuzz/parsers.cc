@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "core/growth/protocol.h"
 #include "core/membership/event_log.h"
 #include "core/net/session.h"
 #include "core/operation/fingerprint.h"
@@ -131,6 +132,19 @@ void ParseFingerprint(std::string_view input) {
   Describe(Unpack(fingerprint));
 }
 
+void ParseAdmission(std::string_view input) {
+  Reader reader(input);
+  AdmissionRecord::Decode(reader.Bytes());
+  Welcome::Decode(reader);
+  Offer::Decode(reader);
+}
+
+Seeds AdmissionSeeds() {
+  return {Cat(Encode(AdmissionRecord{1, 2, Address::Parse("[::1]:3"), "host"}.Text()),
+              Welcome{{"world", "shm", {"check=on"}, {"shm"}, 4}}.Text(),
+              Offer{{5, {"address"}, "key", {6}}, {7}}.Text())};
+}
+
 void ParseSlurmHosts(std::string_view input) {
   setenv("SLURM_STEP_NODELIST", std::string(input).c_str(), 1);
   MasterHost();
@@ -156,6 +170,7 @@ constexpr auto kParsers = std::to_array<Parser>({
                     EncodeEvent({Event::Kind::kLeft, 2}) +
                     EncodeEvent({.kind = Event::Kind::kProposal, .rank = 0, .ranks = {0, 3}})};
      }},
+    {"admission", ParseAdmission, AdmissionSeeds},
     {"fingerprint", ParseFingerprint,
      [] { return Seeds{Encode(1, 2, 3, uint64_t{PLAIT_REDUCE} << 32)}; }},
     {"options",

@@ -27,6 +27,7 @@ plait_shell_test(
     name = "manual_test",
     size = "medium",
     data = [
+        "//examples:heal",
         "//examples:survive",
         "//testing/devices:libplait_imaginary.so",
         "//testing/manual",

@@ -39,6 +39,7 @@ test_the_core_exports_its_headers_functions_and_nothing_else() {
     <(cat "$tree"/include/plait/*.h | sed -nE 's/^PLAIT_EXPORT .*[ *](plait_[a-z_]+)\(.*/\1@@PLAIT_1.0/p' |
       sed -E '/^plait_(group_lost_ranks|request_set_timeout)@/s/1\.0$/1.1/; /^plait_(deadline_ns|group_key)@/s/1\.0$/1.2/' |
       sed -E '/^plait_group_on_device_failure@/s/1\.0$/1.4/; /^plait_set_thread_pool@/s/1\.0$/1.5/' |
+      sed -E '/^plait_group_(admit|join|listen|merge|waiting)@/s/1\.0$/1.6/' |
       grep -v plait_plugin_entry | sort)
 }
 

@@ -7,7 +7,7 @@ export PLAIT_PLUGIN_PATH=$root/testing/devices:$tree/lib/plait
 test_each_block_has_a_test() {
   output=$(cd "$root" && grep -H '^```' README.md docs/*.md | sed -n 's|.*/||; s/:```/ /; 1~2p' | grep -v ' text$' | LC_ALL=C sort -u | tr '\n' ,)
   [[ $output == "README.md c++,README.md sh,command.md sh,conformance.md sh,ddp.md python,devices.md c++,\
-failures.md c++,failures.md sh,frameworks.md python,frameworks.md sh,installing.md c,installing.md c++,installing.md cmake,installing.md sh,\
+failures.md c++,failures.md sh,frameworks.md python,frameworks.md sh,healing.md sh,installing.md c,installing.md c++,installing.md cmake,installing.md sh,\
 plugins.md diff,plugins.md python,plugins.md sh,python.md python,python.md sh,pytorch.md python,rpc.md python," ]] ||
     fail "a page has a kind of block that no test follows: $output"
 }
@@ -56,6 +56,12 @@ test_failures() {
   says 'Likely cause' "${shown[@]}"
   run 0 jq -r '.traceEvents[].name' timeline.json
   says allreduce
+}
+
+test_healing() {
+  cp "$root/examples/heal" .
+  LD_LIBRARY_PATH=$tree/lib follow healing.md
+  says '[0] pi is 3.141592654, says rank 0 of 4' '[3] pi is 3.141592654, says rank 3 of 4'
 }
 
 test_cpp_fragments() {
