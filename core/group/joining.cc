@@ -135,6 +135,7 @@ class Applicant {
                                               : RandomId());
     }
     client_->Send(Encode(FromParty::kAddresses, addresses, identities));
+    client_->StayForOffer();
   }
 
   const plait_group_config& given_;

@@ -16,8 +16,11 @@ AdmissionClient::AdmissionClient(JoinPoint point, int wanted, Deadline deadline,
 std::string AdmissionClient::Receive() {
   for (Time reread_at = Clock::now() + kRepublishInterval;;) {
     if (!server_) Connect();
-    const Time until = std::min(deadline_.at, Clock::now() + kRendezvousPollInterval);
-    if (std::optional<std::string> frame = server_->AwaitFrame(until)) return *std::move(frame);
+    const Time until =
+        std::max(stay_until_, std::min(deadline_.at, Clock::now() + kRendezvousPollInterval));
+    std::optional<std::string> frame = server_->AwaitFrame(until);
+    stay_until_ = {};
+    if (frame) return *std::move(frame);
     CheckDeadline();
     if (server_->close_reason() != CloseReason::kNone) {
       Disconnect();

@@ -10,6 +10,7 @@
 #include "core/growth/join_point.h"
 #include "core/growth/protocol.h"
 #include "core/membership/bootstrap.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
@@ -22,6 +23,8 @@ class AdmissionClient {
   // the exchange starts again. Throws at the deadline, or if no server could admit this party.
   std::string Receive();
   void Send(std::string_view frame) { server_->Send(frame); }
+  // The members now count on this party, so for a moment it stays even past its deadline.
+  void StayForOffer() { stay_until_ = Clock::now() + 2 * kNewcomerReplyWait; }
   // Makes the next Receive look for a server again.
   void Disconnect() { server_.reset(); }
 
@@ -44,6 +47,7 @@ class AdmissionClient {
   const std::function<void()> check_;
   std::shared_ptr<Store> store_;
   Time store_seen_ = Clock::now();
+  Time stay_until_;
   std::optional<AdmissionRecord> record_;
   std::optional<Link> server_;
   std::string problem_;

@@ -10,6 +10,16 @@
 
 namespace plait::core {
 
+// The process may live on in a group that has grown. A peer that misses its goodbye must not take
+// this for its death, and so for leave to go on alone.
+SocketMesh::~SocketMesh() {
+  {
+    const MutexLock lock(mutex);
+    for (const auto& [rank, peer] : peers_) HideExitFrom(rank);
+  }
+  Stop();
+}
+
 void SocketMesh::Start(const Job& job, int rank, const Secret& secret) {
   rank_ = rank;
   job_ = job;

@@ -25,7 +25,7 @@ inline Credentials MeshCredentials(uint64_t job, const Secret& secret) {
 class SocketMesh final : public Mesh, public Hub {
  public:
   explicit SocketMesh(const Address& address) : Hub(address) {}
-  ~SocketMesh() override { Stop(); }
+  ~SocketMesh() override;
 
   void Start(const Job& job, int rank, const Secret& secret);
 
