@@ -1,4 +1,5 @@
 load("//testing/harness:rules.bzl", "plait_api_test")
+load("//testing/hosts:rules.bzl", "hosts_test")
 load("//tools/build:cc.bzl", "plait_archive", "plait_cc_binary", "plait_cc_library")
 
 package(default_visibility = ["//:project"])
@@ -93,4 +94,38 @@ plait_cc_binary(
         ":rpc",
         "//core:plait",
     ],
+)
+
+plait_api_test(
+    name = "changes_test",
+    deps = [
+        ":private_headers",
+        ":rpc",
+    ],
+)
+
+plait_api_test(
+    name = "membership_test",
+    size = "medium",
+    deps = [
+        "//testing/harness:engines",
+        "//testing/rpc",
+    ],
+)
+
+# tools/checks/release runs it for longer, on each backend.
+plait_api_test(
+    name = "churn_test",
+    size = "medium",
+    deps = [
+        "//testing/harness:engines",
+        "//testing/rpc",
+        "//testing/soak:usage",
+        "//third_party:gflags",
+    ],
+)
+
+hosts_test(
+    name = "hosts_test",
+    data = ["//testing/rpc:visitor"],
 )

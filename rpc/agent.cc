@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 
 #include "rpc/autograd/backward.h"
 #include "rpc/responder.h"
@@ -13,7 +14,7 @@ namespace {
 using detail::Kind;
 using detail::Worker;
 
-constexpr size_t kLongestName = 127;
+using detail::kLongestName;
 
 // Allgathered at the start, so that every worker finds the same errors.
 struct WorkerInfo {
@@ -56,12 +57,15 @@ std::vector<std::string> ExchangeNames(const Group& group, const std::string& na
   return names;
 }
 
-void CheckUsable(const Group& group, const Options& options) {
-  if (!group) throw Error(PLAIT_ERROR_INVALID, "the agent was given a null group");
+void CheckOptions(const Options& options) {
   if (options.threads == 0 || options.max_pending == 0) {
     throw Error(PLAIT_ERROR_INVALID, "an agent needs at least one thread, and room for one call");
   }
   detail::DeadlineAfter(options.timeout);
+}
+
+void CheckUsable(const Group& group) {
+  if (!group) throw Error(PLAIT_ERROR_INVALID, "the agent was given a null group");
   if ((group.capabilities() & (PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ON_DEVICE)) ==
       PLAIT_CAPABILITY_TAGGED) {
     return;
@@ -75,13 +79,22 @@ std::shared_ptr<Worker> Alive(const std::weak_ptr<Worker>& weak) {
   throw Error(PLAIT_ERROR_ABORTED, "this worker's agent has stopped");
 }
 
+[[noreturn]] void ThrowNotLocal(const Worker& worker, int32_t owner) {
+  if (!worker.is_lost(owner)) {
+    throw Error(PLAIT_ERROR_INVALID, "the value is on " + worker.NameOf(owner) + "; fetch it");
+  }
+  const Error why = worker.directory.LossOf(owner);
+  throw Error(why.status(), "the value was lost with " + worker.NameOf(owner) + ": " + why.what());
+}
+
 std::string TitleOf(const std::string& function) {
   return function.empty() ? "a call" : "calling \"" + function + "\"";
 }
 
 }  // namespace
 
-int32_t Ref::owner() const { return handle_->name.owner; }
+int32_t Ref::owner() const { return handle_->owner ? handle_->owner->id : -1; }
+std::string Ref::owner_name() const { return handle_->owner ? handle_->owner->name : ""; }
 uint64_t Ref::id() const { return handle_->name.id; }
 bool Ref::is_owner() const { return handle_->owned != nullptr; }
 
@@ -99,7 +112,7 @@ Future Ref::Fetch(Timeout timeout) const {
   const auto& creation = handle_->creation;
   if (creation && creation->is_done && creation->error) return Future(creation);
   const std::shared_ptr<Worker> worker = Alive(handle_->worker);
-  const auto call = worker->NewCall(owner(), "fetching a value", timeout);
+  const auto call = worker->NewCall(handle_->name.owner, "fetching a value", timeout);
   call->when_settled = [held = handle_](detail::Call& /*settled*/) {};
   worker->SendUserRequest(call, {Kind::kFetch, {id()}});
   return Future(call);
@@ -109,9 +122,7 @@ std::shared_ptr<const Value> Ref::LocalValue(Timeout timeout) const {
   const detail::OwnedValue* const owned = handle_->owned.get();
   if (owned == nullptr || !owned->is_ready) {
     const std::shared_ptr<Worker> worker = Alive(handle_->worker);
-    if (owned == nullptr) {
-      throw Error(PLAIT_ERROR_INVALID, "the value is on " + worker->NameOf(owner()) + "; fetch it");
-    }
+    if (owned == nullptr) ThrowNotLocal(*worker, handle_->name.owner);
     const detail::Time deadline = detail::DeadlineAfter(timeout.value_or(worker->options.timeout));
     if (!worker->scheduler.Await([&] { return owned->is_ready.load(); }, deadline)) {
       throw Error(PLAIT_ERROR_TIMEOUT, "the wait timed out before the value was made");
@@ -169,10 +180,26 @@ void Reply::Fail(const std::string& kind, const std::string& text) const {
 }
 
 Agent::Agent(const std::string& name, Group group, Options options) {
-  CheckUsable(group, options);
+  CheckUsable(group);
+  CheckOptions(options);
   std::vector<std::string> names = ExchangeNames(group, name);
-  worker_ = std::make_shared<Worker>(std::move(names), std::move(group), std::move(options));
-  worker_->transport.Start();
+  detail::Route route{std::move(group), std::vector<int32_t>(names.size())};
+  std::iota(route.workers.begin(), route.workers.end(), 0);
+  worker_ = std::make_shared<Worker>(std::move(names), std::move(route), std::move(options));
+  worker_->router.Start();
+}
+
+Agent::Agent(const std::string& name, int32_t id, const GroupConfig& config, Options options) {
+  CheckOptions(options);
+  auto membership = std::make_unique<detail::Membership>(name, id, config);
+  auto [change, route] = membership->Enter(options.while_waiting);
+  worker_ = std::make_shared<Worker>(std::move(membership), std::move(route), std::move(options));
+  try {
+    worker_->Start(std::move(change));
+  } catch (...) {
+    Stop();
+    throw;
+  }
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): on its own thread, it could only deadlock.
@@ -183,7 +210,10 @@ void Agent::Stop() { worker_->Stop(); }
 void Agent::Shutdown(std::chrono::milliseconds timeout) {
   const detail::Time deadline = detail::DeadlineAfter(timeout);
   try {
-    if (!worker_->scheduler.is_own_thread() && !has_stopped()) worker_->shutdown.Run(deadline);
+    if (!worker_->scheduler.is_own_thread() && !has_stopped()) {
+      worker_->directory.is_fixed ? worker_->shutdown.Run(deadline)
+                                  : worker_->departure.Run(deadline);
+    }
   } catch (...) {
     Stop();
     throw;
@@ -191,21 +221,16 @@ void Agent::Shutdown(std::chrono::milliseconds timeout) {
   Stop();
 }
 
-bool Agent::has_stopped() const { return worker_->is_lost(self()); }
-int32_t Agent::self() const { return worker_->self; }
-const std::vector<std::string>& Agent::names() const { return worker_->names; }
+bool Agent::has_stopped() const { return worker_->is_lost(worker_->self); }
+int32_t Agent::self() const { return worker_->id; }
 
-int32_t Agent::Find(std::string_view name) const {
-  const auto found = std::ranges::find(names(), name);
-  if (found != names().end()) return static_cast<int32_t>(found - names().begin());
-  constexpr size_t kShown = 8;
-  std::string known;
-  for (size_t i = 0; i < std::min(kShown, names().size()); ++i) {
-    known += (i == 0 ? "" : ", ") + names()[i];
-  }
-  throw Error(PLAIT_ERROR_NOT_FOUND, "there is no worker \"" + std::string(name) + "\" among " +
-                                         known + (names().size() > kShown ? " and others" : ""));
+const std::vector<std::string>& Agent::names() const {
+  if (worker_->directory.is_fixed) return worker_->directory.fixed_names;
+  throw Error(PLAIT_ERROR_INVALID, "this job's workers come and go; call workers(), not names()");
 }
+
+std::map<int32_t, std::string> Agent::workers() const { return worker_->directory.LiveNames(); }
+int32_t Agent::Find(std::string_view name) const { return worker_->directory.IdOf(name); }
 
 Counts Agent::counts() const {
   return {worker_->calls.unanswered(), worker_->references.values(),
@@ -213,14 +238,16 @@ Counts Agent::counts() const {
 }
 
 Future Agent::Call(int32_t worker, std::string function, Message arguments, Timeout timeout) {
-  const auto call = worker_->NewCall(worker, TitleOf(function), timeout);
+  const auto call =
+      worker_->NewCall(worker_->directory.NumberOf(worker), TitleOf(function), timeout);
   worker_->SendUserRequest(call, {.name = std::move(function)}, std::move(arguments));
   return Future(call);
 }
 
 Ref Agent::Remote(int32_t worker, std::string function, Message arguments, Timeout timeout) {
-  const auto call = worker_->NewCall(worker, TitleOf(function), timeout);
-  const std::shared_ptr<detail::Handle> handle = worker_->references.Make(worker);
+  const auto call =
+      worker_->NewCall(worker_->directory.NumberOf(worker), TitleOf(function), timeout);
+  const std::shared_ptr<detail::Handle> handle = worker_->references.Make(call->peer);
   handle->creation = call;
   // The owner has counted the handle even if the call timed out. An unsent call throws below.
   call->when_settled = [handle](detail::Call& /*settled*/) { handle->is_counted = true; };
@@ -233,7 +260,7 @@ Ref Agent::Remote(int32_t worker, std::string function, Message arguments, Timeo
 
 Ref Agent::Own(std::shared_ptr<const Value> value) {
   if (!value) throw Error(PLAIT_ERROR_INVALID, "the value is null");
-  const std::shared_ptr<detail::Handle> handle = worker_->references.Make(self());
+  const std::shared_ptr<detail::Handle> handle = worker_->references.Make(worker_->self);
   worker_->references.Resolve(*handle->owned, std::move(value), std::nullopt);
   return Ref(handle);
 }

@@ -1,5 +1,6 @@
 #include "rpc/calls.h"
 
+#include <algorithm>
 #include <cassert>
 #include <utility>
 
@@ -48,6 +49,11 @@ Failure Calls::FailureOf(const Call& call, plait_status status, const std::strin
   return {status, "", call.title + " on " + worker_.NameOf(call.peer) + " failed: " + why};
 }
 
+Failure Calls::LossOf(const Call& call) const {
+  const Error why = worker_.directory.LossOf(call.peer);
+  return FailureOf(call, why.status(), why.what());
+}
+
 bool Calls::HasRoom(const Call& call) const {
   const auto window = windows_.find({call.peer, call.depth});
   return !call.is_limited || window == windows_.end() ||
@@ -79,10 +85,9 @@ bool Calls::Admit(const std::shared_ptr<Call>& call) {
     }
     lock.lock();
   }
-  if (const auto lost = lost_.find(call->peer); lost != lost_.end()) {
-    const Failure why = FailureOf(*call, lost->second.status(), lost->second.what());
+  if (worker_.is_lost(call->peer)) {
     lock.unlock();
-    return reject(why);
+    return reject(LossOf(*call));
   }
   call->id = ++next_id_;
   try {
@@ -146,17 +151,30 @@ void Calls::WhenDone(const std::shared_ptr<Call>& call, Call::Hook hook) {
   hook(*call);
 }
 
-void Calls::OnPeerLost(int32_t peer, const Error& why) {
+void Calls::OnPeerLost(std::optional<int32_t> peer) {
   std::vector<std::shared_ptr<Call>> failing;
   MutexLock lock(mutex_);
-  lost_.try_emplace(peer, why.status(), why.what());
   for (const auto& [id, call] : unanswered_) {
-    if (call->peer == peer) failing.push_back(call);
+    if (!peer || call->peer == peer) failing.push_back(call);
   }
   lock.unlock();
-  for (const auto& call : failing) {
-    Settle(peer, call->id, {}, FailureOf(*call, why.status(), why.what()));
+  for (const auto& call : failing) Settle(call->peer, call->id, {}, LossOf(*call));
+}
+
+void Calls::HoldUntilDone(std::optional<int32_t> peer, const std::shared_ptr<void>& token) {
+  const MutexLock lock(mutex_);
+  for (const auto& [id, call] : unanswered_) {
+    if (call->is_done || call->is_farewell || (peer && call->peer != peer)) continue;
+    call->when_done.emplace_back([token](Call& /*done*/) {});
   }
+}
+
+bool Calls::MayHaveCaused(uint64_t depth) const {
+  const MutexLock lock(mutex_);
+  return std::ranges::any_of(unanswered_, [depth](const auto& each) {
+    const Call& call = *each.second;
+    return call.is_limited && !call.is_done && call.depth < depth;
+  });
 }
 
 Time Calls::Expire(Time now) {

@@ -43,7 +43,8 @@ struct Call {
   uint64_t id = 0;
   uint64_t depth = 0;
   uint64_t context = 0;
-  bool is_limited = false;  // It counts against the peer's flow-control window.
+  bool is_limited = false;   // It counts against the peer's flow-control window.
+  bool is_farewell = false;  // A kLeave. Workers that leave at once must not wait for each other's.
   uint64_t bytes = 0;
   // These run on any thread, even the poller. Once the call is admitted, Calls' mutex guards them.
   std::vector<Hook> when_done{};
@@ -62,8 +63,13 @@ class Calls {
   bool Admit(const std::shared_ptr<Call>& call);
   void Settle(int32_t peer, uint64_t id, Message reply, const std::optional<Failure>& error);
   void WhenDone(const std::shared_ptr<Call>& call, Call::Hook hook);
-  // Fails the pending and future calls to `peer`.
-  void OnPeerLost(int32_t peer, const Error& why);
+  // Fails the pending calls to `peer`, which the directory shows as lost. With none, fails all.
+  void OnPeerLost(std::optional<int32_t> peer);
+  // Keeps `token` until the calls that are now pending are done: those to `peer`, or with none,
+  // all.
+  void HoldUntilDone(std::optional<int32_t> peer, const std::shared_ptr<void>& token);
+  // Whether a call at this depth could be nested in one of the program's pending calls.
+  bool MayHaveCaused(uint64_t depth) const;
   Time Expire(Time now);
 
   uint64_t unanswered() const;
@@ -77,6 +83,8 @@ class Calls {
   };
 
   bool HasRoom(const Call& call) const PLAIT_REQUIRES(mutex_);
+  // Once `call`'s peer is lost.
+  Failure LossOf(const Call& call) const;
   void Finish(Call& call, Message reply, const std::optional<Failure>& error, bool settles);
   Failure FailureOf(const Call& call, plait_status status, const std::string& why) const;
 
@@ -89,7 +97,6 @@ class Calls {
   std::set<std::pair<Time, uint64_t>> deadlines_ PLAIT_GUARDED_BY(mutex_);
   // By worker and depth, so that no call waits for room that its own caller takes up.
   std::map<std::pair<int32_t, uint64_t>, Window> windows_ PLAIT_GUARDED_BY(mutex_);
-  std::map<int32_t, Error> lost_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::rpc::detail

@@ -1,15 +1,16 @@
 #include "rpc/references.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "rpc/worker.h"
 
 namespace plait::rpc::detail {
 
-// The time between two losses. An unconfirmed hold keeps its epoch alive, and an epoch the next. So
-// an epoch is destroyed, and sends kFlushed, once all holds up to its end are confirmed.
-struct References::Epoch {
-  std::shared_ptr<Epoch> next;
+// The time between two changes. An unconfirmed hold keeps its period alive, and a period the next.
+// So a period is destroyed, and sends kFlushed, once all holds up to its end are confirmed.
+struct References::Period {
+  std::shared_ptr<Period> next;
   std::shared_ptr<void> announcement;
 };
 
@@ -33,7 +34,8 @@ std::shared_ptr<Handle> References::MakeHandle(RefId name) {
   const bool is_owner = name.owner == worker_.self;
   if (!is_owner) ++references_;
   return std::make_shared<Handle>(worker_.weak_from_this(), name,
-                                  is_owner ? Find(name.id) : nullptr);
+                                  is_owner ? Find(name.id) : nullptr,
+                                  worker_.directory.Find(name.owner));
 }
 
 std::shared_ptr<Handle> References::Make(int32_t owner) {
@@ -45,7 +47,7 @@ std::shared_ptr<OwnedValue> References::Find(uint64_t id) {
   std::shared_ptr<OwnedValue> owned = owned_[id].lock();
   if (owned) return owned;
   owned_[id] = owned = std::make_shared<OwnedValue>(worker_.weak_from_this(), id);
-  if (lost_.contains(CreatorOf(id))) {
+  if (worker_.is_lost(CreatorOf(id))) {
     owned->failure = {PLAIT_ERROR_PEER_LOST, "",
                       worker_.NameOf(CreatorOf(id)) + " was lost before its call arrived"};
     owned->is_ready = true;
@@ -84,7 +86,7 @@ void References::WhenReady(OwnedValue& owned, std::function<void()> act) {
 uint64_t References::Pin(int32_t receiver, Handles handles) {
   const uint64_t pin = ++next_id_;
   MutexLock lock(mutex_);
-  if (!lost_.contains(receiver)) pins_.emplace(Key(receiver, pin), std::move(handles));
+  if (!worker_.is_lost(receiver)) pins_.emplace(Key(receiver, pin), std::move(handles));
   lock.unlock();
   return pin;
 }
@@ -96,8 +98,8 @@ References::Handles References::Receive(int32_t sender, const Frame& frame) {
         worker.SendOneWay(sender, {Kind::kUnpin, {pin}});
       });
   MutexLock lock(mutex_);
-  if (!epoch_) epoch_ = std::make_shared<Epoch>();
-  const std::shared_ptr<Epoch> epoch = epoch_;
+  if (!period_) period_ = std::make_shared<Period>();
+  const std::shared_ptr<Period> period = period_;
   lock.unlock();
   Handles handles;
   for (const RefId& name : frame.refs) {
@@ -106,7 +108,7 @@ References::Handles References::Receive(int32_t sender, const Frame& frame) {
     const auto call =
         worker_.NewCall(name.owner, "holding a reference", std::chrono::milliseconds(0));
     handle->has_pending_hold = true;
-    call->when_settled = [handle, unpin, epoch](Call& settled) {
+    call->when_settled = [handle, unpin, period](Call& settled) {
       handle->is_counted = !settled.error;
       handle->has_pending_hold = false;
     };
@@ -148,24 +150,32 @@ void References::FailPendingValues(std::optional<int32_t> creator, const Failure
 }
 
 void References::OnPeerLost(int32_t peer) {
+  FailPendingValues(peer, {PLAIT_ERROR_PEER_LOST, "",
+                           worker_.NameOf(peer) + " was lost before its call arrived"});
+}
+
+void References::OnChange(uint64_t change, std::vector<int32_t> members) {
   MutexLock lock(mutex_);
-  lost_.insert(peer);
-  std::shared_ptr<Epoch> ended = epoch_ ? epoch_ : std::make_shared<Epoch>();
-  epoch_ = ended->next = std::make_shared<Epoch>();
-  ended->announcement = worker_.OnLastRelease([peer](Worker& worker) {
-    worker.SendToAll({Kind::kFlushed, {static_cast<uint64_t>(peer)}});
-    worker.references.OnFlushed(worker.self, peer);
+  if (!worker_.directory.is_fixed) {
+    changes_.clear();
+    flushed_.erase(flushed_.begin(), flushed_.lower_bound({change, 0}));
+  }
+  changes_.insert(change);
+  members_ = std::move(members);
+  std::shared_ptr<Period> ended = period_ ? period_ : std::make_shared<Period>();
+  period_ = ended->next = std::make_shared<Period>();
+  ended->announcement = worker_.OnLastRelease([change](Worker& worker) {
+    worker.SendToAll({Kind::kFlushed, {change}});
+    worker.references.OnFlushed(worker.self, change);
   });
   lock.unlock();
   ended.reset();
-  FailPendingValues(peer, {PLAIT_ERROR_PEER_LOST, "",
-                           worker_.NameOf(peer) + " was lost before its call arrived"});
   ReleaseLostIfFlushed();
 }
 
-void References::OnFlushed(int32_t sender, int32_t lost) {
+void References::OnFlushed(int32_t sender, uint64_t change) {
   MutexLock lock(mutex_);
-  flushed_.emplace(sender, lost);
+  flushed_.emplace(change, sender);
   lock.unlock();
   ReleaseLostIfFlushed();
 }
@@ -174,20 +184,24 @@ void References::ReleaseLostIfFlushed() {
   decltype(holds_) holds;
   decltype(pins_) pins;
   const MutexLock lock(mutex_);
-  for (int32_t worker = 0; worker < worker_.size; ++worker) {
-    if (lost_.contains(worker)) continue;
-    for (const int32_t lost : lost_) {
-      if (!flushed_.contains({worker, lost})) return;
+  if (changes_.empty()) return;
+  for (const uint64_t change : changes_) {
+    for (const int32_t member : members_) {
+      if (!flushed_.contains({change, member})) return;
     }
   }
-  for (const int32_t lost : lost_) {
-    const auto move = [lost](auto& from, auto& to) {
-      auto each = from.lower_bound({lost, 0});
-      while (each != from.end() && each->first.first == lost) to.insert(from.extract(each++));
-    };
-    move(holds_, holds);
-    move(pins_, pins);
-  }
+  const auto move_lost = [&, &members = members_](auto& from, auto& to) {
+    for (auto each = from.begin(); each != from.end();) {
+      const int32_t holder = each->first.first;
+      const auto end = from.lower_bound({holder + 1, 0});
+      // A worker that is not lost has joined since the change.
+      const bool is_gone = !std::ranges::binary_search(members, holder) && worker_.is_lost(holder);
+      while (is_gone && each != end) to.insert(from.extract(each++));
+      each = end;
+    }
+  };
+  move_lost(holds_, holds);
+  move_lost(pins_, pins);
 }
 
 void References::Clear() {

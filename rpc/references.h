@@ -4,7 +4,7 @@
 //   has been confirmed.
 // - A sender pins what it sends, until the receiver has had its own holds confirmed.
 // - A lost worker may have passed a reference on. So its holds, and the pins for it, last until
-//   every live worker has said that it has no hold left unconfirmed from before that loss.
+//   every member has said that it has no hold left unconfirmed from before that loss.
 #pragma once
 
 #include <map>
@@ -12,6 +12,7 @@
 
 #include "plait/mutex.hpp"
 #include "rpc/calls.h"
+#include "rpc/directory.h"
 
 namespace plait::rpc::detail {
 
@@ -34,7 +35,8 @@ struct Handle {
 
   const std::weak_ptr<Worker> worker;
   const RefId name;
-  const std::shared_ptr<OwnedValue> owned;  // On the owner.
+  const std::shared_ptr<OwnedValue> owned;    // On the owner.
+  const std::shared_ptr<const Member> owner;  // As Directory::Find gave it.
   std::shared_ptr<Call> creation{};
   std::atomic<bool> is_counted = false;  // By the owner.
   std::atomic<bool> has_pending_hold = false;
@@ -61,8 +63,12 @@ class References {
   void OnHold(int32_t holder, uint64_t id);
   void OnDrop(int32_t holder, uint64_t id);
   void OnUnpin(int32_t receiver, uint64_t pin);
-  void OnFlushed(int32_t sender, int32_t lost);
+  void OnFlushed(int32_t sender, uint64_t change);
   void OnPeerLost(int32_t peer);
+  // The members are now these, in order. In a job of fixed size each worker sees the losses in an
+  // order of its own, and a change is named by the lost worker. Otherwise it is named by its epoch,
+  // and includes all earlier ones.
+  void OnChange(uint64_t change, std::vector<int32_t> members);
   void Clear();
 
   bool is_known(uint64_t id) const;
@@ -72,7 +78,7 @@ class References {
  private:
   friend OwnedValue;
   friend Handle;
-  struct Epoch;
+  struct Period;
   using Key = std::pair<int32_t, uint64_t>;
 
   std::shared_ptr<Handle> MakeHandle(RefId name);
@@ -89,9 +95,10 @@ class References {
   std::map<uint64_t, std::weak_ptr<OwnedValue>> owned_ PLAIT_GUARDED_BY(mutex_);
   std::multimap<Key, std::shared_ptr<OwnedValue>> holds_ PLAIT_GUARDED_BY(mutex_);
   std::map<Key, Handles> pins_ PLAIT_GUARDED_BY(mutex_);
-  std::set<int32_t> lost_ PLAIT_GUARDED_BY(mutex_);
-  std::set<std::pair<int32_t, int32_t>> flushed_ PLAIT_GUARDED_BY(mutex_);  // By whom, for whom.
-  std::shared_ptr<Epoch> epoch_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<int32_t> members_ PLAIT_GUARDED_BY(mutex_);  // As of the last change.
+  std::set<uint64_t> changes_ PLAIT_GUARDED_BY(mutex_);
+  std::set<std::pair<uint64_t, int32_t>> flushed_ PLAIT_GUARDED_BY(mutex_);  // What, and by whom.
+  std::shared_ptr<Period> period_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::rpc::detail

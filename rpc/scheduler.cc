@@ -25,8 +25,8 @@ Time TimeUntil(Time deadline) { return std::min<Time>(deadline - Now(), kLongest
 
 }  // namespace
 
-Scheduler::Scheduler(Transport& transport, uint32_t threads, Hooks hooks)
-    : transport_(transport), threads_each_(threads), hooks_(std::move(hooks)) {}
+Scheduler::Scheduler(Router& router, uint32_t threads, Hooks hooks)
+    : router_(router), threads_each_(threads), hooks_(std::move(hooks)) {}
 
 bool Scheduler::is_own_thread() const { return running.scheduler == this; }
 uint64_t Scheduler::depth() const { return is_own_thread() ? running.depth : 0; }
@@ -34,7 +34,7 @@ uint64_t Scheduler::depth() const { return is_own_thread() ? running.depth : 0; 
 void Scheduler::Unlock(Lock& lock) {
   const bool interrupts = std::exchange(must_interrupt_, false);
   lock.unlock();
-  if (interrupts) transport_.Interrupt();
+  if (interrupts) router_.Interrupt();
 }
 
 template <typename Body>
@@ -151,7 +151,7 @@ void Scheduler::Poll(Lock& lock, Thread& self, Time deadline) {
     const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(TimeUntil(until));
     is_poller_waiting_ = true;
     bool waited = false;
-    WithoutLock(lock, [&] { waited = transport_.Wait(std::max<int64_t>(timeout.count(), 0)); });
+    WithoutLock(lock, [&] { waited = router_.Wait(std::max<int64_t>(timeout.count(), 0)); });
     const auto is_interrupted = [&]() PLAIT_REQUIRES(mutex_) { return !is_poller_waiting_; };
     if (!waited) self.wake.wait_for(lock, TimeUntil(until), is_interrupted);
     is_poller_waiting_ = false;

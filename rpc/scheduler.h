@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "plait/mutex.hpp"
-#include "rpc/transport.h"
+#include "rpc/router.h"
 
 namespace plait::rpc::detail {
 
@@ -41,12 +41,15 @@ class Scheduler {
     std::function<void(const std::function<void()>&)> around_thread;
   };
 
-  Scheduler(Transport& transport, uint32_t threads, Hooks hooks);
+  Scheduler(Router& router, uint32_t threads, Hooks hooks);
 
   void Submit(ThreadPool pool, uint64_t depth, Job job);
   // False if `deadline` came first. A wait that `is_long` leaves the polling to a pool thread,
   // which can also run the requests that arrive.
   bool Await(const Condition& condition, Time deadline, bool is_long = false);
+  // Polls if no other thread does, and so needs none of the pool's, which may have to wait for the
+  // program before they start.
+  void PollUntil(const Condition& condition) { AwaitOnce(condition, kNever, true); }
   // Call it when a waiter's condition may have come true.
   void Wake();
   // Call it when the transport has something to process.
@@ -102,7 +105,7 @@ class Scheduler {
   template <typename Body>
   void WithoutLock(Lock& lock, Body body) PLAIT_REQUIRES(mutex_);
 
-  Transport& transport_;
+  Router& router_;
   const uint32_t threads_each_;
   const Hooks hooks_;
   std::atomic<uint64_t> jobs_ = 0;

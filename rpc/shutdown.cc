@@ -13,8 +13,8 @@ void GracefulShutdown::OnReport(int32_t sender, uint64_t round, bool was_quiet) 
 std::vector<int32_t> GracefulShutdown::MissingReports(uint64_t round) {
   const MutexLock lock(mutex_);
   std::vector<int32_t> missing;
-  for (int32_t peer = 0; peer < worker_.size; ++peer) {
-    if (!worker_.is_lost(peer) && !rounds_[round].heard.contains(peer)) missing.push_back(peer);
+  for (const int32_t peer : worker_.directory.live()) {
+    if (!rounds_[round].heard.contains(peer)) missing.push_back(peer);
   }
   return missing;
 }
@@ -48,8 +48,9 @@ void GracefulShutdown::Run(Time deadline) {
     const MutexLock lock(mutex_);
     if (rounds_.extract(round).mapped().was_quiet) break;
   }
-  worker_.transport.WatchSends();
-  scheduler.Await([&] { return worker_.transport.has_sent_all(); }, deadline);
+  Transport& transport = worker_.router.only_transport();
+  transport.WatchSends();
+  scheduler.Await([&] { return transport.has_sent_all(); }, deadline);
 }
 
 }  // namespace plait::rpc::detail

@@ -36,6 +36,8 @@ class Signer {
   // Returns the bytes without their signature, or nothing if it is wrong or was seen before.
   // Messages may come in any order. One thread at a time.
   std::optional<std::string_view> Verify(int32_t peer, std::string_view bytes);
+  // Whether a message of `peer`'s was overtaken, and has yet to come.
+  bool has_gap(int32_t peer) const { return !peers_[peer].overtaken.empty(); }
 
  private:
   struct Peer {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cassert>
+#include <utility>
 
 namespace plait::rpc::detail {
 namespace {
@@ -62,6 +63,7 @@ struct Transport::Operation {
 Transport::Transport(Group group, std::function<void()> notify)
     : notify_(std::move(notify)),
       signer_(group.Key(), group.rank(), group.size()),
+      peers_(group.size()),
       handle_(group.get()),
       group_(std::move(group)) {}
 
@@ -123,9 +125,13 @@ void Transport::Finish(std::unique_ptr<Operation> operation) {
 }
 
 void Transport::Send(int32_t peer, Packet packet) {
+  Send(peer, {.tag = kPlainEnvelope, .head = std::move(packet.head)}, std::move(packet.blobs));
+}
+
+void Transport::Send(int32_t peer, Envelope envelope, std::vector<Blob> blobs) {
   const auto fresh_tag = [&] { return 1 + tags_++ % kBlobTags; };
-  Envelope envelope{.tag = packet.blobs.empty() ? 0 : fresh_tag(), .head = std::move(packet.head)};
-  for (const Blob& blob : packet.blobs) envelope.sizes.push_back(blob.bytes);
+  if (!blobs.empty()) envelope.tag = fresh_tag();
+  for (const Blob& blob : blobs) envelope.sizes.push_back(blob.bytes);
   auto operation =
       std::make_unique<Operation>(*this, Operation::Role::kSending, peer, Encode(envelope));
 
@@ -140,10 +146,10 @@ void Transport::Send(int32_t peer, Packet packet) {
   }
   ops[0] =
       P2pOp(PLAIT_SEND, operation->envelope.data(), operation->envelope.size(), peer, kEnvelopeTag);
-  for (const Blob& blob : packet.blobs) {
+  for (const Blob& blob : blobs) {
     ops.push_back(P2pOp(PLAIT_SEND, blob.data.get(), blob.bytes, peer, envelope.tag));
   }
-  operation->packet.blobs = std::move(packet.blobs);
+  operation->packet.blobs = std::move(blobs);
   ++unsent_;
   try {
     Post(std::move(operation), ops);
@@ -166,7 +172,12 @@ void Transport::Open(int32_t peer, std::string_view bytes, Listener& listener) {
     return listener.OnPeerLost(peer, Error(PLAIT_ERROR_SYSTEM, why));
   }
   Envelope envelope = DecodeEnvelope(*verified);
-  if (envelope.sizes.empty()) return listener.Deliver(peer, {std::move(envelope.head)});
+  if (envelope.sizes.empty()) {
+    if (envelope.tag == kPlainEnvelope) return listener.Deliver(peer, {std::move(envelope.head)});
+    Peer& sender = peers_[peer];
+    (envelope.tag == kLastEnvelope ? sender.has_last_envelope : sender.has_receipt) = true;
+    return;
+  }
   auto operation = std::make_unique<Operation>(*this, Operation::Role::kReceiving, peer);
   operation->is_indirect = envelope.is_indirect;
   operation->packet.head = std::move(envelope.head);
@@ -177,6 +188,38 @@ void Transport::Open(int32_t peer, std::string_view bytes, Listener& listener) {
     ops.push_back(P2pOp(PLAIT_RECV, blob.data.get(), blob.data ? size : 0, peer, envelope.tag));
   }
   Post(std::move(operation), ops);
+  ++peers_[peer].receiving;
+}
+
+void Transport::EndSends() {
+  if (std::exchange(has_ended_sends_, true)) return;
+  WatchSends();
+  try {
+    for (int32_t peer = 0; peer < group_.size(); ++peer) Send(peer, {kLastEnvelope}, {});
+  } catch (const std::exception& error) {
+    // Out of memory. The others must not wait for what was never sent.
+    plait_group_abort(handle_, error.what());
+  }
+}
+
+void Transport::GiveReceiptIfDue(int32_t peer) {
+  Peer& sender = peers_[peer];
+  if (!sender.has_last_envelope || sender.has_given_receipt) return;
+  if (sender.receiving != 0 || signer_.has_gap(peer)) return;
+  Send(peer, {kReceiptEnvelope}, {});
+  sender.has_given_receipt = true;
+}
+
+void Transport::Abandon(int32_t peer) { peers_[peer].is_abandoned = true; }
+
+bool Transport::is_drained() const {
+  const auto is_over = [](const Peer& peer) {
+    return peer.is_abandoned || (peer.has_given_receipt && peer.has_receipt);
+  };
+  // A send to an abandoned peer may never end. Only receipts can be unsent to the others, and a
+  // rank that misses one sees this one leave.
+  return has_ended_sends_ && std::ranges::all_of(peers_, is_over) &&
+         (has_sent_all() || std::ranges::any_of(peers_, &Peer::is_abandoned));
 }
 
 void Transport::Process(Listener& listener) {
@@ -188,7 +231,11 @@ void Transport::Process(Listener& listener) {
     next = std::move(operation->next);
     const int32_t peer = operation->peer;
     try {
-      if (operation->failure) listener.OnPeerLost(peer, *operation->failure);
+      if (operation->failure) {
+        Abandon(peer);
+        listener.OnPeerLost(peer, *operation->failure);
+      }
+      if (operation->role == Operation::Role::kReceiving) --peers_[peer].receiving;
       if (operation->role == Operation::Role::kSending) {
         listener.DestroyOffPoller(std::move(operation));
       } else if (operation->failure) {
@@ -202,7 +249,9 @@ void Transport::Process(Listener& listener) {
       } else {
         listener.Deliver(peer, std::move(operation->packet));
       }
+      GiveReceiptIfDue(peer);
     } catch (const std::exception& error) {
+      Abandon(peer);
       listener.OnPeerLost(
           peer,
           Error(PLAIT_ERROR_SYSTEM, std::string("its message could not be read: ") + error.what()));

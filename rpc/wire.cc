@@ -17,7 +17,7 @@ namespace {
 constexpr uint64_t kInlineBytes = 4 << 10;
 
 // Indexed by Kind.
-constexpr auto kMinNumbers = std::to_array<size_t>({0, 1, 1, 1, 3, 3, 0, 1, 1, 1, 1, 2, 2, 2});
+constexpr auto kMinNumbers = std::to_array<size_t>({0, 1, 1, 1, 3, 3, 0, 0, 1, 1, 1, 1, 2, 2, 2});
 
 void Require(bool holds, const char* what) {
   if (!holds) throw Error(PLAIT_ERROR_INVALID, std::string("a message has ") + what);

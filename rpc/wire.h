@@ -16,14 +16,15 @@
 
 namespace plait::rpc::detail {
 
-constexpr uint64_t kWireVersion = 3;
+constexpr uint64_t kWireVersion = 4;
 constexpr uint64_t kEnvelopeBytes = 16 << 10;
 constexpr uint64_t kMaxHeadBytes = uint64_t{1} << 31;
 constexpr uint64_t kMaxTensorBytes = uint64_t{1} << 40;
 constexpr uint64_t kMaxItems = 1 << 20;
 
 // An id's top bits are the worker that made it.
-constexpr int kIdBits = 48;
+constexpr int kIdBits = 44;
+constexpr int32_t kMaxWorkerNumbers = 1 << (64 - kIdBits);
 inline uint64_t MakeId(int32_t worker, uint64_t number) {
   return static_cast<uint64_t>(worker) << kIdBits | number;
 }
@@ -37,12 +38,13 @@ enum class Kind : uint8_t {
   kHold,      // The reference.
   kDiscover,  // The pass, and then a message and an index in it for each tensor.
   kGradient,  // The pass, the message, whether to keep the graph, and then the indices.
+  kLeave,     // None. Answered once the receiver's calls to the sender are over.
   // Those above are answered by one of the next two.
   kReply,
   kFailure,   // The status.
   kDrop,      // The reference.
   kUnpin,     // The pin.
-  kFlushed,   // The lost worker.
+  kFlushed,   // The change of members; see References::OnChange.
   kRelease,   // The snapshot's version, the next id, and then the live ids.
   kAbort,     // The status, and the backward pass that failed.
   kShutdown,  // The round, and whether the sender was quiet.
@@ -81,6 +83,9 @@ struct Packet {
   std::vector<Blob> blobs;
 };
 
+// An envelope with no blobs has one of these for its tag. transport.h explains the last two.
+constexpr uint32_t kPlainEnvelope = 0, kLastEnvelope = 1, kReceiptEnvelope = 2;
+
 struct Envelope {
   uint32_t tag = 0;
   bool is_indirect = false;  // Its one blob is an envelope that was too long.
@@ -90,7 +95,8 @@ struct Envelope {
 
 // Throws past a limit.
 Packet Encode(const Frame& frame);
-// The indices, workers and counts of numbers in the result are in range. Throws otherwise.
+// `workers` is above every worker's number. The indices, workers and counts of numbers in the
+// result are in range. Throws otherwise.
 Frame Decode(Packet packet, int32_t workers);
 
 std::string Encode(const Envelope& envelope);

@@ -1,5 +1,7 @@
 #include "rpc/worker.h"
 
+#include <algorithm>
+
 #include "rpc/autograd/backward.h"
 #include "rpc/responder.h"
 
@@ -8,6 +10,9 @@ namespace {
 
 // Added to a call's depth, it gives the call threads of its own.
 constexpr uint64_t kOwnThreadsDepth = uint64_t{1} << 32;
+
+constexpr const char* kStopped = "its agent has stopped";
+constexpr const char* kGone = "it died, stopped or was cut off";
 
 // The poller must never wait for the program, as a destructor might for the GIL.
 thread_local bool is_polling = false;
@@ -19,31 +24,48 @@ Time DeadlineAfter(std::chrono::milliseconds timeout) {
   return timeout.count() == 0 || timeout > std::chrono::years(100) ? kNever : Deadline(timeout);
 }
 
-Worker::Worker(std::vector<std::string> all_names, Group group, Options chosen)
-    : names(std::move(all_names)),
-      self(group.rank()),
-      size(group.size()),
+Worker::Worker(std::vector<std::string> names, Route route, Options chosen)
+    : directory(std::move(names)),
+      self(route.group.rank()),
+      id(self),
       options(std::move(chosen)),
-      lost_(size),
-      scheduler(transport, options.threads,
-                {[this] {
-                   is_polling = true;
-                   transport.Process(*this);
-                   is_polling = false;
-                 },
-                 [this](Time now) { return calls.Expire(now); }, options.while_waiting,
-                 options.around_thread}),
-      transport(std::move(group), [this] { scheduler.Notify(); }) {}
+      scheduler(router, options.threads, SchedulerHooks()),
+      router(std::move(route), [this] { scheduler.Notify(); }) {}
+
+Worker::Worker(std::unique_ptr<Membership> membership, Route route, Options chosen)
+    : self(membership->own().number),
+      id(membership->own().id),
+      options(std::move(chosen)),
+      membership_(std::move(membership)),
+      scheduler(router, options.threads, SchedulerHooks()),
+      router(std::move(route), [this] { scheduler.Notify(); }) {}
+
+Scheduler::Hooks Worker::SchedulerHooks() {
+  return {[this] { Process(); }, [this](Time now) { return calls.Expire(now); },
+          options.while_waiting, options.around_thread};
+}
+
+void Worker::Start(Change first) {
+  directory.Add(first.members, first.next_number);
+  // On the poller, so that no message is read before the router has all its routes.
+  RunOnPoller([&] {
+    router.Start(std::move(first.skipped));
+    references.OnChange(first.epoch, directory.live());
+  });
+  membership_->Follow(*this, options.while_waiting);
+}
 
 void Worker::Stop() {
   if (scheduler.is_own_thread()) {
     throw Error(PLAIT_ERROR_INVALID, "an agent cannot be stopped from one of its own threads");
   }
   const MutexLock lock(stopping_);
-  for (std::atomic<bool>& each : lost_) each = true;
-  plait_group_abort(transport.group().get(), "its agent has stopped");
-  for (int32_t peer = 0; peer < size; ++peer) {
-    calls.OnPeerLost(peer, Error(PLAIT_ERROR_ABORTED, "this worker's agent has stopped"));
+  directory.MarkAllLost(Error(PLAIT_ERROR_ABORTED, "this worker's agent has stopped"));
+  router.Abort(kStopped);
+  calls.OnPeerLost(std::nullopt);
+  if (membership_) {
+    membership_->Stop();
+    router.Abort(kStopped);  // It may have switched meanwhile.
   }
   references.Clear();
   scheduler.Stop();
@@ -51,7 +73,41 @@ void Worker::Stop() {
   contexts.Clear();
 }
 
-std::string Worker::NameOf(int32_t worker) const { return "worker \"" + names[worker] + "\""; }
+void Worker::Process() {
+  is_polling = true;
+  if (poller_task_ != nullptr) std::packaged_task(std::move(*poller_task_.exchange(nullptr)))();
+  router.Process(*this);
+  is_polling = false;
+}
+
+void Worker::RunOnPoller(std::function<void()> task) {
+  std::packaged_task<void()> packaged(std::move(task));
+  std::future<void> done = packaged.get_future();
+  poller_task_ = &packaged;
+  scheduler.Notify();
+  scheduler.PollUntil([&] { return done.wait_for(Time(0)) == std::future_status::ready; });
+  done.get();
+}
+
+void Worker::OnChange(Change change, Route route) {
+  RunOnPoller([&] {
+    std::vector<int32_t> members = route.workers;
+    std::ranges::sort(members);
+    // First, so that whatever names a newcomer goes by a route that comes with its name.
+    router.Switch(std::move(route), std::move(change.skipped));
+    for (const int32_t peer : directory.live()) {
+      if (!std::ranges::binary_search(members, peer))
+        Lose(peer, Error(PLAIT_ERROR_PEER_LOST, kGone));
+    }
+    directory.Add(change.members, change.next_number);
+    references.OnChange(change.epoch, std::move(members));
+    contexts.OnChange();
+  });
+}
+
+void Worker::OnExpelled(const Error& why) {
+  RunOnPoller([&] { OnPeerLost(self, why); });
+}
 
 Engine& Worker::engine() const {
   if (!options.engine) {
@@ -65,10 +121,6 @@ void Worker::DestroyOffPoller(std::shared_ptr<void> garbage) {
 }
 
 std::shared_ptr<Call> Worker::NewCall(int32_t peer, std::string title, Timeout timeout) {
-  if (peer < 0 || peer >= size) {
-    throw Error(PLAIT_ERROR_NOT_FOUND,
-                "there is no worker " + std::to_string(peer) + " among " + std::to_string(size));
-  }
   auto call = std::make_shared<Call>();
   call->worker = weak_from_this();
   call->peer = peer;
@@ -113,7 +165,7 @@ void Worker::Send(int32_t peer, Frame frame, Message message) {
   contexts.OnSend(peer, frame);
   if (!handles.empty()) frame.pin = references.Pin(peer, std::move(handles));
   try {
-    transport.Send(peer, Encode(frame));
+    router.Send(peer, Encode(frame));
   } catch (...) {
     references.OnUnpin(peer, frame.pin);
     throw;
@@ -122,26 +174,47 @@ void Worker::Send(int32_t peer, Frame frame, Message message) {
 
 void Worker::SendOneWay(int32_t peer, const Frame& frame) noexcept {
   try {
-    if (!is_lost(peer)) transport.Send(peer, Encode(frame));
+    if (!is_lost(peer)) router.Send(peer, Encode(frame));
   } catch (const std::exception& error) {
     // Out of memory. The others must not wait for what was never sent.
-    plait_group_abort(transport.group().get(), error.what());
+    router.Abort(error.what());
   }
 }
 
 void Worker::SendToAll(const Frame& frame) noexcept {
-  for (int32_t peer = 0; peer < size; ++peer) {
-    if (peer != self) SendOneWay(peer, frame);
+  try {
+    for (const int32_t peer : directory.live()) {
+      if (peer != self) SendOneWay(peer, frame);
+    }
+  } catch (const std::exception& error) {
+    router.Abort(error.what());
   }
 }
 
 void Worker::OnPeerLost(int32_t peer, const Error& why) {
-  if (is_lost(peer)) return;
-  // First, so that whoever sees the loss finds its cause.
-  calls.OnPeerLost(peer, why);
-  lost_[peer] = true;
+  if (!membership_) {
+    if (!Lose(peer, why)) return;
+    references.OnChange(peer, directory.live());
+    return contexts.OnChange();
+  }
+  if (peer != self) {
+    // The core's text has the group's ranks, which mean nothing to the program.
+    const bool is_gone =
+        why.status() == PLAIT_ERROR_PEER_LOST || why.status() == PLAIT_ERROR_ABORTED;
+    return void(Lose(peer, is_gone ? Error(PLAIT_ERROR_PEER_LOST, kGone) : why));
+  }
+  router.Abort(why.what());
+  membership_->RequestStop();
+  for (const int32_t each : directory.live()) Lose(each, why);
+  directory.MarkAllLost(why);
+}
+
+bool Worker::Lose(int32_t peer, const Error& why) {
+  if (!directory.MarkLost(peer, why)) return false;
+  calls.OnPeerLost(peer);
   references.OnPeerLost(peer);
   contexts.OnPeerLost(peer);
+  return true;
 }
 
 Message Worker::Unpack(int32_t peer, Frame& frame) {
@@ -162,7 +235,7 @@ Message Worker::Unpack(int32_t peer, Frame& frame) {
 
 void Worker::Deliver(int32_t peer, Packet packet) {
   if (is_lost(peer)) return;
-  Frame frame = Decode(std::move(packet), size);
+  Frame frame = Decode(std::move(packet), directory.next_number());
   frame.is_request() ? HandleRequest(peer, std::move(frame)) : HandleOneWay(peer, std::move(frame));
 }
 
@@ -175,7 +248,10 @@ void Worker::HandleRequest(int32_t peer, Frame frame) {
       frame.kind == Kind::kCreate ? references.Start(frame.numbers[0], peer) : nullptr);
   try {
     Message arguments = Unpack(peer, frame);
+    departure.CheckRequest(peer, frame);
     switch (frame.kind) {
+      case Kind::kLeave:
+        return departure.OnLeave(peer, responder);
       case Kind::kHold:
         references.OnHold(peer, frame.numbers[0]);
         return responder->Send(Message{});
@@ -236,7 +312,7 @@ void Worker::HandleOneWay(int32_t peer, Frame frame) {
     case Kind::kUnpin:
       return references.OnUnpin(peer, frame.numbers[0]);
     case Kind::kFlushed:
-      return references.OnFlushed(peer, static_cast<int32_t>(frame.numbers[0]));
+      return references.OnFlushed(peer, frame.numbers[0]);
     case Kind::kRelease:
       return contexts.OnRelease(frame.numbers);
     case Kind::kAbort:

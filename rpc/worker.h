@@ -1,6 +1,7 @@
 // The inside of an agent. It owns the parts, and routes each frame to the part that handles it.
 #pragma once
 
+#include <future>
 #include <memory>
 #include <string>
 #include <vector>
@@ -8,6 +9,9 @@
 #include "plait/mutex.hpp"
 #include "rpc/autograd/contexts.h"
 #include "rpc/calls.h"
+#include "rpc/departure.h"
+#include "rpc/directory.h"
+#include "rpc/membership.h"
 #include "rpc/references.h"
 #include "rpc/shutdown.h"
 
@@ -15,14 +19,21 @@ namespace plait::rpc::detail {
 
 Time DeadlineAfter(std::chrono::milliseconds timeout);
 
-class Worker final : public std::enable_shared_from_this<Worker>, Transport::Listener {
+class Worker final : public std::enable_shared_from_this<Worker>,
+                     Transport::Listener,
+                     Membership::Listener {
  public:
-  Worker(std::vector<std::string> all_names, Group group, Options chosen);
+  // For a job of fixed size.
+  Worker(std::vector<std::string> names, Route route, Options chosen);
+  // For a job whose workers come and go. Then call Start.
+  Worker(std::unique_ptr<Membership> membership, Route route, Options chosen);
 
+  // Takes the change that came with the route. Returns once every member knows this worker.
+  void Start(Change first);
   void Stop();
 
-  std::string NameOf(int32_t worker) const;
-  bool is_lost(int32_t worker) const { return lost_[worker]; }
+  std::string NameOf(int32_t worker) const { return directory.NameOf(worker); }
+  bool is_lost(int32_t worker) const { return directory.is_lost(worker); }
   Engine& engine() const;
 
   std::shared_ptr<Call> NewCall(int32_t peer, std::string title, Timeout timeout);
@@ -43,12 +54,20 @@ class Worker final : public std::enable_shared_from_this<Worker>, Transport::Lis
             }};
   }
 
-  const std::vector<std::string> names;
-  const int32_t self;
-  const int32_t size;
+  Directory directory;
+  const int32_t self;  // Its number. Only the public API has ids.
+  const int32_t id;
   const Options options;
 
  private:
+  Scheduler::Hooks SchedulerHooks();
+  void Process();
+  // Waits for it. One thread at a time.
+  void RunOnPoller(std::function<void()> task);
+  void OnChange(Change change, Route route) override;
+  void OnExpelled(const Error& why) override;
+  // False if it was lost already.
+  bool Lose(int32_t peer, const Error& why);
   void Deliver(int32_t peer, Packet packet) override;
   void OnPeerLost(int32_t peer, const Error& why) override;
   Message Unpack(int32_t peer, Frame& frame);
@@ -56,8 +75,9 @@ class Worker final : public std::enable_shared_from_this<Worker>, Transport::Lis
   void Run(const Frame& frame, Message arguments, std::shared_ptr<Responder> responder);
   void HandleOneWay(int32_t peer, Frame frame);
 
-  std::vector<std::atomic<bool>> lost_;
-  Mutex stopping_;  // Lets one thread at a time run Stop.
+  Mutex stopping_;                                // Lets one thread at a time run Stop.
+  const std::unique_ptr<Membership> membership_;  // Null in a job of fixed size.
+  std::atomic<std::packaged_task<void()>*> poller_task_ = nullptr;
 
  public:
   Scheduler scheduler;
@@ -65,8 +85,9 @@ class Worker final : public std::enable_shared_from_this<Worker>, Transport::Lis
   References references{*this};
   Contexts contexts{*this};
   GracefulShutdown shutdown{*this};
+  Departure departure{*this};
   // Last, since destroying it runs callbacks that notify the scheduler.
-  Transport transport;
+  Router router;
 };
 
 }  // namespace plait::rpc::detail

@@ -59,19 +59,24 @@ def serve(host: str, port: int, address: str | None, timeout: timedelta) -> TCPS
     )
 
 
-def open_store(init_method: str, rank: int, workers: int, timeout: timedelta) -> Store:
+def parse_init_method(init_method: str) -> str | tuple[str, int]:
+    """A file's path, or a host and port."""
     url = urlparse(init_method)
     if url.scheme == "file" and url.path:
-        return FileStore(url.path)
+        return url.path
     if url.scheme == "env":
         why = "init_method is env://"
-        host, port = require_env("MASTER_ADDR", why), int(require_env("MASTER_PORT", why))
-    elif url.scheme == "tcp" and url.hostname and url.port:
-        host, port = url.hostname, url.port
-    else:
-        raise ValueError(
-            f"init_method is {init_method!r}; use env://, tcp://HOST:PORT or file://PATH"
-        )
+        return require_env("MASTER_ADDR", why), int(require_env("MASTER_PORT", why))
+    if url.scheme == "tcp" and url.hostname and url.port:
+        return url.hostname, url.port
+    raise ValueError(f"init_method is {init_method!r}; use env://, tcp://HOST:PORT or file://PATH")
+
+
+def open_store(init_method: str, rank: int, workers: int, timeout: timedelta) -> Store:
+    place = parse_init_method(init_method)
+    if isinstance(place, str):
+        return FileStore(place)
+    host, port = place
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return TCPStore(host, port, None, False, timeout, False)
 

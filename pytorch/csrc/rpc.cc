@@ -124,10 +124,10 @@ struct PythonAgent {
   std::unique_ptr<rpc::Agent> agent;
 };
 
-std::unique_ptr<PythonAgent> MakeAgent(const std::string& name,
-                                       const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                       int size, const Settings& settings, uint32_t threads,
-                                       int64_t timeout_ms, py::object serve, py::object encoder) {
+// `start` makes the agent from its options.
+std::unique_ptr<PythonAgent> MakeAgent(
+    uint32_t threads, int64_t timeout_ms, py::object serve, py::object encoder,
+    const std::function<std::unique_ptr<rpc::Agent>(rpc::Options)>& start) {
   auto made = std::make_unique<PythonAgent>(Keep(std::move(encoder)));
   rpc::Options options{.threads = threads,
                        .timeout = std::chrono::milliseconds(timeout_ms),
@@ -147,11 +147,33 @@ std::unique_ptr<PythonAgent> MakeAgent(const std::string& name,
     const py::gil_scoped_release released;
     life();
   };
-  Blocking([&] {
-    made->agent = std::make_unique<rpc::Agent>(name, CreateOn(store, rank, size, settings),
-                                               std::move(options));
-  });
+  Blocking([&] { made->agent = start(std::move(options)); });
   return made;
+}
+
+std::unique_ptr<PythonAgent> MakeFixedAgent(const std::string& name,
+                                            const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int size, const Settings& settings, uint32_t threads,
+                                            int64_t timeout_ms, py::object serve,
+                                            py::object encoder) {
+  return MakeAgent(threads, timeout_ms, std::move(serve), std::move(encoder),
+                   [&](rpc::Options options) {
+                     return std::make_unique<rpc::Agent>(
+                         name, CreateOn(store, rank, size, settings), std::move(options));
+                   });
+}
+
+std::unique_ptr<PythonAgent> MakeDynamicAgent(const std::string& name,
+                                              const std::string& rendezvous, int rank,
+                                              const Settings& settings, uint32_t threads,
+                                              int64_t timeout_ms, py::object serve,
+                                              py::object encoder) {
+  const GroupConfig config{settings.name, settings.backend, settings.options, settings.timeout,
+                           rendezvous};
+  return MakeAgent(threads, timeout_ms, std::move(serve), std::move(encoder),
+                   [&](rpc::Options options) {
+                     return std::make_unique<rpc::Agent>(name, rank, config, std::move(options));
+                   });
 }
 
 // Agent::Call or Agent::Remote.
@@ -189,6 +211,7 @@ void BindHandles(py::module_& module) {
            }));
   py::class_<rpc::Ref>(module, "Ref")
       .def("owner", &rpc::Ref::owner)
+      .def("owner_name", &rpc::Ref::owner_name)
       .def("id", &rpc::Ref::id)
       .def("is_owner", &rpc::Ref::is_owner)
       .def("is_confirmed", NoGil([](const rpc::Ref& self) { return self.is_confirmed(); }))
@@ -223,7 +246,8 @@ void BindRpc(py::module_& module) {
   module.def("fail_future", WithGil(FailFuture));
   BindHandles(module);
   py::class_<Self>(module, "Agent")
-      .def(py::init(WithGil(MakeAgent)))
+      .def(py::init(WithGil(MakeFixedAgent)))
+      .def_static("join", WithGil(MakeDynamicAgent))
       .def("shutdown", WithGil([](Self& self, bool is_graceful, int64_t timeout_ms) {
              Blocking([&] {
                is_graceful ? self.agent->Shutdown(std::chrono::milliseconds(timeout_ms))
@@ -232,6 +256,10 @@ void BindRpc(py::module_& module) {
            }))
       .def("has_stopped", [](const Self& self) { return self.agent->has_stopped(); })
       .def("names", [](const Self& self) { return self.agent->names(); })
+      .def("workers", [](const Self& self) { return self.agent->workers(); })
+      .def("find", WithGil([](const Self& self, const std::string& name) {
+             return Translated([&] { return self.agent->Find(name); });
+           }))
       .def("counts", NoGil([](const Self& self) {
              const rpc::Counts counts = self.agent->counts();
              return std::tuple(counts.calls, counts.values, counts.references, counts.contexts);

@@ -233,7 +233,6 @@ class Calls(WorkersTest):
             rpc.rpc_sync("w1", echo, (torch.ones(1, device="meta"),))
         with self.assertRaisesRegex(NotImplementedError, "TorchScript"):
             rpc.rpc_sync("w1", torch.jit.CompilationUnit("def f(x):\n  return x\n").f, (1,))
-        self.assertRaisesRegex(ValueError, "dynamic membership", rpc.init_rpc, "x", rank=0)
 
     @on_workers(2)
     def test_timeouts_and_ctrl_c(self):

@@ -119,12 +119,14 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--every", type=int, default=4, metavar="N", help="each Nth test; 1 for all")
 parser.add_argument("-k", default="", help="only the tests whose names have this")
 arguments = parser.parse_args()
-# Some would take a rank from there, where they are meant to find none.
+# Some would take a rank or a size from there, where they are meant to find none.
 os.environ.pop("RANK", None)
+os.environ.pop("WORLD_SIZE", None)
 import_before_forking()
 classes = load_classes()
 chosen = [name for name in listed_tests() if arguments.k in name]
-chosen = chosen[:: 1 if arguments.k else arguments.every]
+every = 1 if arguments.k else arguments.every
+chosen = [name for i, name in enumerate(chosen) if i % every == 0 or "dynamic" in name]
 outcomes = collections.Counter()
 # Many spend most of their time asleep.
 with futures.ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:

@@ -21,7 +21,7 @@ void Contexts::Release(uint64_t id) {
   Snapshot& own = snapshots_[worker_.self];
   own.live.erase(id);
   ++own.version;
-  const bool to_all = has_lost_any_;
+  const bool to_all = id <= MakeId(worker_.self, created_at_change_);
   lock.unlock();
   Apply(worker_.self, to_all);
 }
@@ -56,6 +56,7 @@ void Contexts::Apply(int32_t creator, bool to_all) {
 
 void Contexts::OnRelease(const std::vector<uint64_t>& numbers) {
   const int32_t creator = CreatorOf(numbers[1]);
+  if (worker_.is_lost(creator)) return;
   MutexLock lock(mutex_);
   Snapshot& known = snapshots_[creator];
   if (creator == worker_.self || numbers[0] <= known.version) return;
@@ -67,11 +68,18 @@ void Contexts::OnRelease(const std::vector<uint64_t>& numbers) {
 void Contexts::OnPeerLost(int32_t peer) {
   if (peer == worker_.self) return;
   MutexLock lock(mutex_);
-  has_lost_any_ = true;
   snapshots_[peer] = {UINT64_MAX, UINT64_MAX};
-  const bool has_created_any = created_ != 0;
   lock.unlock();
   Apply(peer, false);
+  lock.lock();
+  snapshots_.erase(peer);
+}
+
+void Contexts::OnChange() {
+  MutexLock lock(mutex_);
+  created_at_change_ = created_;
+  const bool has_created_any = created_ != 0;
+  lock.unlock();
   if (has_created_any) Apply(worker_.self, true);
 }
 
@@ -115,7 +123,8 @@ void Contexts::OnSend(int32_t receiver, Frame& frame) {
 void Contexts::OnReceive(int32_t sender, Frame& frame) {
   if (frame.context == 0) return;
   MutexLock lock(mutex_);
-  if (snapshots_[CreatorOf(frame.context)].Ends(frame.context)) {
+  const int32_t creator = CreatorOf(frame.context);
+  if (worker_.is_lost(creator) || snapshots_[creator].Ends(frame.context)) {
     frame.context = 0;
     return;
   }

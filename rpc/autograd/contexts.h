@@ -2,7 +2,8 @@
 //
 // When one ends, its creator sends a snapshot of those that are still live to each worker that it
 // called, and those pass it on likewise. A worker keeps each creator's latest, so a late message
-// cannot revive a context. Once any worker is lost, and so perhaps a link, snapshots go to all.
+// cannot revive a context. A context that outlived a worker may have lost a link, so its snapshot
+// goes to all.
 #pragma once
 
 #include <atomic>
@@ -69,6 +70,8 @@ class Contexts {
 
   void OnRelease(const std::vector<uint64_t>& numbers);
   void OnPeerLost(int32_t peer);
+  // After a loss, also of a worker that this one never knew.
+  void OnChange();
   void Clear();
   uint64_t count() const;
 
@@ -93,7 +96,7 @@ class Contexts {
   std::map<uint64_t, Entry> live_ PLAIT_GUARDED_BY(mutex_);
   std::map<int32_t, Snapshot> snapshots_ PLAIT_GUARDED_BY(mutex_);  // By creator.
   uint64_t created_ PLAIT_GUARDED_BY(mutex_) = 0;
-  bool has_lost_any_ PLAIT_GUARDED_BY(mutex_) = false;
+  uint64_t created_at_change_ PLAIT_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace plait::rpc::detail

@@ -1,4 +1,4 @@
-load("//tools/build:cc.bzl", "plait_cc_library")
+load("//tools/build:cc.bzl", "plait_cc_binary", "plait_cc_library")
 
 plait_cc_library(
     name = "rpc",
@@ -10,5 +10,16 @@ plait_cc_library(
     deps = [
         "//rpc",
         "//third_party:gtest",
+    ],
+)
+
+plait_cc_binary(
+    name = "visitor",
+    testonly = True,
+    srcs = ["visitor.cc"],
+    visibility = ["//:project"],
+    deps = [
+        "//core:plait",
+        "//rpc",
     ],
 )

@@ -15,6 +15,35 @@ namespace plait::testing {
 class TestWorker {
  public:
   explicit TestWorker(Group group, rpc::Options options = {.threads = 1}) {
+    const std::string name = "w" + std::to_string(group.rank());
+    agent_.emplace(name, std::move(group), WithFunctions(std::move(options)));
+    started_.set_value();
+  }
+  // In a job whose workers come and go.
+  TestWorker(int32_t id, const GroupConfig& config, rpc::Options options = {.threads = 1}) {
+    agent_.emplace("w" + std::to_string(id), id, config, WithFunctions(std::move(options)));
+    started_.set_value();
+  }
+
+  rpc::Agent& operator*() {
+    has_started_.wait();
+    return *agent_;
+  }
+  rpc::Agent* operator->() { return &**this; }
+
+  std::vector<std::pair<rpc::Message, rpc::Reply>> TakeHeld() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(held_, {});
+  }
+  size_t held() {
+    const std::lock_guard lock(mutex_);
+    return held_.size();
+  }
+
+  const std::shared_ptr<ScalarEngine> engine = std::make_shared<ScalarEngine>();
+
+ private:
+  rpc::Options WithFunctions(rpc::Options options) {
     options.engine = engine;
     options.functions["echo"] = [](rpc::Message given, const rpc::Reply& reply) {
       reply.Send(std::move(given));
@@ -37,29 +66,9 @@ class TestWorker {
       const std::lock_guard lock(mutex_);
       held_.emplace_back(std::move(given), reply);
     };
-    const std::string name = "w" + std::to_string(group.rank());
-    agent_.emplace(name, std::move(group), std::move(options));
-    started_.set_value();
+    return options;
   }
 
-  rpc::Agent& operator*() {
-    has_started_.wait();
-    return *agent_;
-  }
-  rpc::Agent* operator->() { return &**this; }
-
-  std::vector<std::pair<rpc::Message, rpc::Reply>> TakeHeld() {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(held_, {});
-  }
-  size_t held() {
-    const std::lock_guard lock(mutex_);
-    return held_.size();
-  }
-
-  const std::shared_ptr<ScalarEngine> engine = std::make_shared<ScalarEngine>();
-
- private:
   std::mutex mutex_;
   std::vector<std::pair<rpc::Message, rpc::Reply>> held_;
   std::promise<void> started_;

@@ -1,7 +1,15 @@
 """Calls between named workers, in place of torch.distributed.rpc."""
 
 from plait.rpc import functions
-from plait.rpc._agent import Counts, WorkerInfo, counts, get_rpc_timeout, get_worker_info, shutdown
+from plait.rpc._agent import (
+    Counts,
+    WorkerInfo,
+    counts,
+    get_rpc_timeout,
+    get_worker_info,
+    get_worker_infos,
+    shutdown,
+)
 from plait.rpc._calls import rpc_async, rpc_sync
 from plait.rpc._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 from plait.rpc._references import RRef, remote
@@ -19,6 +27,7 @@ __all__ = [
     "functions",
     "get_rpc_timeout",
     "get_worker_info",
+    "get_worker_infos",
     "init_rpc",
     "is_available",
     "remote",

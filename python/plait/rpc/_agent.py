@@ -3,13 +3,17 @@
 import atexit
 import dataclasses
 import math
+import numbers
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from plait._extension import native
 
 if TYPE_CHECKING:
     from plait.rpc._pickling import Decoder
+
+ID_LIMIT = 1 << 31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,24 +36,74 @@ class Counts:
 
 
 class Agent:
+    """A worker of a job whose members come and go."""
+
     def __init__(
-        self, inner: "native.Agent", rank: int, decoder: "Decoder", timeout: float
+        self, inner: "native.Agent", own: WorkerInfo, decoder: "Decoder", timeout: float
     ) -> None:
         self.inner = inner
+        self.own = own
         self.timeout = timeout
         self.decoder = decoder
-        self.workers = [WorkerInfo(name, number) for number, name in enumerate(inner.names())]
-        self.own = self.workers[rank]
+
+    def workers(self) -> list[WorkerInfo]:
+        return [WorkerInfo(name, number) for number, name in self.inner.workers().items()]
+
+    def info_of(self, worker: "WorkerInfo | str | int") -> WorkerInfo:
+        number = self.number_of(worker)
+        for each in self.workers():
+            if each.id == number:
+                return each
+        raise self._unknown(worker)
+
+    def number_of(self, worker: "WorkerInfo | str | int") -> int:
+        if isinstance(worker, str):
+            return self.inner.find(worker)
+        if isinstance(worker, WorkerInfo):
+            if self.inner.find(worker.name) == worker.id:
+                return worker.id
+        elif isinstance(worker, numbers.Integral) and 0 <= worker < ID_LIMIT:
+            return int(worker)
+        raise self._unknown(worker)
+
+    def _unknown(self, worker: object) -> RuntimeError:
+        workers = self.workers()
+        names = ", ".join(each.name for each in workers[:8])
+        more = " and others" if len(workers) > 8 else ""
+        return RuntimeError(f"there is no worker {worker!r} among {names}{more}")
+
+    def on_stop(self) -> None:
+        pass
+
+
+class FixedAgent(Agent):
+    """A worker of a job that has a world size. A member that has died keeps its name."""
+
+    def __init__(
+        self,
+        inner: "native.Agent",
+        own: WorkerInfo,
+        decoder: "Decoder",
+        timeout: float,
+        on_stop: Callable[[], None],
+    ) -> None:
+        super().__init__(inner, own, decoder, timeout)
+        self._on_stop = on_stop
+        self._all = [WorkerInfo(name, number) for number, name in enumerate(inner.names())]
         self._numbers: dict[object, int] = {
-            key: each.id for each in self.workers for key in (each, each.name, each.id)
+            key: each.id for each in self._all for key in (each, each.name, each.id)
         }
+
+    def info_of(self, worker: "WorkerInfo | str | int") -> WorkerInfo:
+        return self._all[self.number_of(worker)]
 
     def number_of(self, worker: "WorkerInfo | str | int") -> int:
         if worker in self._numbers:
             return self._numbers[worker]
-        names = ", ".join(each.name for each in self.workers[:8])
-        more = " and others" if len(self.workers) > 8 else ""
-        raise RuntimeError(f"there is no worker {worker!r} among {names}{more}")
+        raise self._unknown(worker)
+
+    def on_stop(self) -> None:
+        self._on_stop()
 
 
 running: Agent | None = None
@@ -77,7 +131,12 @@ def call_timeout(seconds: float) -> int | None:
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
     agent = current()
-    return agent.own if worker_name is None else agent.workers[agent.number_of(worker_name)]
+    return agent.own if worker_name is None else agent.info_of(worker_name)
+
+
+def get_worker_infos() -> list[WorkerInfo]:
+    """Those that are in the job now, by id."""
+    return current().workers()
 
 
 def get_rpc_timeout() -> float:
@@ -90,7 +149,10 @@ def counts() -> Counts:
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
-    """If `graceful`, first serves until every live worker has called this and all work is done."""
+    """If `graceful`, first serves until every live worker has called this and all work is done.
+
+    In a job with no world size it waits only for this worker's calls, and for those to it.
+    """
     global running
     agent, limit = current(), milliseconds(timeout)
     try:
@@ -99,6 +161,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         # The agent refuses to stop from one of its own threads.
         if agent.inner.has_stopped():
             running = None
+            agent.on_stop()
 
 
 @atexit.register

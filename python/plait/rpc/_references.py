@@ -20,7 +20,9 @@ class RRef(Reference, Generic[_T]):
         self._inner = current().inner.own(value)
 
     def owner(self) -> WorkerInfo:
-        return current().workers[self._inner.owner()]
+        if self._inner.owner() < 0:
+            raise RuntimeError("this reference's owner has left the job, and the value with it")
+        return WorkerInfo(self._inner.owner_name(), self._inner.owner())
 
     def owner_name(self) -> str:
         return self.owner().name

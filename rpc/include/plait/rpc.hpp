@@ -56,7 +56,9 @@ class Ref {
  public:
   explicit Ref(std::shared_ptr<detail::Handle> handle) : handle_(std::move(handle)) {}
 
+  // These are -1 and empty if the owner left the job before this worker came, or long ago.
   int32_t owner() const;
+  std::string owner_name() const;
   uint64_t id() const;  // The same for every copy.
   bool is_owner() const;
   // The owner has counted this copy. For one that came in a message, waits for the owner's answer.
@@ -144,21 +146,29 @@ struct Counts {
 
 class Agent {
  public:
-  // A collective of `group`, which must be tagged, and which nothing else may use. A worker's
-  // number is its rank. Calls may arrive before this returns.
+  // For a job of fixed size. A collective of `group`, which must be tagged, and which nothing else
+  // may use. A worker's id is its rank. Calls may arrive before this returns.
   Agent(const std::string& name, Group group, Options options);
+  // For a job whose workers come and go. Joins the job at `config.rendezvous`, a tcp:// or file://
+  // address, or starts it if none runs there. No other member may have this name or id. Returns
+  // once all members know this worker. `config` has no store, rank or size.
+  Agent(const std::string& name, int32_t id, const GroupConfig& config, Options options);
   Agent(const Agent&) = delete;
   Agent& operator=(const Agent&) = delete;
   ~Agent();
 
-  // Serves until every live worker has called this and all work is done. Then it stops.
+  // Serves until every live worker has called this and all work is done. Then it stops. In a
+  // job whose workers come and go, it waits only for this worker's calls and for those to it.
   void Shutdown(std::chrono::milliseconds timeout = {});
   // Fails what is pending, and waits only for the functions that are running. Destroying does too.
   void Stop();
 
   bool has_stopped() const;
   int32_t self() const;
+  // By id. Only for a job of fixed size.
   const std::vector<std::string>& names() const;
+  // The names of those that are in the job now, by id.
+  std::map<int32_t, std::string> workers() const;
   int32_t Find(std::string_view name) const;
   Counts counts() const;
 
