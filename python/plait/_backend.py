@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from plait import _stand_in
 from plait._errors import add_lost_ranks
 from plait._extension import is_loaded, load_for_job, native
 
@@ -77,7 +79,7 @@ def share_stock_ddp_buckets() -> None:
     os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
 
 
-def _chosen_device(group: dist.ProcessGroup | None) -> int | None:
+def chosen_device(group: dist.ProcessGroup | None) -> int | None:
     if group is not None and group.bound_device_id is not None:
         return group.bound_device_id.index
     accelerator = torch.accelerator.current_accelerator()
@@ -88,38 +90,53 @@ def _chosen_device(group: dist.ProcessGroup | None) -> int | None:
     return (torch.accelerator.current_device_index() or None) if is_started() else None
 
 
+def settings_for(
+    name: str, options: Options, timeout: timedelta, device: int | None, inherits: bool = False
+) -> "native.Settings":
+    """`inherits` is for a subgroup, which takes what is left empty from its parent."""
+    backend = options.backend
+    if not inherits and not backend:
+        backend = os.environ.get("PLAIT_BACKEND", "").strip() or "auto"
+    # The group follows its first tensor's device. `device` is for a rank that has none to give.
+    defaults = "lazy_device=on," + ("" if device is None else f"device={device},")
+    has_accelerator = torch.accelerator.device_count() > 0
+    return native.Settings(name, backend, defaults + options.options, timeout, has_accelerator)
+
+
 def _create(request: Any, options: object) -> "native.Backend":
     if options is None:
         options = Options()
     if not isinstance(options, Options):
         raise TypeError(f"pg_options is a {type(options).__name__}; pass a plait.Options")
     ranks = list(request.global_ranks_in_group)
+    place = request.store, request.group_rank, request.group_size
+    reconfigurable = getattr(request, "enable_reconfigure", False)
     parent = backend_of(dist.group.WORLD) if ranks else None
-    if parent is None:
-        load_for_job(request.store, request.group_rank, request.group_size, request.timeout)
-    backend = options.backend
-    if parent is None and not backend:
-        backend = os.environ.get("PLAIT_BACKEND", "").strip() or "auto"
-    has_accelerator = torch.accelerator.device_count() > 0
+    if parent is not None and not parent.has_group:
+        parent = None
+    stands_in = (
+        parent is None
+        and not reconfigurable
+        and _stand_in.is_needed(request.group_size, is_default=not ranks)
+    )
+    meets_later = reconfigurable or stands_in
+    if parent is None and not meets_later:
+        load_for_job(*place, request.timeout)
     # The setting is the whole process's, and would reach PyTorch's own NCCL backend too.
-    if not has_accelerator:
+    if torch.accelerator.device_count() == 0:
         share_stock_ddp_buckets()
     # Before 2.14, PyTorch does not show the group, and so not its `device_id` either.
-    device = _chosen_device(getattr(request, "process_group", None))
-    # The group follows its first tensor's device. `device` is for a rank that has none to give.
-    defaults = "lazy_device=on," + ("" if device is None else f"device={device},")
-    settings = native.Settings(
+    device = chosen_device(getattr(request, "process_group", None))
+    if parent is not None:
         # PyTorch's names for a subgroup differ between ranks after use_local_synchronization.
         # With none, Plait tells subgroups apart by their members and order.
-        "" if parent is not None else request.group_id if ranks else "world",
-        backend,
-        defaults + options.options,
-        request.timeout,
-        has_accelerator,
-    )
-    if parent is not None:
-        return parent.subgroup(ranks, settings)
-    return native.Backend.create(request.store, request.group_rank, request.group_size, settings)
+        settings = settings_for("", options, request.timeout, device, inherits=True)
+        return parent.subgroup(ranks, settings, request.store)
+    name = request.group_id if ranks else "world"
+    settings = settings_for(name, options, request.timeout, device)
+    settings.reconfigurable, settings.stands_in = reconfigurable, stands_in
+    make = native.Backend.unconfigured if meets_later else native.Backend.create
+    return make(*place, settings)
 
 
 def _keep_shrunk_groups_custom() -> None:
@@ -144,3 +161,4 @@ def _keep_shrunk_groups_custom() -> None:
 
 register()
 add_lost_ranks()
+_stand_in.skip_rendezvous()

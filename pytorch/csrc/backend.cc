@@ -1,12 +1,10 @@
 #include "pytorch/csrc/backend.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/record_function.h>
-
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "ddp/fork_copies.h"
 #include "ddp/libtorch/tensors.h"
+#include "pytorch/csrc/work.h"
 
 namespace plait::pytorch {
 namespace {
@@ -15,89 +13,19 @@ namespace {
 constexpr auto kShutdownTimeout = 5s;
 constexpr int kShrinkAborts = 1;
 
-class Work final : public c10d::Work {
- public:
-  Work(int rank, c10d::OpType type, const char* title, const Tensors& inputs,
-       std::shared_ptr<Operation> operation, std::shared_ptr<CompletionThread> thread,
-       uint64_t sequence)
-      : c10d::Work(rank, type, at::hasCallbacks() ? title : nullptr,
-                   at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
-        operation_(std::move(operation)),
-        completion_thread_(std::move(thread)),
-        sequence_(sequence) {
-    if (recordFunctionEndCallback_) operation_->OnDelivery(std::move(recordFunctionEndCallback_));
-  }
-  // NOLINTNEXTLINE(bugprone-exception-escape): its tensors must not be freed while they are in use.
-  ~Work() override {
-    if (!operation_->is_finished() && operation_.use_count() == 1)
-      operation_->ReleaseTensorsIfFollowed();
-    WatchInBackground();
-  }
-
-  bool isCompleted() override { return operation_->posted() && operation_->AwaitCompletion(0ms); }
-  bool isSuccess() const override { return !operation_->error(); }
-  std::exception_ptr exception() const override { return operation_->error(); }
-  uint64_t getSequencenumber() const override { return sequence_; }
-  std::vector<at::Tensor> result() override { return operation_->results(); }
-  void synchronize() override { operation_->Wait(); }
-  void blockCurrentStream() override { operation_->Wait(); }
-
-  int sourceRank() const override {
-    operation_->StartTimeouts();
-    WithoutGil([&] {
-      while (!operation_->AwaitCompletion(kSignalInterval)) CheckSignals();
-    });
-    return operation_->source();
-  }
-
-  bool wait(std::chrono::milliseconds timeout) override {
-    operation_->Wait(timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
-    if (c10d::allow_inflight_collective_as_graph_input()) {
-      c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
-    }
-    return true;
-  }
-
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    c10::intrusive_ptr<c10::ivalue::Future> future = operation_->Future();
-    // Plait is not told of a wait for the future.
-    operation_->StartTimeouts();
-    // A callback may go on to wait for this future, and so block the completion thread.
-    if (CompletionThread::IsCurrentThread() && operation_->posted()) {
-      operation_->in_order() ? DeliverHere() : WatchOnNewThread();
-    }
-    WatchInBackground();
-    return future;
-  }
-
- private:
-  void DeliverHere() {
-    WithoutGil([&] {
-      while (!operation_->AwaitDelivery(kSignalInterval)) CheckSignals();
-    });
-  }
-
-  // A send or receive cannot be awaited here: it may depend on one that is yet to be posted.
-  void WatchOnNewThread() {
-    watched_ = true;
-    const auto another = std::make_shared<CompletionThread>();
-    another->Watch(operation_);
-    another->StopWhenIdle();
-  }
-
-  void WatchInBackground() {
-    if (!operation_->is_finished() && !watched_.exchange(true))
-      completion_thread_->Watch(operation_);
-  }
-
-  const std::shared_ptr<Operation> operation_;
-  const std::shared_ptr<CompletionThread> completion_thread_;
-  const uint64_t sequence_;
-  std::atomic<bool> watched_ = false;
-};
-
 GroupConfig ConfigOf(const Settings& settings) {
   return {settings.name, settings.backend, settings.options, std::max(settings.timeout, 1ms)};
+}
+
+FailurePolicy PolicyOf(const Settings& settings) {
+  FailurePolicy policy =
+      settings.has_accelerator ? FailurePolicy::FromEnvironment() : FailurePolicy();
+  if (settings.reconfigurable) policy.ends_process = false;
+  return policy;
+}
+
+[[noreturn]] void ThrowDestroyed() {
+  std::rethrow_exception(DistributedError(PLAIT_ERROR_ABORTED, "the process group was destroyed"));
 }
 
 }  // namespace
@@ -114,24 +42,82 @@ Group CreateOn(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
   });
 }
 
-Backend::Backend(Group group, Settings settings)
-    : c10d::Backend(group.rank(), group.size()),
+Backend::Backend(int rank, int size, Settings settings, c10::intrusive_ptr<c10d::Store> store)
+    : c10d::Backend(rank, size),
       settings_(std::move(settings)),
-      plugin_(group.backend()),
-      tagged_((CapabilitiesOf(settings_.backend) & PLAIT_CAPABILITY_TAGGED) != 0),
+      handle_(NewHandle(rank)),
+      tagged_((Translated([&] { return CapabilitiesOf(settings_.backend); }) &
+               PLAIT_CAPABILITY_TAGGED) != 0),
       timeout_(settings_.timeout),
-      policy_(settings_.has_accelerator ? FailurePolicy::FromEnvironment() : FailurePolicy()),
-      devices_(std::make_shared<Devices>(settings_.backend)) {
-  Adopt(std::move(group));
+      policy_(PolicyOf(settings_)),
+      devices_(std::make_shared<Devices>(settings_.backend)),
+      store_(std::move(store)),
+      plugin_(settings_.backend),
+      error_state_(std::make_shared<ErrorState>(abort_hooks_, settings_.reconfigurable)),
+      failures_(std::make_shared<DeviceFailures>(policy_, devices_)) {
   init();
+}
+
+Backend::Backend(Group group, Settings settings, c10::intrusive_ptr<c10d::Store> store)
+    : Backend(group.rank(), group.size(), std::move(settings), std::move(store)) {
+  Adopt(std::move(group));
 }
 
 void Backend::Adopt(Group group) {
   auto [shared, failures] =
       Translated([&] { return DeviceFailures::Watch(std::move(group), policy_, devices_); });
   const MutexLock lock(mutex_);
+  if (is_shut_down_) ThrowDestroyed();
+  rank_ = shared->rank();
+  size_ = shared->size();
+  plugin_ = shared->backend();
+  // A newcomer counts from 0.
+  collectives_ = 0;
+  monitored_barriers_ = 0;
+  last_collective_.reset();
+  last_with_epilogue_.reset();
+  error_state_ = std::make_shared<ErrorState>(abort_hooks_, settings_.reconfigurable);
   failures_ = std::move(failures);
   group_.swap(shared);
+}
+
+std::shared_ptr<const Group> Backend::Leave() {
+  const bool has_failed = error_state()->OnLeave();
+  Translated([&] { failures()->BeforeAbort(); });
+  MutexLock lock(mutex_);
+  std::shared_ptr<const Group> group = std::move(group_);
+  lock.unlock();
+  if (!group || !has_failed) return nullptr;
+  Translated([&] { group->Abort("it is reconfiguring after a failure"); });
+  return group;
+}
+
+std::shared_ptr<ErrorState> Backend::error_state() const {
+  const MutexLock lock(mutex_);
+  return error_state_;
+}
+
+// A collective that fails takes all later ones with it, so the last one tells.
+std::optional<Error> Backend::PollFailure() {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<Operation> last = last_collective_.lock();
+  lock.unlock();
+  if (last) last->AwaitCompletion(0ms);
+  return error_state()->failure();
+}
+
+c10d::ErrorType Backend::getError() {
+  const std::optional<Error> failure = PollFailure();
+  if (!failure) return c10d::ErrorType::SUCCESS;
+  if (failure->status() == PLAIT_ERROR_TIMEOUT) return c10d::ErrorType::TIMEOUT;
+  return failure->status() == PLAIT_ERROR_ABORTED ? c10d::ErrorType::REMOTE_ERROR
+                                                  : c10d::ErrorType::COMM_ERROR;
+}
+
+std::optional<std::string> Backend::AwaitFailure() {
+  failures()->AwaitReportedDone(CheckSignals);
+  const std::optional<Error> failure = PollFailure();
+  return failure ? std::optional<std::string>(failure->what()) : std::nullopt;
 }
 
 std::shared_ptr<DeviceFailures> Backend::failures() const {
@@ -142,6 +128,7 @@ std::shared_ptr<DeviceFailures> Backend::failures() const {
 // NOLINTNEXTLINE(bugprone-exception-escape): pybind11 throws only if Python is broken.
 Backend::~Backend() {
   std::shared_ptr<const Group> group = std::move(group_);
+  abort_hooks_->Clear();
   WithoutGil([&] {
     failures()->AwaitReportedDone([] {});
     group.reset();
@@ -152,28 +139,51 @@ Backend::~Backend() {
 std::shared_ptr<const Group> Backend::group() const {
   const MutexLock lock(mutex_);
   if (group_) return group_;
-  std::rethrow_exception(DistributedError(PLAIT_ERROR_ABORTED, "the process group was destroyed"));
+  if (is_shut_down_) ThrowDestroyed();
+  std::rethrow_exception(DistributedError(
+      PLAIT_ERROR_INVALID,
+      settings_.stands_in
+          ? "this process replaces a rank, and has no peers until the loop of plait.ddp.heal "
+            "begins; before it, only barriers work"
+          : "the process group has no members until a call to reconfigure succeeds"));
 }
 
-c10::intrusive_ptr<Backend> Backend::Subgroup(const std::vector<int>& ranks, Settings settings) {
+bool Backend::has_group() const {
+  const MutexLock lock(mutex_);
+  return group_ != nullptr;
+}
+
+std::string Backend::plugin() const {
+  const MutexLock lock(mutex_);
+  return plugin_;
+}
+
+c10::intrusive_ptr<c10d::Store> Backend::store() const {
+  const MutexLock lock(mutex_);
+  if (is_shut_down_) ThrowDestroyed();
+  return store_;
+}
+
+c10::intrusive_ptr<Backend> Backend::Subgroup(const std::vector<int>& ranks, Settings settings,
+                                              c10::intrusive_ptr<c10d::Store> store) {
   const std::shared_ptr<const Group> parent = group();
   Group made = MakeInterruptibly(
       [parent, ranks, config = ConfigOf(settings)] { return parent->Subgroup(ranks, config); },
       parent.get());
   if (settings.backend.empty()) settings.backend = settings_.backend;
-  return c10::make_intrusive<Backend>(std::move(made), std::move(settings));
+  return c10::make_intrusive<Backend>(std::move(made), std::move(settings), std::move(store));
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {
   return c10::make_intrusive<Options>(getBackendName(), timeout_);
 }
 
-c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const std::vector<int>& ranks,
                                                  const c10::intrusive_ptr<Options>& options) {
   if (std::ranges::count(ranks, rank_) == 0) return nullptr;
-  return Subgroup(ranks,
-                  {.timeout = options->timeout, .has_accelerator = settings_.has_accelerator});
+  return Subgroup(
+      ranks, {.timeout = options->timeout, .has_accelerator = settings_.has_accelerator}, store);
 }
 
 std::vector<int64_t> Backend::FindLost() {
@@ -202,19 +212,23 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   if (survivors && lost == excluded) {
     Settings settings = settings_;
     settings.timeout = timeout_;
-    return c10::make_intrusive<Backend>(std::move(*survivors), settings);
+    return c10::make_intrusive<Backend>(std::move(*survivors), settings, store());
   }
   if ((flags & kShrinkAborts) != 0) abort();
   std::vector<int> ranks;
   for (int rank = 0; rank < size_; ++rank) {
     if (std::ranges::count(excluded, rank) == 0) ranks.push_back(rank);
   }
-  return Subgroup(ranks, {.name = settings_.name,
-                          .timeout = options ? options->timeout : timeout_.load(),
-                          .has_accelerator = settings_.has_accelerator});
+  return Subgroup(ranks,
+                  {.name = settings_.name,
+                   .timeout = options ? options->timeout : timeout_.load(),
+                   .has_accelerator = settings_.has_accelerator,
+                   .reconfigurable = settings_.reconfigurable},
+                  store());
 }
 
 void Backend::abort() {
+  error_state()->OnAbort();
   Translated([&] { failures()->BeforeAbort(); });
   const MutexLock lock(mutex_);
   if (const Group* group = group_.get()) Translated([&] { group->Abort(); });
@@ -236,9 +250,12 @@ ddp::BeforeFollowing Backend::GuardForFollowing(c10::Device device) {
 
 void Backend::shutdown() {
   MutexLock lock(mutex_);
+  is_shut_down_ = true;
+  const c10::intrusive_ptr<c10d::Store> store = std::move(store_);
   std::shared_ptr<const Group> group = std::move(group_);
   const std::shared_ptr<Operation> last = last_collective_.lock();
   lock.unlock();
+  abort_hooks_->Clear();
   WithoutGil([&] {
     failures()->Drain(CheckSignals);
     if (last) last->AwaitCompletion(kShutdownTimeout);
@@ -269,6 +286,7 @@ WorkPointer Backend::endCoalescing() {
   auto work = c10::make_intrusive<Work>(rank_, c10d::OpType::COALESCED, "plait:coalesced",
                                         Tensors(), operation, completion_thread_, collectives_);
   Post(operation, true);
+  if (NeedsWatching(*operation)) work->WatchInBackground();
   return work;
 }
 
@@ -284,8 +302,15 @@ WorkPointer Backend::Start(const std::shared_ptr<Operation>& operation, const Ca
   if (batch && !call.async) return nullptr;
   auto work = c10::make_intrusive<Work>(rank_, call.type, call.title, call.inputs,
                                         batch ? batch : operation, completion_thread_, sequence);
-  if (!batch) Post(operation, call.async);
+  if (batch) return work;
+  Post(operation, call.async);
+  if (call.async && NeedsWatching(*operation)) work->WatchInBackground();
   return work;
+}
+
+// A program that reconfigures may rely on an abort hook to hear of a failure, and never wait.
+bool Backend::NeedsWatching(const Operation& operation) const {
+  return settings_.reconfigurable && operation.in_order() && !abort_hooks_->empty();
 }
 
 void Backend::Track(const std::shared_ptr<Operation>& operation) {
@@ -305,7 +330,7 @@ void Backend::Post(const std::shared_ptr<Operation>& operation, bool async) {
       std::optional<Placement> placement;
       if (device && !device->is_cpu())
         placement = {devices_->Of(*device), failures(), async, rank_};
-      operation->Post(group(), placement);
+      operation->Post(group(), error_state(), placement);
     });
   } catch (...) {
     operation->Fail(std::current_exception());

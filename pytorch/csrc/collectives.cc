@@ -1,6 +1,7 @@
 // PyTorch's calls as Plait's operations.
 #include "pytorch/csrc/backend.h"
 #include "pytorch/csrc/tensors.h"
+#include "pytorch/csrc/work.h"
 
 namespace plait::pytorch {
 namespace {
@@ -86,6 +87,7 @@ void AddAllgather(Operation& operation, const Tensors& outputs, const at::Tensor
 }  // namespace
 
 WorkPointer Backend::barrier(const c10d::BarrierOptions& options) {
+  if (IsStandIn()) return CompletedWork();
   const auto operation = std::make_shared<Operation>();
   // What a program does after a barrier may count on what every rank's device did before.
   Translated([&] { devices_->Synchronize(getBoundDeviceId()); });

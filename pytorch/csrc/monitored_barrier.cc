@@ -22,6 +22,7 @@ std::string FailureOf(Operation& operation) {
 }  // namespace
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all) {
+  if (IsStandIn()) return;
   const std::chrono::milliseconds timeout =
       options.timeout >= 0ms ? options.timeout : timeout_.load();
   if ((CapabilitiesOf(settings_.backend) &

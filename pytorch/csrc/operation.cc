@@ -16,6 +16,11 @@ void Append(T& to, T& from) {
   to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
 }
 
+// The group goes on after a send or receive that only timed out, or had the wrong size.
+bool FailsGroup(const Op& op, plait_status status) {
+  return !IsP2p(op) || status == PLAIT_ERROR_PEER_LOST || status == PLAIT_ERROR_ABORTED;
+}
+
 }  // namespace
 
 // The epilogues' kernels, and a graph's replays, may outlast Plait's requests.
@@ -105,9 +110,11 @@ std::optional<c10::Device> Operation::device() const {
 }
 
 void Operation::Post(const std::shared_ptr<const Group>& group,
+                     std::shared_ptr<ErrorState> error_state,
                      const std::optional<Placement>& placement) {
   assert(!posted_);
   group_ = group;
+  error_state_ = std::move(error_state);
   in_order_ = std::ranges::none_of(ops_, IsP2p);
   has_epilogue_ = !epilogues_.empty();
   if (placement) {
@@ -208,6 +215,7 @@ bool Operation::AwaitState(plait_state goal, std::chrono::milliseconds timeout) 
     complete &= result.state == PLAIT_COMPLETE;
     if (status == PLAIT_PENDING) continue;
     const std::optional<Error> failure = FailureOf(i, status, result);
+    if (failure && FailsGroup(ops_[i], failure->status())) error_state_->OnFailure(*failure);
     const std::shared_ptr<const Group> group = failure ? group_.lock() : nullptr;
     const MutexLock lock(mutex_);
     if (ops_[i].kind == PLAIT_RECV && !source_ &&
@@ -217,7 +225,7 @@ bool Operation::AwaitState(plait_state goal, std::chrono::milliseconds timeout) 
     failed |= failure.has_value();
     if (!failure || error_) continue;
     if (reported_done_) on_device_->watch().OnLateFailure(failure->what());
-    error_ = DistributedError(failure->status(), failure->what(), group.get());
+    error_ = DistributedError(failure->status(), error_state_->Describe(*failure), group.get());
   }
   if (reached || failed) Deliver();
   if (complete) is_finished_ = true;

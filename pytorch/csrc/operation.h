@@ -14,6 +14,7 @@
 
 #include "plait/mutex.hpp"
 #include "pytorch/csrc/device_call.h"
+#include "pytorch/csrc/error_state.h"
 #include "pytorch/csrc/interpreter.h"
 
 namespace plait::pytorch {
@@ -46,7 +47,8 @@ class Operation {
   // Nothing if it has no tensors.
   std::optional<c10::Device> device() const;
 
-  void Post(const std::shared_ptr<const Group>& group, const std::optional<Placement>& placement);
+  void Post(const std::shared_ptr<const Group>& group, std::shared_ptr<ErrorState> error_state,
+            const std::optional<Placement>& placement);
   // Waits until it is enqueued, if it must be now. Throws if it has failed by then.
   void EndPosting();
   void StartTimeouts();
@@ -97,6 +99,7 @@ class Operation {
   std::vector<std::function<void()>> epilogues_;
   std::vector<at::Tensor> results_;
   std::weak_ptr<const Group> group_;
+  std::shared_ptr<ErrorState> error_state_;
   std::vector<Request> requests_;
   std::unique_ptr<DeviceCall> on_device_;
   std::atomic<bool> defers_timeouts_ = false;
