@@ -23,6 +23,14 @@ test_the_first_program_for_frameworks() {
   says "${shown[@]}"
 }
 
+test_changing_the_members() {
+  sed -n '/^## Changing the members/,/^### /p' "$docs/pytorch.md" >section.md
+  fragments text section.md
+  PATH=${python%/*}:$PATH PET_LOCAL_ADDR=127.0.0.1 docs=$PWD follow section.md
+  mapfile -t shown <section.md.1
+  says "${shown[@]}"
+}
+
 test_python_without_pytorch() {
   PATH=${python%/*}:$PATH follow python.md
   says 'rank 3 of 4 has [10. 10. 10.]' '[0 0 1 0 1 2]' '[2] is left of [0], among [3.]' 'rank 1 died' '2 ranks go on'
@@ -30,6 +38,7 @@ test_python_without_pytorch() {
 
 test_python_fragments() {
   fragments python "$docs"/{ddp,pytorch,rpc}.md
+  rm pytorch.md.2  # A whole program, which test_changing_the_members runs.
   run 0 "$plait" run -n 2 --keep-going -- "$python" "$frame"
   says '[0] ran all 5 fragments'
 }

@@ -8,7 +8,7 @@ test_each_block_has_a_test() {
   output=$(cd "$root" && grep -H '^```' README.md docs/*.md | sed -n 's|.*/||; s/:```/ /; 1~2p' | grep -v ' text$' | LC_ALL=C sort -u | tr '\n' ,)
   [[ $output == "README.md c++,README.md sh,command.md sh,conformance.md sh,ddp.md python,devices.md c++,\
 failures.md c++,failures.md sh,frameworks.md python,frameworks.md sh,healing.md sh,installing.md c,installing.md c++,installing.md cmake,installing.md sh,\
-plugins.md diff,plugins.md python,plugins.md sh,python.md python,python.md sh,pytorch.md python,rpc.md python," ]] ||
+plugins.md diff,plugins.md python,plugins.md sh,python.md python,python.md sh,pytorch.md python,pytorch.md sh,rpc.md python," ]] ||
     fail "a page has a kind of block that no test follows: $output"
 }
 
