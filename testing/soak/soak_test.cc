@@ -1,12 +1,10 @@
 // Long use leaves memory, descriptors, threads and the store as they were.
-#include <malloc.h>
-
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <new>
 
 #include "testing/harness/ranks.h"
+#include "testing/soak/usage.h"
 
 namespace {
 
@@ -26,35 +24,6 @@ void* operator new(size_t bytes) {
 
 namespace plait::testing {
 namespace {
-
-struct Usage {
-  static Usage Now() {
-    const auto entries = [](const char* path) {
-      return std::distance(std::filesystem::directory_iterator(path), {});
-    };
-    int64_t mappings = 0;
-    std::ifstream maps("/proc/self/maps");
-    for (std::string line; std::getline(maps, line);) ++mappings;
-    const auto heap = mallinfo2();
-    return {static_cast<int64_t>(heap.uordblks + heap.hblkhd), mappings, entries("/proc/self/fd"),
-            entries("/proc/self/task")};
-  }
-
-  // The slack is for what is made once, on first need, for a thread that is just ending, and for
-  // the one group, of 40 KB, that the progress thread may be looking at.
-  void ExpectNoGrowth() const {
-    const Usage now = Now();
-    EXPECT_LE(now.heap_bytes, heap_bytes + 65536);
-    EXPECT_LE(now.mappings, mappings + 8);
-    EXPECT_LE(now.descriptors, descriptors + 3);
-    EXPECT_LE(now.threads, threads + 2);
-  }
-
-  int64_t heap_bytes;
-  int64_t mappings;
-  int64_t descriptors;
-  int64_t threads;
-};
 
 class Soak : public ::testing::TestWithParam<std::string> {
  protected:
