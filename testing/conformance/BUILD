@@ -76,8 +76,11 @@ plait_installed_binary(
     library_directory = "../../lib",
     # For runner/call_log.cc.
     linkopts = ["-Wl,--wrap=plait_" + name for name in [
+        "group_admit",
         "group_create",
         "group_destroy",
+        "group_join",
+        "group_merge",
         "group_post",
         "group_post_batch",
         "group_run",

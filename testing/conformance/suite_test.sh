@@ -100,7 +100,7 @@ test_reports_keep_a_plugins_text_as_text() {
   run 0 xmllint --xpath 'count(//testcase) = //@tests and count(//skipped) = //@skipped' r,1.xml
   says true
   run 0 jq -c '[.version, .verdict, .passed, .failed, .skipped, .backend_abi, .native, .core_built[0]]' r.json
-  says '[1,"failed",1,1,1,"1.5",["send","recv"],"barrier"]'
+  says '[1,"failed",1,1,1,"1.6",["send","recv"],"barrier"]'
   run 0 jq -r '.requirements[] | "\(.id) \(.outcome): \(.text)"' r.json
   says 'GRP-1 failed: The world has' 'P2P-8 skipped' 'COL-1 not_chosen' 'within the error bound.'
 }

@@ -24,6 +24,9 @@ enum Function : uint8_t {
   kCreate,
   kSubgroup,
   kShrink,
+  kJoin,
+  kMerge,
+  kAdmit,
   kDestroy,
   kRun,
   kPost,
@@ -34,6 +37,9 @@ constexpr std::array kFunctionNames{"",
                                     "plait_group_create",
                                     "plait_group_subgroup",
                                     "plait_group_shrink",
+                                    "plait_group_join",
+                                    "plait_group_merge",
+                                    "plait_group_admit",
                                     "plait_group_destroy",
                                     "plait_group_run",
                                     "plait_group_post",
@@ -166,6 +172,11 @@ LOGGED(plait_group_subgroup,
        (group, ranks, size, config, made), kSubgroup)
 LOGGED(plait_group_shrink, (plait_group * group, Config config, plait_group** made),
        (group, config, made), kShrink)
+LOGGED(plait_group_join, (Config config, plait_group** made), (config, made), kJoin)
+LOGGED(plait_group_merge, (plait_group * group, Config config, plait_group** made),
+       (group, config, made), kMerge)
+LOGGED(plait_group_admit, (plait_group * group, uint64_t timeout_ms, plait_group** made),
+       (group, timeout_ms, made), kAdmit)
 LOGGED(plait_group_destroy, (plait_group * group), (group), kDestroy)
 LOGGED(plait_group_run, (plait_group * group, const plait_op* op, plait_result* result),
        (group, op, result), kRun, op)
