@@ -5,13 +5,10 @@ load("//tools/build:cc.bzl", "TEST_COPTS", "plait_cc_binary", "plait_cc_library"
 
 plait_cc_library(
     name = "chaos",
-    srcs = [
-        "main.cc",
-        "network.cc",
-        "network.h",
-        "rank.cc",
-        "trial.h",
-    ],
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     copts = TEST_COPTS,
     deps = [
         "//testing/conformance:exercise",
@@ -35,6 +32,7 @@ plait_cc_binary(
     args = [
         "--backend=" + backend,
         "--trials=%d" % trials,
+        "--healing_trials=%d" % healing_trials,
         "--patience_ms=1500",
     ],
     data = [
@@ -45,18 +43,19 @@ plait_cc_binary(
     missing = missing,
     rule = plait_cc_test,
     deps = [":chaos"],
-) for name, backend, trials, missing, env in [
-    ("example", "example", 6, "", {}),
-    ("gloo", "gloo", 12, NO_GLOO, {}),
-    ("shm", "shm", 25, "", {}),
-    ("shm_ucx", "shm+ucx", 12, NO_UCX, {}),
-    ("ucx", "ucx", 12, NO_UCX, {}),
+) for name, backend, trials, healing_trials, missing, env in [
+    ("example", "example", 6, 2, "", {}),
+    ("gloo", "gloo", 12, 2, NO_GLOO, {}),
+    ("shm", "shm", 25, 10, "", {}),
+    ("shm_ucx", "shm+ucx", 12, 1, NO_UCX, {}),
+    ("ucx", "ucx", 12, 2, NO_UCX, {}),
     (
         "ucx_tcp",
         "ucx",
         12,
+        1,
         NO_UCX,
         {"UCX_TLS": "tcp"},
     ),
-    ("unisolated", "unisolated", 6, "", {}),
+    ("unisolated", "unisolated", 6, 2, "", {}),
 ]]

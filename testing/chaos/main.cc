@@ -1,27 +1,21 @@
-// Kills, stops and desynchronizes ranks, and breaks their network, at random moments. No trial may
-// hang, crash, give a wrong result, name the wrong cause or leave anything behind. The driver never
-// loads the plugin.
-#include <sys/mman.h>
+// The chaos run: trials in which a job shrinks, or heals, through faults at random moments. No
+// trial may hang, crash, split, give a wrong result, name the wrong cause or leave anything behind.
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstdio>
 #include <filesystem>
-#include <random>
 #include <sstream>
-#include <thread>
 
 #include <gflags/gflags.h>
 
-#include "testing/chaos/network.h"
-#include "testing/chaos/trial.h"
-#include "testing/harness/ranks.h"
+#include "testing/chaos/driver.h"
 #include "tools/support/child.h"
 
 DEFINE_string(backend, "shm", "The backend's name or path.");
-DEFINE_int32(trials, 1000, "How many trials to run.");
-DEFINE_uint64(seed, 1, "The first trial's seed. Each later one has the next.");
+DEFINE_int32(trials, 1000, "How many trials to run in which the job shrinks.");
+DEFINE_int32(healing_trials, 0, "How many to run in which it also admits newcomers.");
+DEFINE_uint64(seed, 1, "The seed of each kind's first trial. Each later one has the next.");
 DEFINE_int32(patience_ms, 1000,
              "The deadline in trials that need one. Raise it on a busy machine.");
 DEFINE_string(hosts, "", "The process ids of hosts to spread the ranks over, with commas between.");
@@ -30,143 +24,12 @@ DEFINE_int32(limit_ms, 0, "Fail if any survivor takes longer than this to name a
 namespace plait::chaos {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr auto kHang = 50s;
-
-// Faults that only a deadline can detect are slow, so they are listed less often.
-constexpr std::array kFaultsOnAHost{Fault::kKill,         Fault::kKill,      Fault::kKill,
-                                    Fault::kKillTwice,    Fault::kKillTwice, Fault::kKillAtStart,
-                                    Fault::kStop,         Fault::kSuspend,   Fault::kDesynchronize,
-                                    Fault::kDesynchronize};
-constexpr std::array kFaultsAcrossHosts{
-    Fault::kKill,      Fault::kKill,         Fault::kKillTwice,    Fault::kStop,
-    Fault::kSuspend,   Fault::kCloseControl, Fault::kResetControl, Fault::kDropHost,
-    Fault::kResetHost, Fault::kResetHost};
-
 std::vector<std::string> Hosts() {
   std::vector<std::string> hosts;
   std::istringstream list(FLAGS_hosts);
   for (std::string host; std::getline(list, host, ',');) hosts.push_back(host);
   return hosts;
 }
-
-class Driver {
- public:
-  Driver(uint64_t seed, Scoreboard& board) : random_(seed), board_(board) {
-    // Trials take the faults in turn, so that even a short run has every kind.
-    const auto& faults = hosts_.empty() ? kFaultsOnAHost : kFaultsAcrossHosts;
-    const Fault fault = faults[seed % faults.size()];
-    const int fewest = fault == Fault::kStop || fault == Fault::kKillTwice ? 3 : 2;
-    const int size = fewest + Below(kMostRanks - fewest + 1);
-    const int victim = Below(size);
-    trial_ = {FLAGS_backend,
-              "file://" + store_file_,
-              seed,
-              fault,
-              size,
-              victim,
-              (victim + 1 + Below(size - 1)) % size,
-              FLAGS_patience_ms * 1ms};
-    // Ranks 0 and 1 are always on different hosts.
-    for (int rank = 0; rank < size && !hosts_.empty(); ++rank) {
-      places_.push_back(rank < 2 ? rank : Below(hosts_.size()));
-    }
-  }
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
-  ~Driver() { std::remove(store_file_.c_str()); }
-
-  // Returns what went wrong.
-  std::string Run(std::vector<double>& delays_ms) {
-    for (int rank = 0; rank < trial_.size; ++rank) {
-      ranks_.push_back(testing::Fork([&] {
-        if (!hosts_.empty()) EnterHost(hosts_[places_[rank]]);
-        RunRank(trial_, rank, board_);
-      }));
-    }
-    const Clock::time_point deadline = Clock::now() + kHang;
-    const bool at_start = trial_.fault == Fault::kKillAtStart;
-    while (!at_start && board_.created < trial_.size && Clock::now() < deadline) {
-      std::this_thread::sleep_for(200us);
-    }
-    const Clock::time_point struck_at =
-        InjectFault(trial_.victim, at_start ? 3ms * trial_.size : 30ms);
-    if (trial_.fault == Fault::kKillTwice) InjectFault(trial_.second_victim, 90ms);
-    board_.last_blow_landed = true;
-
-    std::string problems;
-    for (const bool struck : {false, true}) {
-      for (int rank = 0; rank < trial_.size; ++rank) {
-        if (board_.struck[rank] != struck) continue;
-        if (struck) kill(ranks_[rank], SIGCONT);
-        const bool killed = struck && trial_.fault != Fault::kStop && !IsCut(trial_.fault);
-        problems += Collect(rank, killed ? SIGKILL : 0, deadline);
-        if (struck || trial_.fault != Fault::kKill) continue;
-        delays_ms.push_back((board_.first_error[rank].load() - struck_at) / 1.0ms);
-      }
-    }
-    if (IsCut(trial_.fault) && !(was_cut_ && RunOnNetwork("reconnect", places_[trial_.victim]))) {
-      problems += " The network could not be cut and mended.";
-    }
-    if (waitpid(-1, nullptr, WNOHANG) >= 0) problems += " A process was left behind.";
-    return problems;
-  }
-
- private:
-  int Below(int64_t limit) { return static_cast<int>(random_() % limit); }
-
-  Clock::time_point InjectFault(int rank, std::chrono::microseconds within) {
-    if (trial_.fault == Fault::kDesynchronize || BreaksControl(trial_.fault)) return {};
-    std::this_thread::sleep_for(Below(within.count()) * 1us);
-    if (trial_.fault == Fault::kSuspend) return Suspend();
-    if (IsCut(trial_.fault)) return Cut(places_[rank]);
-    board_.struck[rank] = true;
-    const Clock::time_point now = Clock::now();
-    kill(ranks_[rank], trial_.fault == Fault::kStop ? SIGSTOP : SIGKILL);
-    return now;
-  }
-
-  Clock::time_point Suspend() {
-    for (const pid_t rank : ranks_) kill(rank, SIGSTOP);
-    std::this_thread::sleep_for(trial_.timeout * 5 / 4);
-    for (const pid_t rank : ranks_) kill(rank, SIGCONT);
-    return {};
-  }
-
-  Clock::time_point Cut(int host) {
-    const int inside = std::ranges::count(places_, host);
-    for (int rank = 0; rank < trial_.size; ++rank) {
-      const int side = places_[rank] == host ? inside : trial_.size - inside;
-      board_.struck[rank] = 2 * side <= trial_.size;
-    }
-    was_cut_ = RunOnNetwork(trial_.fault == Fault::kDropHost ? "cut_off" : "reset_at", host);
-    return {};
-  }
-
-  std::string Collect(int rank, int expected_status, Clock::time_point deadline) {
-    const std::string name = " Rank " + std::to_string(rank) + " ";
-    int status = 0;
-    while (waitpid(ranks_[rank], &status, WNOHANG) == 0) {
-      if (Clock::now() > deadline) {
-        kill(ranks_[rank], SIGKILL);
-        testing::Reap(ranks_[rank]);
-        return name + "hung.";
-      }
-      std::this_thread::sleep_for(500us);
-    }
-    return status == expected_status ? "" : name + tools::DescribeStatus(status) + ".";
-  }
-
-  std::mt19937_64 random_;
-  Scoreboard& board_;
-  std::string store_file_ = testing::FreshPath();
-  std::vector<std::string> hosts_ = Hosts();
-  std::vector<int> places_;  // Each rank's host.
-  bool was_cut_ = false;
-  Trial trial_;
-  std::vector<pid_t> ranks_;
-};
 
 // Each host has a /dev/shm of its own.
 int64_t SharedMemoryFiles() {
@@ -178,21 +41,32 @@ int64_t SharedMemoryFiles() {
   return files;
 }
 
-int Main() {
-  tools::AdoptOrphans();
-  void* shared =
-      mmap(nullptr, sizeof(Scoreboard), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  std::vector<double> delays_ms;
+// Returns how many failed. `flags` select one trial of this kind.
+int RunTrials(decltype(RunHealingTrial) run, int count, const char* flags, Findings& findings) {
+  const Settings settings{FLAGS_backend, Hosts(), std::chrono::milliseconds(FLAGS_patience_ms)};
   int failed = 0;
-  for (uint64_t seed = FLAGS_seed; seed < FLAGS_seed + FLAGS_trials; ++seed) {
+  for (uint64_t seed = FLAGS_seed; seed < FLAGS_seed + count; ++seed) {
     const auto files = SharedMemoryFiles();
-    std::string problems = Driver(seed, *new (shared) Scoreboard{}).Run(delays_ms);
+    std::string problems = run(settings, seed, findings);
+    if (waitpid(-1, nullptr, WNOHANG) >= 0) problems += " A process was left behind.";
     if (SharedMemoryFiles() > files) problems += " A file was left in /dev/shm.";
     if (problems.empty()) continue;
     ++failed;
-    std::printf("The trial with --seed=%s failed.%s\n", std::to_string(seed).c_str(),
+    std::printf("The trial with %s --seed=%s failed.%s\n", flags, std::to_string(seed).c_str(),
                 problems.c_str());
   }
+  return failed;
+}
+
+int Main() {
+  tools::AdoptOrphans();
+  Findings findings;
+  int failed =
+      RunTrials(RunShrinkingTrial, FLAGS_trials, "--trials=1 --healing_trials=0", findings);
+  failed +=
+      RunTrials(RunHealingTrial, FLAGS_healing_trials, "--trials=0 --healing_trials=1", findings);
+  for (const auto& [event, times] : findings.events) std::printf("%7d %s\n", times, event.c_str());
+  std::vector<double>& delays_ms = findings.delays_ms;
   std::ranges::sort(delays_ms);
   const bool slow = FLAGS_limit_ms != 0 && !delays_ms.empty() && delays_ms.back() > FLAGS_limit_ms;
   if (!delays_ms.empty()) {
@@ -202,7 +76,7 @@ int Main() {
         delays_ms.size(), delays_ms[delays_ms.size() / 2], delays_ms[delays_ms.size() * 99 / 100],
         delays_ms.back(), slow ? ", which is over the limit" : "");
   }
-  std::printf("%d passed, %d failed\n", FLAGS_trials - failed, failed);
+  std::printf("%d passed, %d failed\n", FLAGS_trials + FLAGS_healing_trials - failed, failed);
   return failed != 0 || slow ? 1 : 0;
 }
 

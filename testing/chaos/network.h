@@ -8,6 +8,9 @@ namespace plait::chaos {
 // Moves this process to the host whose namespaces the process `pid` is in.
 void EnterHost(const std::string& pid);
 
+// `host` counts from 0.
+inline std::string AddressOf(int host) { return "10.77.0." + std::to_string(host + 1); }
+
 // Runs a function of hosts.sh, which the calling script has exported. False if it fails.
 [[nodiscard]] bool RunOnNetwork(const std::string& function, int host);
 

@@ -1,4 +1,4 @@
-// One trial of the chaos run: what is to go wrong, and what the ranks tell the driver.
+// A trial in which a job shrinks: what is to go wrong, and what the ranks tell the driver.
 #pragma once
 
 #include <array>
@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <string>
 
-namespace plait::chaos {
+#include "testing/chaos/driver.h"
 
-using Clock = std::chrono::steady_clock;
+namespace plait::chaos {
 
 constexpr int kMostRanks = 8;
 

@@ -2,7 +2,8 @@
 #include <thread>
 
 #include "testing/chaos/network.h"
-#include "testing/chaos/trial.h"
+#include "testing/chaos/shrinking.h"
+#include "testing/chaos/workload.h"
 #include "testing/conformance/exercise.h"
 #include "testing/harness/errors.h"
 
@@ -99,35 +100,19 @@ class Worker {
   }
 
   void Step(const Group& group, uint64_t step) {
-    auto draw = [&, draws = 0](uint64_t choices) mutable {
-      return Scramble(Scramble(trial_.seed, step), ++draws) % choices;
-    };
-    Spec spec{.kind = kCollectives[draw(kCollectives.size())],
-              .count = 1 + draw(uint64_t{1} << draw(19)),
-              .type = PLAIT_INT32,
-              .root = static_cast<int>(draw(group.size())),
-              .memory = static_cast<Memory>(draw(3)),
-              .salt = step};
+    const uint64_t key = Scramble(trial_.seed, step);
+    Spec spec = DrawCollective(key, step, group.size(), /*most_bits=*/19);
     // A mismatched rank that only sends may finish the collective, and go on to the messages. Those
     // must not be mismatched too.
     const uint64_t length = spec.count;
     const bool strays = trial_.fault == Fault::kDesynchronize && recoveries_ == 0 &&
                         step == trial_.seed % 16 && rank_ == trial_.victim;
-    if (strays) Stray(spec, draw(3));
+    if (strays) Stray(spec, key % 3);
     const Exercise exercise(group, spec);
     group.Run(Timed(exercise.op()));
     EXPECT_TRUE(exercise.Verify());
     if (NeedsDeadline()) return;  // Only a collective's timeout names every missing rank.
-
-    const int self = group.rank();
-    const Message out = Message::To(self, (self + 1) % group.size(), length, step);
-    const Message in = Message::From(self, (self + group.size() - 1) % group.size(), length, step);
-    std::vector<Request> requests = group.PostBatch(std::array{out.op(), in.op()});
-    // If one request fails, the other may still be pending. The buffers must outlive both.
-    const plait_status first = plait_request_wait(requests[0].get(), nullptr);
-    requests[1].Wait();
-    if (first != PLAIT_OK) requests[0].Wait();
-    EXPECT_TRUE(in.Verify());
+    EXPECT_TRUE(ExchangeWithNeighbors(group, length, step));
   }
 
   static void Stray(Spec& spec, uint64_t how) {
