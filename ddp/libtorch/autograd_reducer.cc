@@ -357,4 +357,9 @@ bool AutogradReducer::Recover(const Group& survivors) {
   return true;
 }
 
+void AutogradReducer::Regroup(const Group& group, int32_t root) {
+  DiscardGradients();
+  reducer->Regroup(group, root, CurrentStreamHandle(device));
+}
+
 }  // namespace plait::libtorch::detail

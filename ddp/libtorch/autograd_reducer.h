@@ -47,6 +47,7 @@ class AutogradReducer {
   void FinishStep() PLAIT_REQUIRES(mutex);
   void AbandonStep() PLAIT_REQUIRES(mutex);
   bool Recover(const Group& survivors) PLAIT_REQUIRES(mutex);
+  void Regroup(const Group& group, int32_t root) PLAIT_REQUIRES(mutex);
   // No further backward pass is expected for the last forward pass.
   void EndBatch() PLAIT_REQUIRES(mutex);
 

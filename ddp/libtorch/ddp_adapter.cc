@@ -6,6 +6,7 @@
 #include "autograd_reducer.cc"
 #include "backward_pass.cc"
 #include "bucket_allocator.cc"
+#include "catch_up.cc"
 #include "gradient.cc"
 #include "module.cc"
 #include "replica.cc"

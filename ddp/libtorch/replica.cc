@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -55,8 +56,15 @@ void BroadcastTensors(AutogradReducer& autograd, const Tensors& tensors) {
 uint64_t Checksum(const Tensors& parameters) {
   uint64_t sum = 0;
   for (const at::Tensor& parameter : parameters) {
-    const at::Tensor flat = parameter.detach().cpu().contiguous().view(-1);
-    sum = 31 * sum + flat.view(at::kByte).sum(at::kLong).item<int64_t>();
+    const at::Tensor flat = parameter.detach().cpu().contiguous();
+    const auto* const bytes = static_cast<const std::byte*>(flat.const_data_ptr());
+    const size_t size = flat.nbytes();
+    size_t at = 0;
+    for (uint64_t word = 0; at + sizeof(word) <= size; at += sizeof(word)) {
+      std::memcpy(&word, bytes + at, sizeof(word));
+      sum = 31 * sum + word;
+    }
+    for (; at < size; ++at) sum = 31 * sum + std::to_integer<uint64_t>(bytes[at]);
   }
   return sum;
 }
@@ -216,6 +224,14 @@ bool Replica::Recover(const Group& survivors) {
     has_recovered_ = true;
   });
   return has_gradients;
+}
+
+void Replica::Regroup(const Group& group, int32_t root) {
+  autograd_->Locked([&]() PLAIT_REQUIRES(autograd_->mutex) {
+    require_forward_param_sync_ = true;
+    autograd_->Regroup(group, root);
+    has_recovered_ = true;
+  });
 }
 
 }  // namespace plait::libtorch::detail

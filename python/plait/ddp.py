@@ -15,13 +15,14 @@ from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Joinable, JoinHook, _JoinConfig
 from torch.distributed.utils import _to_kwargs
 
-from plait import _joining
+from plait import _joining, _stand_in
 from plait._backend import require_backend
 from plait._extension import native
+from plait._healing import Healer, Step
 from plait._model import ModelTensors, tensors_in
 from plait._shrinking import latest_group, shrink
 
-__all__ = ["DistributedDataParallel", "Timings"]
+__all__ = ["DistributedDataParallel", "Step", "Timings", "heal"]
 
 _Device = int | str | torch.device
 _PYTORCH_BUCKET_BYTES = 25 << 20
@@ -153,8 +154,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _replica(self) -> "native.Replica":
         if self._native is None:
+            backend = _backend(self.process_group)
+            if not backend.has_group and _stand_in.is_replacement():
+                backend = _stand_in.alone(backend)
             self._native = native.Replica(
-                _backend(self.process_group),
+                backend,
                 self._tensors.parameters,
                 self._tensors.named_buffers() if self._shares_buffers else [],
                 self._bucket_bytes,
@@ -252,6 +256,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Returns the number of the first autograd node that the pass will make."""
         if torch.is_grad_enabled():
             self._tensors.check_parameters()
+            if _stand_in.is_alone() and self.require_backward_grad_sync:
+                raise RuntimeError(
+                    "this process replaces a rank, and does not have the job's weights yet; "
+                    "train only within the loop of plait.ddp.heal"
+                )
         if self._join_config.enable:
             _joining.notify_join_context(self)
         return self._replica().before_forward(self._buffers_to_sync())
@@ -351,3 +360,23 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """The timings of the last step."""
         times = self._native.timings() if self._native else (0, 0, 0)
         return Timings(*(nanoseconds * 1e-9 for nanoseconds in times))
+
+
+def heal(
+    *state: object, steps: int, start: int = 0, min_size: int = 1, rendezvous: str = ""
+) -> Iterator[Step]:
+    """Counts the steps of a loop that goes on when ranks are lost, and takes in their replacements.
+
+        for step in heal(model, optimizer, scheduler, steps=1000):
+            with step:
+                train_on(batches[step.number][step.rank :: step.size])
+
+    `state` is all that a newcomer needs from the others: the model, and any dicts and objects with
+    `state_dict` and `load_state_dict`. `start` is the first step of a job that resumes from a
+    checkpoint. Training pauses while there are fewer than `min_size` ranks. `rendezvous` is where
+    newcomers find the job, as for plait.Group; by default, where the launcher says.
+    """
+    # torch.compile wraps a model.
+    state = tuple(getattr(each, "_orig_mod", each) for each in state)
+    models = [each for each in state if isinstance(each, DistributedDataParallel)]
+    return Healer(state, models, steps, start, min_size, rendezvous).run()

@@ -7,6 +7,7 @@
 namespace plait::pytorch {
 
 void BindReplica(pybind11::module_& module);
+void BindHealing(pybind11::module_& module);
 void BindRpc(pybind11::module_& module);
 void LendThreadPool();
 

@@ -127,6 +127,11 @@ void BindReplica(py::module_& module) {
              *self.group = group;
              return self->Recover(*group);
            }))
+      .def("regroup", NoGil([](Self& self, const Backend& backend, int32_t root) {
+             const std::shared_ptr<const Group> group = backend.group();
+             *self.group = group;
+             self->Regroup(*group, root);
+           }))
       .def("steps", NoGil([](Self& self) { return self->steps(); }))
       .def("timings", NoGil([](Self& self) {
              const ddp::Timings timings = self->timings();

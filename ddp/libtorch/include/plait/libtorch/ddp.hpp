@@ -39,6 +39,8 @@ void CollectTensors(const Value& value, Tensors& tensors) {
 
 std::shared_ptr<Replica> Replicate(const torch::nn::Module& model, const Group& group,
                                    const Options& options);
+std::optional<Tensors> CatchUp(Replica& replica, const Group& group, bool is_newcomer,
+                               const Tensors& buffers, const Tensors& state);
 
 }  // namespace detail
 
@@ -66,12 +68,22 @@ class DistributedDataParallel {
         broadcasts_buffers_(options.broadcast_buffers),
         replica_(detail::Replicate(*module_, group, options)) {}
 
+  // For a process that will join a running job. It involves no other rank, so make it before
+  // Group::Join. It cannot train until Regroup has succeeded.
+  static DistributedDataParallel Newcomer(Holder module, const Options& options = {}) {
+    auto alone = std::make_shared<Group>(Group::Create({.rank = 0, .size = 1}));
+    DistributedDataParallel made(std::move(module), *alone, options);
+    made.alone_ = std::move(alone);
+    return made;
+  }
+
   Holder& module() { return module_; }
   [[nodiscard]] NoSync no_sync() { return NoSync(*this); }
 
   // The backward pass from its result leaves every rank with the averaged gradients.
   template <typename... Inputs>
   auto forward(Inputs&&... inputs) {
+    TORCH_CHECK(!alone_, "a newcomer does not have the job's weights yet; call Regroup first");
     const uint64_t first_node = replica_->BeforeForward(Buffers());
     auto result = module_->forward(std::forward<Inputs>(inputs)...);
     std::vector<at::Tensor> outputs;
@@ -88,6 +100,16 @@ class DistributedDataParallel {
 
   // As in ddp::Reducer. If it returns true, the optimizer has yet to apply that step.
   bool Recover(const Group& survivors) { return replica_->Recover(survivors); }
+  // Instead of Recover, every rank calls this on each group that Shrink, Admit or Join gives it.
+  // A newcomer, or a survivor that missed the end of a step, takes the parameters, buffers and
+  // steps of a rank that is furthest on, and returns that rank's `state`, such as its optimizer's.
+  // A newcomer whose model differs gets PLAIT_ERROR_MISMATCH, and should destroy the group.
+  std::optional<std::vector<at::Tensor>> Regroup(const Group& group,
+                                                 const std::vector<at::Tensor>& state = {}) {
+    auto newer = detail::CatchUp(*replica_, group, alone_ != nullptr, module_->buffers(), state);
+    alone_.reset();
+    return newer;
+  }
   void set_hook(std::shared_ptr<ddp::Hook> hook) { replica_->SetHook(std::move(hook)); }
   void set_uneven(ddp::Uneven uneven) { replica_->SetUneven(uneven); }
   uint64_t steps() const { return replica_->steps(); }
@@ -100,6 +122,7 @@ class DistributedDataParallel {
 
   Holder module_;
   bool broadcasts_buffers_;
+  std::shared_ptr<Group> alone_;  // A newcomer's group of one, until it has the job's state.
   std::shared_ptr<detail::Replica> replica_;
 };
 

@@ -83,6 +83,8 @@ class Replica {
   // Throws if the host does not wait for the steps, and so cannot know which were whole.
   void RequireRecoverable() const;
   bool Recover(const Group& survivors);
+  // As in ddp::Reducer. By the next forward pass, all ranks must have the same parameters.
+  void Regroup(const Group& group, int32_t root);
 
  private:
   explicit Replica(std::unique_ptr<AutogradReducer> autograd);
