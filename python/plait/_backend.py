@@ -122,9 +122,11 @@ def _create(request: Any, options: object) -> "native.Backend":
     meets_later = reconfigurable or stands_in
     if parent is None and not meets_later:
         load_for_job(*place, request.timeout)
-    # The setting is the whole process's, and would reach PyTorch's own NCCL backend too.
+    # These settings are the whole process's, and would reach PyTorch's own NCCL backend too.
     if torch.accelerator.device_count() == 0:
         share_stock_ddp_buckets()
+        # PyTorch 2.16 would hold up the first error for a second, to write its flight recorder.
+        os.environ.setdefault("TORCH_FR_DUMP_ON_TIMEOUT", "0")
     # Before 2.14, PyTorch does not show the group, and so not its `device_id` either.
     device = chosen_device(getattr(request, "process_group", None))
     if parent is not None:

@@ -12,7 +12,7 @@ from plait._extension import native
 try:
     from torchft.process_group import ProcessGroupWrapper
 except ModuleNotFoundError as error:
-    if error.name != "torchft":
+    if error.name not in ("torchft", "torchft.process_group"):
         raise
     raise ModuleNotFoundError(
         "plait.torchft needs torchft, which is not installed", name="torchft"

@@ -68,8 +68,10 @@ void Backend::Adopt(Group group) {
       Translated([&] { return DeviceFailures::Watch(std::move(group), policy_, devices_); });
   const MutexLock lock(mutex_);
   if (is_shut_down_) ThrowDestroyed();
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
   rank_ = shared->rank();
   size_ = shared->size();
+#endif
   plugin_ = shared->backend();
   // A newcomer counts from 0.
   collectives_ = 0;

@@ -52,8 +52,6 @@ class Backend final : public c10d::Backend {
   Backend(Group group, Settings settings, c10::intrusive_ptr<c10d::Store> store = nullptr);
   ~Backend() override;
 
-  // Goes on with `group`, and takes its rank and size. No other thread may be making a call.
-  void Adopt(Group group);
   // Cancels what is pending, and lets go of the group. That fails no collective which this rank
   // has finished. Returns a group that had failed: until it is destroyed, the ranks that are slower
   // to see the failure do not count this one as lost.
@@ -182,6 +180,8 @@ class Backend final : public c10d::Backend {
   WorkPointer Start(const std::shared_ptr<Operation>& operation, const Call& call);
   void Post(const std::shared_ptr<Operation>& operation, bool async);
   void Track(const std::shared_ptr<Operation>& operation);
+  // Only `reconfigure` may give one with another rank or size.
+  void Adopt(Group group);
   bool IsStandIn() const { return settings_.stands_in && !has_group(); }
   bool NeedsWatching(const Operation& operation) const;
   std::optional<Error> PollFailure();

@@ -10,6 +10,8 @@ python_test(name = "works_test")
 
 python_test(name = "groups_test")
 
+python_test(name = "reconfigure_test")
+
 python_test(name = "package_test")
 
 python_test(name = "adapter_test")
@@ -27,6 +29,11 @@ python_test(
 
 python_test(
     name = "rpc_test",
+    data = ["workers.py"],
+)
+
+python_test(
+    name = "rpc_dynamic_test",
     data = ["workers.py"],
 )
 
@@ -52,6 +59,11 @@ python_test(
 python_test(name = "ddp_training_test")
 
 python_test(name = "ddp_uneven_test")
+
+python_test(
+    name = "ddp_healing_test",
+    data = ["ddp_lives.py"],
+)
 
 python_test(
     name = "ddp_passes_test",
@@ -106,6 +118,7 @@ python_test(
     name = "cuda_test",
     data = [
         "collectives_test.py",
+        "cuda_arrays.py",
         "cuda_failures.py",
         "gpus.py",
         ":imaginary_device.so",

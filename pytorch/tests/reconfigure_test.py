@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import sys
 import tempfile
 import threading
 import unittest
@@ -223,9 +224,21 @@ class AbortHooks(MembersTest):
         dist.barrier()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        for _ in range(2):
-            self.assertRaisesRegex(dist.DistBackendError, "rank 1 died", dist.barrier)
-            self.assertEqual(seen, [ErrorType.COMM_ERROR, "last"])
+        with tempfile.TemporaryDirectory() as dumps:
+            os.environ["TORCH_FR_DUMP_TEMP_FILE"] = f"{dumps}/rank"
+            for _ in range(2):
+                self.assertRaisesRegex(dist.DistBackendError, "rank 1 died", dist.barrier)
+                self.assertEqual(seen, [ErrorType.COMM_ERROR, "last"])
+            if torch.accelerator.device_count() == 0:
+                self.assertEqual(os.listdir(dumps), [], "PyTorch's own hook wrote these")
+
+    @on_ranks(1)
+    def test_a_slow_one_holds_up_no_error_for_long(self, rank):
+        released = threading.Event()
+        backend().register_abort_hook(0, released.wait)
+        backend().abort()
+        self.assertRaisesRegex(dist.DistBackendError, "aborted", dist.barrier)
+        released.set()
 
     @reconfigurable(2)
     def test_a_timeout_that_nobody_waits_for_runs_them_in_each_new_group(self, rank):
@@ -260,6 +273,17 @@ class AbortHooks(MembersTest):
         self.assertEqual((seen, backend().get_error()), ([], ErrorType.SUCCESS))
         backend().abort()
         self.assertEqual(seen, ["ran"])
+
+
+class WithoutTorchft(unittest.TestCase):
+    def test_only_its_own_module_needs_it(self):
+        def body(_):
+            sys.modules["torchft"] = None
+            exec("from plait import *", {})
+            with self.assertRaisesRegex(ModuleNotFoundError, "plait.torchft needs torchft"):
+                plait.torchft.ProcessGroupPlait()
+
+        self.assertEqual(fork_ranks(1, body), [0])
 
 
 if __name__ == "__main__":
