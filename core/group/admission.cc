@@ -88,6 +88,9 @@ void Group::OpenListener(const JoinPoint& point, bool checked) {
 std::optional<JoinPoint> Group::StopListening() {
   const MutexLock lock(mutex_);
   listener_.reset();
+  if (const Notice notice = membership_->LastNotice(); point_ && notice.version != 0) {
+    point_->NoteServer(AdmissionRecord::Decode(notice.record).address);
+  }
   return point_;
 }
 

@@ -79,7 +79,10 @@ class Applicant {
     config->origin = std::make_shared<Origin>(point.launch, std::string(OrEmpty(given_.rendezvous)),
                                               point.store, point.store != nullptr);
     // Nobody counts as waiting until the whole party has loaded its backend.
-    const int size = static_cast<int>(Gather("").size());
+    const std::vector<std::string> servers =
+        Gather(client_ ? client_->record().address.ToString() : "");
+    const int size = static_cast<int>(servers.size());
+    point.NoteServer(Address::Parse(servers.front()));
     if (!client_) return;
     const AdmissionRecord& record = client_->record();
     const bool spans_hosts = parent_ != nullptr &&

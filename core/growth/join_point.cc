@@ -29,6 +29,7 @@ bool JoinPoint::IsLoopbackOnly() const {
 }
 
 Address JoinPoint::NetworkHost() const {
+  if (!last_host.empty()) return Address::OfInterface(last_host);
   const Address loopback = Address::OfInterface("127.0.0.1");
   if (!url.tcp) return RouteToJob(launch, store.get()).value_or(loopback);
   if (IsLoopbackOnly()) return loopback;

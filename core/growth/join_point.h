@@ -20,6 +20,9 @@ struct JoinPoint {
   // Where newcomers from other hosts could reach a job that is on loopback so far. Loopback if
   // nothing says that it is meant to leave this host.
   Address NetworkHost() const;
+  void NoteServer(const Address& server) {
+    if (!server.loopback()) last_host = server.host_port().host;
+  }
   // For errors.
   std::string ToString() const;
 
@@ -29,6 +32,9 @@ struct JoinPoint {
   Secret secret;
   Launch launch;  // The job's, by which a process of another job is known.
   uint64_t lineage = 0;
+  // The IP address of the last rank 0's server, if it was off loopback. While the job itself is on
+  // loopback, the next rank 0 listens there too, whatever its own options are.
+  std::string last_host{};
 };
 
 }  // namespace plait::core

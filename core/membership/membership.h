@@ -78,6 +78,10 @@ class Membership final : Mesh::Channel {
   void Listen(std::function<void(Event::Kind)> listener);
 
   void AnnounceNotice(int waiting, std::string record);
+  Notice LastNotice() const {
+    const MutexLock lock(mutex());
+    return notice_;
+  }
   // Calls `listener` once, with the mesh locked, as soon as there is a notice. Null cancels that.
   void OnFirstNotice(std::function<void(const Notice&)> listener);
   // The notice's count, once it is above 0, a rank is lost, the group has failed, or time is up.

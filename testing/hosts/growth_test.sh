@@ -84,9 +84,13 @@ test_a_job_with_a_file_store_needs_an_interface_to_leave_its_host() {
   end a0 a1
   rm store
   start_job a '1 1' MASTER_ADDR= "$file" --options=interface=eth1
+  becomes a0 'rank 0 of 2' && becomes a1 'rank 1 of 2'
+  end a0
+  start again 1 MASTER_ADDR= RANK=0 WORLD_SIZE=2 --join "$file"
+  becomes again 'rank 0 of 2 works with shm.'
   start far 2 MASTER_ADDR= --join "$file"
   becomes far 'rank 2 of 3 works with shm+'
-  end a0 a1 far
+  end again a1 far
 }
 
 test_a_job_across_hosts_merges_into_one_on_loopback() {
