@@ -90,8 +90,8 @@ TEST_P(Membership, AllKnowANewcomerOnceItHasJoined) {
     signals_.Wait("called 0");
     for (int32_t id = 1; id <= kLast; ++id) {
       TestWorker worker(id, config_);
-      EXPECT_EQ(Echo(worker, 0, "hello"), "hello");
       signals_.Set("joined " + std::to_string(id));
+      EXPECT_EQ(Echo(worker, 0, "hello"), "hello");
       signals_.Wait("called " + std::to_string(id));
     }
   });
@@ -200,6 +200,34 @@ TEST_P(Membership, AWorkerThatLeavesFinishesItsCallsThoughMoreKeepComing) {
     std::this_thread::sleep_for(100ms);  // Long enough for it to leave, if it did not wait.
     signals_.Set("answer");
     EXPECT_NO_THROW(pending.Wait());
+  });
+}
+
+TEST_P(Membership, AWorkerThatIsLeavingRefusesAllButNestedCalls) {
+  Spawn([&] {
+    std::optional<TestWorker> worker;
+    const auto linger = [&](const Message& /*given*/, const Reply& reply) {
+      reply.Send(Message{});
+      signals_.Set("lingering");
+      signals_.Wait("refused");
+      EXPECT_NO_THROW((*worker)->Call(1, "relay", {{'\0'}}).Wait());
+      signals_.Set("called back");
+    };
+    worker.emplace(0, config_, Options{{{"linger", linger}}});
+    signals_.Set("started");
+    signals_.Wait("lingering");
+    (*worker)->Shutdown();
+  });
+  Spawn([&] {
+    signals_.Wait("started");
+    TestWorker worker(1, config_);
+    worker->Call(0, "linger", {}).Wait();
+    EXPECT_TRUE(Eventually([&] {
+      return static_cast<bool>(
+          FailsWith([&] { Echo(worker, 0, ""); }, PLAIT_ERROR_PEER_LOST, {"did not run"}));
+    }));
+    signals_.Set("refused");
+    signals_.Wait("called back");
   });
 }
 

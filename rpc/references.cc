@@ -190,12 +190,13 @@ void References::ReleaseLostIfFlushed() {
       if (!flushed_.contains({change, member})) return;
     }
   }
-  const auto move_lost = [&, &members = members_](auto& from, auto& to) {
+  const auto move_lost = [this](auto& from, auto& to) {
+    mutex_.AssertHeld();
     for (auto each = from.begin(); each != from.end();) {
       const int32_t holder = each->first.first;
       const auto end = from.lower_bound({holder + 1, 0});
       // A worker that is not lost has joined since the change.
-      const bool is_gone = !std::ranges::binary_search(members, holder) && worker_.is_lost(holder);
+      const bool is_gone = !std::ranges::binary_search(members_, holder) && worker_.is_lost(holder);
       while (is_gone && each != end) to.insert(from.extract(each++));
       each = end;
     }

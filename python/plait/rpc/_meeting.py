@@ -59,10 +59,10 @@ def _refuse_if_fixed(place: str | tuple[str, int]) -> None:
     with contextlib.suppress(dist.DistError):
         while store is not None and PrefixStore(PREFIX, store).check([_FIXED_KEY]):
             if time.monotonic() > deadline:
-                remedy = ", or remove the file if that job is over" if isinstance(place, str) else ""
+                remedy = ", or remove the file if that job is over" * isinstance(place, str)
                 raise RuntimeError(
-                    "RPC group mixes statically and dynamically initialized members which is not "
-                    f"supported. Give this worker the others' world_size{remedy}"
+                    "an RPC job of fixed size runs at this init_method, and no worker can join it "
+                    f"later. Leave world_size out on all workers, or give it on all{remedy}"
                 )
             time.sleep(0.02)
 
