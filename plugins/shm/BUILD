@@ -28,7 +28,7 @@ conformance_test(
     level = "quick",
     plugin = ":libplait_shm.so",
     rpc_tests = 11,
-    tags = ["long-under-tsan"],
+    tags = ["long-under-sanitizers"],
 )
 
 # On one host auto is shm, so this leaves out the long tests of data that the run above has.
