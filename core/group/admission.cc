@@ -75,8 +75,10 @@ void Group::Listen(const plait_group_config& given, std::shared_ptr<Store> store
 void Group::KeepListening(std::optional<JoinPoint> point) {
   const MutexLock lock(mutex_);
   point_ = std::move(point);
-  if (point_ && Guard([&]() PLAIT_REQUIRES(mutex_) { OpenListener(*point_, false); }) != PLAIT_OK) {
-    Warn(Cat(engine_->ErrorPrefix(), "cannot listen for newcomers: ", LastError()));
+  try {
+    if (point_) OpenListener(*point_, /*checked=*/false);
+  } catch (const std::exception& error) {
+    Warn(Cat(engine_->ErrorPrefix(), "cannot listen for newcomers: ", error.what()));
   }
 }
 

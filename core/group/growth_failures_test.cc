@@ -4,7 +4,7 @@
 namespace plait::testing {
 namespace {
 
-const GroupConfig kHooked{.backend = "hooked"};
+GroupConfig Hooked() { return {.backend = "hooked"}; }
 
 plait_status Die() { return std::raise(SIGKILL); }
 
@@ -20,7 +20,7 @@ TEST_P(Growth, ANewcomerThatDiesOrFailsInSetUpLeavesTheMembersTogether) {
         }
         Names(Grown(group), rank);
       },
-      kHooked);
+      Hooked());
   Start([&] { on_open = Die, Join(); });
   next.Take();
   Start([&] {
@@ -39,7 +39,7 @@ TEST_P(Growth, ANewcomerTriesAgainAfterAnotherDiedBesideIt) {
         EXPECT_EQ(again.size(), 2);
         Names(Grown(again), rank);
       },
-      kHooked);
+      Hooked());
   Start([&] { on_open = Die, Join(); });
   Start([&] { EXPECT_THAT(Names(Join(), 9), ElementsAre(0, 1, 9)); });
 }
@@ -53,7 +53,7 @@ TEST_P(Growth, ANewcomerTriesAgainAfterRankZeroDiedAdmittingIt) {
         EXPECT_THAT(Names(survivors, rank), ElementsAre(1, 2));
         Names(Grown(survivors), rank);
       },
-      kHooked);
+      Hooked());
   Start([&] { EXPECT_THAT(Names(Join(), 9), ElementsAre(9, 1, 2)); });
 }
 
@@ -81,7 +81,7 @@ TEST_P(Growth, AStoppedNewcomerHoldsTheMembersOnlyBriefly) {
         passed_over.Give();
         Names(Grown(again), rank);
       },
-      kHooked);
+      Hooked());
   waits.Take(), waits.Take();
   kill(newcomer, SIGSTOP);
   AwaitStop(newcomer);
@@ -143,7 +143,7 @@ TEST_P(Growth, AGroupThatLosesAMemberAsItMergesStaysTogether) {
         EXPECT_EQ(again.size(), 2);
         Names(Grown(again, 2), rank);
       },
-      kHooked);
+      Hooked());
   const std::string elsewhere = "file://" + FreshPath();
   for (int rank = 0; rank < 3; ++rank) {
     Start([&] {
