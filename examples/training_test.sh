@@ -20,8 +20,38 @@ test_digits_in_cpp() {
   says 'digits.csv:7: expected 65 numbers'
 }
 
-test_digits_in_python() {
-  run 0 "$plait" run -n 2 -- "$python" "$examples/digits.py"
+# A rank whose momentum had not been handed over would diverge, which the next regrouping reports.
+test_digits_in_cpp_heal() {
+  zcat "${sklearn%/*}/datasets/data/digits.csv.gz" >digits.csv
+  mkfifo lines
+  PLAIT_PLUGIN_PATH=$tree/lib/plait "$plait" run -n 3 --restart=2 -- sh -c 'echo $$ >$RANK; exec "$@"' - \
+    "$examples/digits" digits.csv 4000 >lines 2>&1 &
+  exec 3<lines
+  await() {
+    until [[ $output == *"$1"* ]]; do read -r -t 60 output <&3 || { fail "no line had: $1" && return 1; }; done
+  }
+  output=
+  await 'epoch 10:' && for rank in 0 1; do
+    kill -KILL "$(<$rank)"
+    await "[$rank] joined" && await 'on 3 ranks' && output= && await 'on 3 ranks' || break
+    [[ $output =~ accuracy\ (9[0-9]|100) ]] || fail "the model was lost: $output"
+  done
+  kill $!
+  cat <&3 >/dev/null
+}
+
+test_digits_in_python_heal() {
+  cat >doomed.py <<'END'
+import itertools, os, runpy, sys
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+if os.environ["RANK"] == os.environ["PLAIT_RESTART_COUNT"] == "0":
+    steps = itertools.count()
+    register_optimizer_step_post_hook(lambda *_: os.kill(os.getpid(), 9) if next(steps) == 560 else None)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+END
+  run 0 "$plait" run -n 2 --restart=1 -- "$python" doomed.py "$examples/digits.py" --min-size=2
+  says 'rank 0 was killed by SIGKILL, and is replaced' 'step 561 has 2 ranks, since 1 joined'
   ends_above_95_percent
 }
 
