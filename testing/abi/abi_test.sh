@@ -50,7 +50,7 @@ runs_with() {
   build_plugin plugins/example/libplait_example.so gcc -std=c99 -I"$1" "${example[@]}"
   build_program application -I"$1" "$root/core/abi/c_api_test.c"
   run 0 ./application
-  run 0 "$conform" plugins/example/libplait_example.so --level=smoke --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1'
+  run 0 "$conform" plugins/example/libplait_example.so --level=smoke --ranks=2 --filter='COL-3,P2P-6,P2P-8,GRP-4,DTH-1,REC-1,GRW-*'
 }
 
 test_a_plugin_and_an_application_of_1_0_pass() { runs_with "$frozen"; }

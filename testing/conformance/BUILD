@@ -64,6 +64,7 @@ plait_cc_library(
         ":suite",
         "//ddp",
         "//testing/rpc",
+        "//tools/support:cli",
         "//tools/support:process",
     ],
     alwayslink = True,

@@ -45,6 +45,7 @@ ignored_abort            | GRP-7.DestroyEnds*       | 2 | --timeout=4 | rank 0 h
 peer_isolation_is_absent | DTH-6.SurvivorsTransf*   | 3 | | send (1048576 byte, to rank | failed: rank 2 died
 own_timeout              | SIL-6.BackendHasNo*      | 2 | --level=full | allreduce #4 | the backend failed on rank 0
 leak                     | GRP-9.StoreIsReused*     | 2 | | its open descriptors grew from
+groups_numbered_locally  | GRW-1.OneNewcomer        | 2 | | admitted nobody | no such context
 stolen_signal            | GRP-10.Signal*           | 1 | | during the loading of the plugin | the handler of SIGBUS changed
 '
 

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <cstring>
 
 #include "testing/faults/fault.h"
 
@@ -40,10 +41,26 @@ void TimeOutByItself(plait_plugin& plugin) {
   };
 }
 
+// The library numbers its contexts in each process, and takes the numbers to agree.
+void NumberGroupsLocally(plait_plugin& plugin) {
+  plugin.open = [](const plait_setup* setup, plait_transport** transport) {
+    static int opened = 0;
+    static bool agree = true;
+    const auto compare = [](void* /*context*/, const void* theirs, uint64_t /*bytes*/) {
+      agree = agree && std::memcmp(theirs, &opened, sizeof(opened)) == 0;
+    };
+    const plait_status status =
+        setup->allgather(setup, &++opened, sizeof(opened), compare, nullptr);
+    if (status != PLAIT_OK) return status;
+    return agree ? Open(setup, transport) : host->fail(PLAIT_ERROR_SYSTEM, "no such context");
+  };
+}
+
 constexpr auto kLifeCycleFaults = std::to_array<Fault>({
     {.name = "ignored_abort", .table = IgnoreAborts},
     {.name = "peer_isolation_is_absent", .table = AbortForOnePeer},
     {.name = "own_timeout", .table = TimeOutByItself},
+    {.name = "groups_numbered_locally", .table = NumberGroupsLocally},
     {.name = "leak", .table = LeakADescriptor},
     {.name = "stolen_signal",
      .table = [](plait_plugin& /*plugin*/) { std::signal(SIGBUS, [](int /*signal*/) {}); }},

@@ -6,6 +6,7 @@
 
 #include "testing/conformance/cases/support.h"
 #include "tools/support/job.h"
+#include "tools/support/launched.h"
 
 namespace plait::conformance {
 namespace {
@@ -16,17 +17,45 @@ GroupConfig Placing(GroupConfig config, int rank, int size) {
   return config;
 }
 
-// The first `size` ranks make a group that listens in the suite's store.
-Group Listening(Rank& rank, int size) {
+bool OnOneHost(const Rank& rank) { return rank.first_host() == "127.0.0.1"; }
+
+// Whether rank 1 is on rank 0's host.
+bool RankZeroHasANeighbor(Rank& rank) {
+  if (rank.number() < 2) rank.SetKey("host " + Named(rank.number()), tools::HostIdentity());
+  return rank.WaitForKey("host rank 0") == rank.WaitForKey("host rank 1");
+}
+
+// The suite's config, with a TCP address on rank 0's host in place of the suite's store.
+GroupConfig AtAPort(Rank& rank) {
+  // The reservation should outlive rank 0.
+  if (rank.number() == (RankZeroHasANeighbor(rank) ? 1 : 0)) {
+    rank.SetKey("port", std::to_string(tools::ReservePort()));
+  }
+  GroupConfig config = rank.config();
+  config.store = nullptr;
+  config.rendezvous = "tcp://" + rank.first_host() + ":" + rank.WaitForKey("port");
+  return config;
+}
+
+// Where newcomers find the group. Every rank calls this. Members that share a host would listen on
+// loopback, unless the address is one that other hosts can reach.
+GroupConfig Entrance(Rank& rank) { return OnOneHost(rank) ? rank.config() : AtAPort(rank); }
+
+void Listen(const Group& group, const GroupConfig& entrance) {
+  group.Listen({.rendezvous = entrance.rendezvous, .store = entrance.store});
+}
+
+// The first `size` ranks make a group that listens.
+Group Listening(Rank& rank, int size, const GroupConfig& entrance) {
   Group group = Group::Create(Placing(rank.config(), rank.number(), size));
   rank.WatchProcess();
-  group.Listen({.store = rank.config().store});
+  Listen(group, entrance);
   EXPECT_TRUE(IsUsable(group)) << "in a group that listens";
   return group;
 }
 
-Group Join(Rank& rank, int number = PLAIT_ANY_RANK) {
-  return Group::Join(Placing(rank.config(), number, rank.size()));
+Group Join(const GroupConfig& entrance, int number = PLAIT_ANY_RANK) {
+  return Group::Join(Placing(entrance, number, entrance.size));
 }
 
 void AwaitNewcomers(Rank& rank, const Group& group, int count) {
@@ -68,13 +97,14 @@ Group AdmitUntil(int size, Rank& rank, const Group& parent) {
 }
 
 CONFORMANCE_TEST(GRW_1, OneNewcomer, .fewest_ranks = 2) {
+  const GroupConfig entrance = Entrance(rank);
   const int last = rank.size() - 1;
   if (rank.number() == last) {
     rank.WaitForKey("nobody waited");
-    EXPECT_TRUE(WorksWith(Join(rank), rank, Range(0, rank.size())));
+    EXPECT_TRUE(WorksWith(Join(entrance), rank, Range(0, rank.size())));
     return;
   }
-  const Group parent = Listening(rank, last);
+  const Group parent = Listening(rank, last, entrance);
   EXPECT_TRUE(!parent.Admit()) << "admit gave a group, though nobody waited";
   parent.Barrier();
   rank.SetKey("nobody waited");
@@ -86,23 +116,25 @@ CONFORMANCE_TEST(GRW_1, OneNewcomer, .fewest_ranks = 2) {
 
 // The newcomers outnumber the one member, and come before it listens.
 CONFORMANCE_TEST(GRW_1, SeveralNewcomers, .fewest_ranks = 3) {
-  const Group grown = rank.number() == 0 ? Listening(rank, 1) : Join(rank, rank.number());
+  const GroupConfig entrance = Entrance(rank);
+  const Group grown =
+      rank.number() == 0 ? Listening(rank, 1, entrance) : Join(entrance, rank.number());
   const Group full = AdmitUntil(rank.size(), rank, grown);
   EXPECT_TRUE(WorksWith(full ? full : grown, rank, Range(0, rank.size())));
 }
 
 // The test's last rank is the replacement.
-void Replace(Rank& rank, int victim, const GroupConfig& first, const GroupConfig& door) {
+void Replace(Rank& rank, int victim, const GroupConfig& first, const GroupConfig& entrance) {
   const int size = rank.size() - 1;
   std::vector<int32_t> members = Range(0, size);
   members[victim] = size;
   if (rank.number() == size) {
     rank.WaitForKey("shrunk");
-    EXPECT_TRUE(WorksWith(Group::Join(Placing(door, victim, size)), rank, members));
+    EXPECT_TRUE(WorksWith(Join(entrance, victim), rank, members));
     return;
   }
   Group group = Group::Create(Placing(first, rank.number(), size));
-  group.Listen({.rendezvous = door.rendezvous, .store = door.store});
+  Listen(group, entrance);
   ASSERT_TRUE(WorksWith(group, rank, Range(0, size)));
   rank.SetKey("ready " + std::to_string(rank.number()));
   if (rank.number() == victim) {
@@ -116,27 +148,21 @@ void Replace(Rank& rank, int victim, const GroupConfig& first, const GroupConfig
 }
 
 CONFORMANCE_TEST(GRW_2, ReplacementTakesTheLostNumber, .fewest_ranks = 3) {
-  Replace(rank, (rank.size() - 1) / 2, rank.config(), rank.config());
+  Replace(rank, (rank.size() - 1) / 2, rank.config(), Entrance(rank));
 }
 
 CONFORMANCE_TEST(GRW_2, ReplacementOfRankZeroAndItsStore, .fewest_ranks = 3) {
-  // The port is reserved by a process that outlives rank 0.
-  const bool on_one_host = rank.first_host() == "127.0.0.1";
-  if (rank.number() == (on_one_host ? 1 : 0)) {
-    rank.SetKey("port", std::to_string(tools::ReservePort()));
-  }
-  GroupConfig served = rank.config();
-  served.store = nullptr;
-  served.rendezvous = "tcp://" + rank.first_host() + ":" + rank.WaitForKey("port");
-  // Across hosts, rank 0's may be left with no member to serve the address.
-  Replace(rank, 0, served, on_one_host ? served : rank.config());
+  const GroupConfig served = AtAPort(rank);
+  // Otherwise no member is left to serve that address.
+  Replace(rank, 0, served, RankZeroHasANeighbor(rank) ? served : rank.config());
 }
 
 // One side has had more groups and calls than the other.
 CONFORMANCE_TEST(GRW_3, TwoGroupsMerge, .fewest_ranks = 2) {
+  const GroupConfig entrance = Entrance(rank);
   const int half = rank.size() / 2;
   if (rank.number() < half) {
-    const Group parent = Listening(rank, half);
+    const Group parent = Listening(rank, half, entrance);
     EXPECT_TRUE(WorksWith(AdmitUntil(rank.size(), rank, parent), rank, Range(0, rank.size())));
     return;
   }
@@ -144,23 +170,24 @@ CONFORMANCE_TEST(GRW_3, TwoGroupsMerge, .fewest_ranks = 2) {
   own.name = "other";
   const Group parent = Group::Create(own).Split(0, 0);
   ASSERT_TRUE(WorksWith(parent, rank, Range(half, rank.size())));
-  GroupConfig door = Placing(rank.config(), 0, 0);
-  door.name = "world";
-  const Group merged = parent.Merge(door);
+  GroupConfig target = Placing(entrance, 0, 0);
+  target.name = "world";
+  const Group merged = parent.Merge(target);
   EXPECT_TRUE(WorksWith(merged, rank, Range(0, rank.size())));
   EXPECT_EQ(parent.Translate(0, merged), half) << "a merging rank translates wrongly";
 }
 
 // The last rank is the newcomer, and dies that long after the members have seen it wait.
 void LoseANewcomer(Rank& rank, std::optional<std::chrono::microseconds> into_admission) {
+  const GroupConfig entrance = Entrance(rank);
   const int last = rank.size() - 1;
   if (rank.number() == last) {
-    const auto joining = std::async(std::launch::async, [&] { return Join(rank); });
+    const auto joining = std::async(std::launch::async, [&] { return Join(entrance); });
     for (int member = 0; member < last; ++member) rank.WaitForKey("seen " + std::to_string(member));
     std::this_thread::sleep_for(into_admission.value_or(0us));
     rank.Die();
   }
-  const Group parent = Listening(rank, last);
+  const Group parent = Listening(rank, last, entrance);
   AwaitNewcomers(rank, parent, 1);
   parent.Barrier();
   rank.SetKey("seen " + std::to_string(rank.number()));
@@ -185,12 +212,13 @@ CONFORMANCE_TEST(GRW_4, NewcomerDiesWhileItIsAdmitted, .fewest_ranks = 2) {
 // A message with one peer and tag is pending in the old group while another passes in the new.
 CONFORMANCE_TEST(GRW_5, OldGroupFinishesWhatIsPending, .needs = kTagged, .fewest_ranks = 3,
                  .most_ranks = 3) {
+  const GroupConfig entrance = Entrance(rank);
   const int self = rank.number();
   if (self == 2) {
-    EXPECT_TRUE(IsUsable(Join(rank)));
+    EXPECT_TRUE(IsUsable(Join(entrance)));
     return;
   }
-  const Group parent = Listening(rank, 2);
+  const Group parent = Listening(rank, 2, entrance);
   const Message late = self == 0 ? Message::To(0, 1, kMiB, 7) : Message::From(1, 0, kMiB, 7);
   std::optional<Request> pending;
   if (self == 0) pending = parent.Post(late.op());
@@ -202,14 +230,15 @@ CONFORMANCE_TEST(GRW_5, OldGroupFinishesWhatIsPending, .needs = kTagged, .fewest
 
 // The process comes back with a past of its own, and at another rank.
 CONFORMANCE_TEST(GRW_6, RankThatLeftJoinsAgain, .fewest_ranks = 2) {
-  Group group = Listening(rank, rank.size());
+  const GroupConfig entrance = rank.config();
+  Group group = Listening(rank, rank.size(), entrance);
   rank.StoreBarrier("used");
   std::vector<int32_t> members = Range(1, rank.size());
   members.push_back(0);
   if (rank.number() == 0) {
     group = Group(nullptr);
     rank.WaitForKey("shrunk");
-    group = Join(rank, rank.size());
+    group = Join(entrance, rank.size());
   } else {
     EXPECT_TRUE(FailsWith([&] { group.Barrier(); }, PLAIT_ERROR_PEER_LOST, {"rank 0 left"}));
     group = group.Shrink();
