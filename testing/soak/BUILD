@@ -36,7 +36,11 @@ plait_cc_library(
         "--replacements=%d" % replacements,
     ],
     data = ["//testing/harness:sdk"],
-    env = {"PLAIT_PLUGIN_PATH": "testing/harness/sdk.tree/lib/plait"},
+    env = {
+        # Otherwise the chunks that malloc caches for a thread count as used, and slowly add up to 60 KB.
+        "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
+        "PLAIT_PLUGIN_PATH": "testing/harness/sdk.tree/lib/plait",
+    },
     missing = missing,
     rule = plait_cc_test,
     deps = [":replacement"],

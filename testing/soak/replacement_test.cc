@@ -4,6 +4,7 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
+#include <thread>
 #include <vector>
 
 #include <gflags/gflags.h>
@@ -22,6 +23,7 @@ using namespace std::chrono_literals;
 
 constexpr int kWarmUp = 10;
 constexpr int kSamples = 10;
+constexpr int64_t kHeapSlack = 32768;
 
 void Sum(const Group& group) {
   std::vector<int> values(10000, 1);
@@ -69,11 +71,18 @@ void Survive(const GroupConfig& config) {
   for (int i = 0; i <= kWarmUp; ++i) OutliveOne(group);
   const Usage before = LeastUsage(group);
   for (int i = 0; i < FLAGS_replacements && !::testing::Test::HasFailure(); ++i) OutliveOne(group);
-  const Usage after = LeastUsage(group);
+  Usage after = LeastUsage(group);
+  // No more replacements come. A thread of the library may still hold the last group.
+  const auto deadline = std::chrono::steady_clock::now() + 5s;
+  while (after.heap_bytes > before.heap_bytes + kHeapSlack &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(1ms);
+    after.heap_bytes = Usage::Now().heap_bytes;
+  }
   std::printf("Rank %d grew by %ld heap bytes, %ld mappings, %ld descriptors and %ld threads\n",
               config.rank, after.heap_bytes - before.heap_bytes, after.mappings - before.mappings,
               after.descriptors - before.descriptors, after.threads - before.threads);
-  before.ExpectNoGrowth(after);
+  before.ExpectNoGrowth(after, kHeapSlack);
   group.Barrier();
 }
 

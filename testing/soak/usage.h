@@ -27,8 +27,8 @@ struct Usage {
 
   // The slack is for what is made once, on first need, for a thread that is just ending, and for
   // the one group, of 40 KB, that the progress thread may be looking at.
-  void ExpectNoGrowth(const Usage& now = Now()) const {
-    EXPECT_LE(now.heap_bytes, heap_bytes + 65536);
+  void ExpectNoGrowth(const Usage& now = Now(), int64_t heap_slack = 65536) const {
+    EXPECT_LE(now.heap_bytes, heap_bytes + heap_slack);
     EXPECT_LE(now.mappings, mappings + 8);
     EXPECT_LE(now.descriptors, descriptors + 3);
     EXPECT_LE(now.threads, threads + 2);
