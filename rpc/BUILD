@@ -117,6 +117,8 @@ plait_api_test(
 plait_api_test(
     name = "churn_test",
     size = "medium",
+    # What malloc caches for each thread would count as in use.
+    env = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"},
     deps = [
         "//testing/harness:engines",
         "//testing/rpc",
@@ -128,4 +130,5 @@ plait_api_test(
 hosts_test(
     name = "hosts_test",
     data = ["//testing/rpc:visitor"],
+    tags = ["no-sanitizer"],
 )

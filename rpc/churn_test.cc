@@ -195,6 +195,8 @@ TEST(Churn, LeavesMemoryFlatAndTheWorkersIdle) {
       EXPECT_TRUE(Eventually([&] { return worker->workers().size() == 2; }));
       EXPECT_TRUE(ComesToHoldNothing(worker));
     };
+    // Nested calls start the threads that a busy moment would otherwise start later.
+    worker->Call(id, "relay", {std::string(8, static_cast<char>(id))}).Wait();
     signals.Set("joined " + std::to_string(id));
     settle("warm");
     const Usage before = Usage::Now();

@@ -3,7 +3,7 @@
 load("//tools/build:cc.bzl", "plait_cc_test")
 load("//tools/build:script.bzl", "script_test")
 
-def plait_api_test(name, srcs = None, deps = [], data = [], engines = [], **kwargs):
+def plait_api_test(name, srcs = None, deps = [], data = [], engines = [], env = {}, **kwargs):
     """A GoogleTest program, from NAME.cc, that can load shm, example, faulty and `engines` by name."""
     plait_cc_test(
         name = name,
@@ -13,7 +13,7 @@ def plait_api_test(name, srcs = None, deps = [], data = [], engines = [], **kwar
             "//plugins/shm:libplait_shm.so",
             "//testing/plugins:libplait_faulty.so",
         ] + ["//plugins/{0}:libplait_{0}.so".format(engine) for engine in engines],
-        env = {"PLAIT_PLUGIN_PATH": "plugins/example:plugins/gloo:plugins/nccl:plugins/shm:plugins/ucx:testing/devices:testing/plugins"},
+        env = env | {"PLAIT_PLUGIN_PATH": "plugins/example:plugins/gloo:plugins/nccl:plugins/shm:plugins/ucx:testing/devices:testing/plugins"},
         deps = deps + ["//testing/harness", "//third_party:gtest_main"],
         **kwargs
     )
