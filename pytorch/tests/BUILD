@@ -131,3 +131,19 @@ python_test(
     },
     missing = NCCL_MISSING,
 )
+
+python_test(
+    name = "ddp_healing_cuda_test",
+    data = [
+        "ddp_lives.py",
+        "gpus.py",
+        ":imaginary_device.so",
+        "//testing/devices:gpu",
+        "//testing/devices:over_nccl/libplait_imaginary.so",
+    ],
+    env = {
+        "LD_LIBRARY_PATH": "testing/devices",
+        "SIMULATED_GPU": ".",
+    },
+    missing = NCCL_MISSING,
+)

@@ -20,7 +20,7 @@ def die():
 def _live(body, life, environment, result):
     code = 0
     try:
-        signal.alarm(100)
+        signal.alarm(100 + int(os.environ.get("REPLACEMENTS", "0")))
         os.environ.update(environment, RANK=str(life[0]), PLAIT_RESTART_COUNT=str(life[1]))
         dist.init_process_group("plait", timeout=timedelta(seconds=20))
         outcome = body(life)
