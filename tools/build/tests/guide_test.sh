@@ -39,6 +39,9 @@ test_python_without_pytorch() {
 test_python_fragments() {
   fragments python "$docs"/{ddp,pytorch,rpc}.md
   rm pytorch.md.2  # A whole program, which test_changing_the_members runs.
+  mv ddp.md.3 heal.py && mv ddp.md.4 ddp.md.3
+  run 0 "$plait" run -n 2 --restart=1 -- "$python" heal.py
+  does_not_say replaced
   run 0 "$plait" run -n 2 --keep-going -- "$python" "$frame"
   says '[0] ran all 5 fragments'
 }
