@@ -87,12 +87,12 @@ class Training(unittest.TestCase):
         weights = collections.defaultdict(set)
         for step in (step for each in everyone for step in self.records(each, "step")):
             weights[step["step"]].add(step["weights"])
-        counts = {step: len(each) for step, each in weights.items()}
-        self.assertEqual(counts, dict.fromkeys(range(1, last + 1), 1))
+        for step in range(1, last + 1):
+            self.assertEqual(len(weights[step]), 1, f"the weights at step {step}")
         for replica in replicas:
             end = self.records(replica, "step")[-1]
             self.assertEqual((end["step"], end["replicas"]), (last, REPLICAS))
-            # It starts above 1.
+            # It starts near 1.
             self.assertLess(end["loss"], 0.05)
         print(f"{len(everyone)} processes agreed on the weights at each of {last} steps")
 
