@@ -1,5 +1,6 @@
 #include "plugins/gloo/pairs.h"
 
+#include <gloo/common/error.h>
 #include <gloo/transport/pair.h>
 
 #include <future>
@@ -19,6 +20,12 @@ using namespace plait::plugin;
 constexpr int kMaxRanks = 512;
 // For the device, the transport's event, and what Gloo holds for a moment as it connects.
 constexpr int kSpareDescriptors = 12;
+
+#if __has_include(<gloo/transport/tcp/listener.h>)
+constexpr bool kPairsShareAListener = true;
+#else
+constexpr bool kPairsShareAListener = false;
+#endif
 
 std::shared_ptr<Device> DeviceFor(const plait_setup& setup) {
   if (setup.size > kMaxRanks) {
@@ -77,6 +84,22 @@ void Pairs::ConnectPairs(const std::vector<std::string>& addresses,
   }
 }
 
+// Closing a pair resets its connection, and a Gloo with a listener for each pair ends a process
+// that accepts a connection that was reset. A wait that times out closes every pair in good order.
+// That is no way for a later Gloo, which ends this process if a pair that has failed then fails to
+// connect.
+void Pairs::InterruptConnect() {
+  if (kPairsShareAListener) {
+    context_->getPair(connecting_)->close();
+    return;
+  }
+  try {
+    Wrap(nullptr, 0)->waitRecv(1ms);
+  } catch (const gloo::IoException&) {
+    return;  // As intended.
+  }
+}
+
 // Gloo's connect blocks, so it runs on a thread, while this one watches the group. The thread
 // starts before any peer can connect, so that a rank that cannot start one resets no connection.
 void Pairs::Connect(const plait_setup& setup) {
@@ -102,9 +125,7 @@ void Pairs::Connect(const plait_setup& setup) {
     if (connecting_ < 0) continue;
     if (status == PLAIT_OK) status = setup.check(&setup);
     stopping = status != PLAIT_OK;
-    // Only the pair that blocks: this resets its connection, and Gloo ends a process that accepts
-    // a connection that was reset.
-    if (stopping) context_->getPair(connecting_)->close();
+    if (stopping) InterruptConnect();
   }
   thread.join();
   CheckHost(status);

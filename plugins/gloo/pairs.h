@@ -37,6 +37,8 @@ class Pairs {
 
  private:
   void Connect(const plait_setup& setup);
+  // Makes ConnectPairs throw, on its own thread.
+  void InterruptConnect();
   // Returns this rank's address for each peer, end to end.
   std::string Listen();
   void ConnectPairs(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping);
