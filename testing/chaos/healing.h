@@ -31,8 +31,8 @@ struct Entrance {
 struct HealingTrial {
   std::string backend;
   std::string options;
-  std::string first_rendezvous;  // The founders'.
-  std::string rendezvous;        // The newcomers'.
+  std::string first_rendezvous{};  // The founders'.
+  std::string rendezvous{};        // The newcomers'.
   uint64_t seed;
   std::chrono::milliseconds timeout;
 };

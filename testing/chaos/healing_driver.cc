@@ -53,12 +53,10 @@ class HealingDriver {
         findings_(findings),
         silence_(SilenceOf(seed, !settings.hosts.empty())),
         numbered_(Below(2) == 0),
-        trial_{settings.backend,
-               "",
-               "",
-               "",
-               seed,
-               silence_ == Silence::kNone ? 60s : settings.patience} {}
+        trial_{.backend = settings.backend,
+               .options = "start_timeout_ms=60000",
+               .seed = seed,
+               .timeout = silence_ == Silence::kNone ? 60s : settings.patience} {}
   HealingDriver(const HealingDriver&) = delete;
   HealingDriver& operator=(const HealingDriver&) = delete;
   ~HealingDriver() {
@@ -110,8 +108,9 @@ class HealingDriver {
       trial_.rendezvous = TcpUrl(*door_host_);
     } else if (!settings_.hosts.empty()) {
       // Founders that share a host and meet in a file would stay on loopback.
-      trial_.options = "interface=eth0";
+      trial_.options += ",interface=eth0";
     }
+    board_.journal.Write("driver", "sends newcomers to " + trial_.rendezvous);
     for (int rank = 0; rank < size; ++rank) Start({Entrance::Way::kFound, rank, size}, hosts[rank]);
     Settle();
   }

@@ -14,6 +14,13 @@ using namespace plait::conformance;
 
 constexpr int kUnknown = -1;
 
+// What a silence can cause. A backend may notice a reset first, and reports it in its own words.
+bool IsOfSilence(const Error& error) {
+  constexpr std::array kStatuses{PLAIT_ERROR_TIMEOUT, PLAIT_ERROR_PEER_LOST, PLAIT_ERROR_ABORTED,
+                                 PLAIT_ERROR_NOT_MEMBER, PLAIT_ERROR_SYSTEM};
+  return std::ranges::count(kStatuses, error.status()) != 0;
+}
+
 class Member {
  public:
   Member(const HealingTrial& trial, int process, HealingBoard& board)
@@ -28,7 +35,8 @@ class Member {
       }
     } catch (const Error& error) {
       Note(std::string("is left out: ") + error.what());
-      EXPECT_NE(board_.expendable & Only(process_), 0U) << "it was left out: " << error.what();
+      EXPECT_TRUE((board_.expendable & Only(process_)) != 0 && IsOfSilence(error))
+          << "it was left out: " << error.what();
       board_.left_out |= Only(process_);
     }
     board_.phases[process_] = Phase::kLeaving;
@@ -64,7 +72,7 @@ class Member {
       return own.Merge({.rendezvous = trial_.rendezvous});
     } catch (const Error& error) {
       Note(std::string("joins alone: ") + error.what());
-      EXPECT_TRUE(board_.silenced ||
+      EXPECT_TRUE((board_.silenced && IsOfSilence(error)) ||
                   (error.status() == PLAIT_ERROR_PEER_LOST && board_.killed != 0))
           << "its merge failed: " << error.what();
     }
@@ -98,7 +106,7 @@ class Member {
       }
     } catch (const Error& error) {
       Note(error.what());
-      EXPECT_TRUE(board_.silenced || NamesAKilledMember(error))
+      EXPECT_TRUE((board_.silenced && IsOfSilence(error)) || NamesAKilledMember(error))
           << "the error names the wrong cause: " << error.what();
       return false;
     }
