@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
-#include <numeric>
 
 #include "rpc/autograd/backward.h"
 #include "rpc/responder.h"
@@ -183,9 +182,7 @@ Agent::Agent(const std::string& name, Group group, Options options) {
   CheckUsable(group);
   CheckOptions(options);
   std::vector<std::string> names = ExchangeNames(group, name);
-  detail::Route route{std::move(group), std::vector<int32_t>(names.size())};
-  std::iota(route.workers.begin(), route.workers.end(), 0);
-  worker_ = std::make_shared<Worker>(std::move(names), std::move(route), std::move(options));
+  worker_ = std::make_shared<Worker>(std::move(names), std::move(group), std::move(options));
   worker_->router.Start();
 }
 

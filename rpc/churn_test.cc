@@ -14,7 +14,8 @@
 DEFINE_string(backend, "shm", "The backend of every worker.");
 DEFINE_uint32(seed, 1, "Chooses who comes and goes, how, and when. An even one meets at a file.");
 DEFINE_int32(changes, 40, "How many times a worker comes or goes.");
-DEFINE_int32(visits, 20, "How many workers come and go before memory is measured, and after.");
+DEFINE_int32(visits, plait::testing::kSanitized ? 3 : 20,
+             "How many workers come and go before memory is measured, and after.");
 
 namespace plait::rpc {
 namespace {

@@ -1,10 +1,19 @@
 #include "rpc/router.h"
 
-#include <algorithm>
+#include <numeric>
 #include <unordered_map>
 #include <utility>
 
 namespace plait::rpc::detail {
+namespace {
+
+Route RouteByRank(Group group) {
+  std::vector<int32_t> ranks(group.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return {std::move(group), std::move(ranks)};
+}
+
+}  // namespace
 
 // A transport, and the translation between its ranks and the workers' numbers.
 struct Router::Channel final : Transport::Listener {
@@ -35,6 +44,11 @@ struct Router::Channel final : Transport::Listener {
 Router::Router(Route route, std::function<void()> notify)
     : notify_(std::move(notify)), channels_{std::make_shared<Channel>(std::move(route), notify_)} {
   current_ = Lend(*channels_.back());
+}
+
+Router::Router(Group group, std::function<void()> notify)
+    : Router(RouteByRank(std::move(group)), std::move(notify)) {
+  only_transport_ = &channels_.back()->transport;
 }
 
 Router::~Router() {
@@ -72,15 +86,15 @@ void Router::Start(std::vector<Route> skipped) {
   newest.transport.Start();
 }
 
-Transport& Router::only_transport() { return current()->transport; }
-
 void Router::Send(int32_t worker, Packet packet) {
+  if (only_transport_ != nullptr) return only_transport_->Send(worker, std::move(packet));
   const std::shared_ptr<Channel> channel = current();
   const auto rank = channel->ranks.find(worker);
   if (rank != channel->ranks.end()) channel->transport.Send(rank->second, std::move(packet));
 }
 
 void Router::Interrupt() {
+  if (only_transport_ != nullptr) return only_transport_->Interrupt();
   if (const std::shared_ptr<Channel> channel = current()) channel->transport.Interrupt();
 }
 

@@ -24,6 +24,8 @@ class Router {
  public:
   // `notify` says that Process has work.
   Router(Route route, std::function<void()> notify);
+  // For a job of fixed size, whose workers' numbers are their ranks.
+  Router(Group group, std::function<void()> notify);
   ~Router();
 
   // As for Switch.
@@ -34,7 +36,7 @@ class Router {
   // This worker is cut off from all.
   void Abort(const char* reason);
   // For a job of fixed size.
-  Transport& only_transport();
+  Transport& only_transport() { return *only_transport_; }
 
   // One thread at a time calls the rest.
   void Process(Transport::Listener& listener);
@@ -51,6 +53,7 @@ class Router {
   std::shared_ptr<Channel> current() const;
 
   const std::function<void()> notify_;
+  Transport* only_transport_ = nullptr;  // Spares a job of fixed size the lock and the loan.
   mutable Mutex mutex_;
   // A loan: once its last copy is gone, nothing more is sent on that channel.
   std::shared_ptr<Channel> current_ PLAIT_GUARDED_BY(mutex_);

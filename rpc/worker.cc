@@ -24,13 +24,13 @@ Time DeadlineAfter(std::chrono::milliseconds timeout) {
   return timeout.count() == 0 || timeout > std::chrono::years(100) ? kNever : Deadline(timeout);
 }
 
-Worker::Worker(std::vector<std::string> names, Route route, Options chosen)
+Worker::Worker(std::vector<std::string> names, Group group, Options chosen)
     : directory(std::move(names)),
-      self(route.group.rank()),
+      self(group.rank()),
       id(self),
       options(std::move(chosen)),
       scheduler(router, options.threads, SchedulerHooks()),
-      router(std::move(route), [this] { scheduler.Notify(); }) {}
+      router(std::move(group), [this] { scheduler.Notify(); }) {}
 
 Worker::Worker(std::unique_ptr<Membership> membership, Route route, Options chosen)
     : self(membership->own().number),

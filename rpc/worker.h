@@ -24,7 +24,7 @@ class Worker final : public std::enable_shared_from_this<Worker>,
                      Membership::Listener {
  public:
   // For a job of fixed size.
-  Worker(std::vector<std::string> names, Route route, Options chosen);
+  Worker(std::vector<std::string> names, Group group, Options chosen);
   // For a job whose workers come and go. Then call Start.
   Worker(std::unique_ptr<Membership> membership, Route route, Options chosen);
 
