@@ -39,7 +39,7 @@ int FirstRankOf(const std::string& handle) {
 
 // A set goes by the members' first ranks, so that a replacement can take a lost rank's place.
 std::vector<std::string> HandlesByRank(const c10d::ReconfigureOptions& options) {
-  const std::vector<std::string> given = std::visit(
+  std::vector<std::string> given = std::visit(
       [](const auto& each) { return std::vector<std::string>(each.begin(), each.end()); },
       options.handles);
   TORCH_CHECK(!given.empty(), "reconfigure needs at least one handle, this rank's own");
