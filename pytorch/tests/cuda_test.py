@@ -15,6 +15,7 @@ import collectives_test
 import torch
 import torch.distributed as dist
 from collectives_test import SIZE, data
+from cuda_arrays import Arrays  # noqa: F401 (unittest runs it)
 from cuda_failures import Aborts, Failures  # noqa: F401 (unittest runs them)
 from gpus import Gpu, OnGpus, find_gpus, needs_a_real_gpu, needs_a_simulated_gpu
 from ranks import fork_ranks, import_before_forking, on_ranks, reserved_port
