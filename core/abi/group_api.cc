@@ -112,10 +112,10 @@ plait_status plait_group_admit(plait_group* parent, uint64_t timeout_ms, plait_g
 plait_status plait_group_abort(plait_group* group, const char* reason) {
   constexpr size_t kLongestReason = 4096;
   return Guard([&] {
-    const Group& aborted = GroupOf(group);
+    Group& aborted = GroupOf(group);
     const std::string_view why = OrEmpty(reason).substr(0, kLongestReason);
-    aborted.engine()->Abort({PLAIT_ERROR_ABORTED, Cat("rank ", aborted.rank(), " aborted the group",
-                                                      why.empty() ? "" : ": ", why)});
+    aborted.Abort({PLAIT_ERROR_ABORTED, Cat("rank ", aborted.rank(), " aborted the group",
+                                            why.empty() ? "" : ": ", why)});
   });
 }
 

@@ -1,9 +1,5 @@
-// The members' side of growing a group. joining.cc has the newcomers' side.
-//
-// The members set the larger group up on trial, and then agree as in a shrink. If every survivor
-// had finished setting it up, all go on in it, and tell the newcomers so. Otherwise all go on in a
-// group of the survivors. So newcomers have no vote until they are in, and a member that calls
-// shrink at the same time ends up with the rest.
+// The members' side of growing a group. joining.cc has the newcomers' side, and succession.cc the
+// agreement that both end in.
 #include <algorithm>
 #include <utility>
 
@@ -24,14 +20,15 @@ struct Plan {
     Plan plan{reader.Number(),
               std::string(reader.Bytes()),
               {.parties = reader.Number<int>(), .host = std::string(reader.Bytes())}};
+    plan.selection.members = reader.List([&] { return MemberNumber::Decode(reader); });
     while (!reader.rest().empty()) {
       plan.selection.newcomers.push_back(
-          {reader.Number<int>(), std::string(reader.Bytes()), reader.Number()});
+          {MemberNumber::Decode(reader), std::string(reader.Bytes()), reader.Number()});
     }
     return plan;
   }
   std::string Text() const {
-    std::string text = Encode(job_id, key, selection.parties, selection.host);
+    std::string text = Encode(job_id, key, selection.parties, selection.host, selection.members);
     for (const Entrant& each : selection.newcomers) {
       text += Encode(each.number, each.address, each.identity);
     }
@@ -45,7 +42,7 @@ struct Plan {
 
 Offer MakeOffer(const Plan& plan, std::vector<Entrant> everyone, int epoch, uint64_t timeout_ms) {
   std::ranges::copy(plan.selection.newcomers, std::back_inserter(everyone));
-  std::ranges::sort(everyone, {}, &Entrant::number);
+  std::ranges::sort(everyone, {}, [](const Entrant& each) { return each.number.value; });
   Offer offer{.job = {.id = plan.job_id, .key = plan.key},
               .epoch = epoch,
               .parties = plan.selection.parties,
@@ -66,7 +63,16 @@ void Group::Listen(const plait_group_config& given, std::shared_ptr<Store> store
     JoinPoint point = JoinPointToListenAt(given, std::move(store), config_);
     point.lineage = membership_->id();
     const MutexLock lock(mutex_);
-    if (point_) Fail(PLAIT_ERROR_INVALID, "it already listens at ", point_->ToString());
+    if (point_) {
+      // So a replacement, whose group listens from the start, may run the same code as the others.
+      const bool is_default = given.store == nullptr && Trim(OrEmpty(given.rendezvous)).empty() &&
+                              Trim(OrEmpty(given.name)).empty();
+      if (is_default || (point.name == point_->name && point.ToString() == point_->ToString()))
+        return;
+      Fail(PLAIT_ERROR_INVALID, "it already listens at ", point_->ToString(), " as ",
+           Quote(point_->name));
+    }
+    point.Locate();
     OpenListener(point, /*checked=*/true);
     point_ = std::move(point);
   });
@@ -87,10 +93,15 @@ void Group::OpenListener(const JoinPoint& point, bool checked) {
                                          config_.options.Text("interface"), checked);
 }
 
-std::optional<JoinPoint> Group::StopListening() {
+void Group::StopListening() {
   const MutexLock lock(mutex_);
   listener_.reset();
-  if (const Notice notice = membership_->LastNotice(); point_ && notice.version != 0) {
+}
+
+std::optional<JoinPoint> Group::point() {
+  const Notice notice = membership_->LastNotice();
+  const MutexLock lock(mutex_);
+  if (point_ && notice.version != 0) {
     point_->NoteServer(AdmissionRecord::Decode(notice.record).address);
   }
   return point_;
@@ -101,6 +112,7 @@ int Group::Waiting(uint64_t patience_ms) const {
 }
 
 std::unique_ptr<Group> Group::Admit(uint64_t timeout_ms) {
+  const MutexLock succession_lock(succession_mutex_);
   std::shared_ptr<Listener> listener;
   engine_->Validate(Engine::kOneCollective, [&] {
     MutexLock lock(mutex_);
@@ -125,28 +137,27 @@ std::unique_ptr<Group> Group::Admit(uint64_t timeout_ms) {
   if (waiting == 0) return nullptr;
 
   if (timeout_ms == 0) timeout_ms = std::min<uint64_t>(config_.timeout_ms, kAdmissionTimeout / 1ms);
-  return WithPrefix(Cat(engine_->ErrorPrefix(), "cannot admit: "), [&]() -> std::unique_ptr<Group> {
-    std::unique_ptr<Group> grown;
-    try {
-      grown = SetUpWithNewcomers(server, sequence, timeout_ms);
-      if (!grown) return nullptr;
-      membership_->Announce(Event::Kind::kReadyToGrow, PLAIT_OK, "");
-    } catch (...) {
-      grown.reset();
-      const Error error = CurrentError();
-      if (rank() == 0) Warn(Cat(engine_->ErrorPrefix(), "admitted nobody, since ", error.what()));
-    }
-    listener.reset();
-    const std::optional<JoinPoint> point = StopListening();
-    const std::vector<int> survivors = AgreeOnSurvivors(*membership_, config_.timeout_ms);
-    if (!AllReadyToGrow(survivors)) {
-      grown.reset();
-      return GroupOfSurvivors(config_, survivors);
-    }
-    grown->membership_->AnnounceAdmission();
-    grown->KeepListening(point);
-    return grown;
-  });
+  try {
+    std::unique_ptr<Group> trial = SetUpWithNewcomers(server, sequence, timeout_ms);
+    if (!trial) return nullptr;
+    Propose(std::move(trial));
+  } catch (...) {
+    const Error error = CurrentError();
+    if (rank() == 0) Warn(Cat(engine_->ErrorPrefix(), "admitted nobody, since ", error.what()));
+  }
+  listener.reset();
+  try {
+    // After an abort the caller expects no group from this call, but from a shrink.
+    ThrowIfAborted();
+    std::vector<int> survivors = Survivors(config_.timeout_ms);
+    ThrowIfAborted();
+    std::unique_ptr<Group> next = ConcludeTrial(survivors);
+    if (!next) next = GroupOfSurvivors(config_, std::move(survivors));
+    has_successor_ = true;
+    return next;
+  } catch (const Error& error) {
+    Fail(error.status(), engine_->ErrorPrefix(), "cannot admit: ", error.what());
+  }
 }
 
 std::unique_ptr<Group> Group::SetUpWithNewcomers(AdmissionServer* server, uint64_t sequence,
@@ -158,6 +169,7 @@ std::unique_ptr<Group> Group::SetUpWithNewcomers(AdmissionServer* server, uint64
   std::shared_ptr<SocketMesh> mesh;
   Offer offer;
   try {
+    const Interruptible interruptible(this, members, PLAIT_ERROR_ABORTED);
     std::string own_plan;
     if (server != nullptr)
       own_plan = Plan{RandomId(), RandomBytes(kSignatureBytes), server->Select()}.Text();
@@ -172,7 +184,8 @@ std::unique_ptr<Group> Group::SetUpWithNewcomers(AdmissionServer* server, uint64
     std::vector<Entrant> entrants;
     for (std::string& address : bootstrap.Allgather(mesh->address().ToString())) {
       const int member = static_cast<int>(entrants.size());
-      entrants.push_back({numbers_[member], std::move(address), membership_->IdentityOf(member)});
+      entrants.push_back(
+          {plan.selection.members.at(member), std::move(address), membership_->IdentityOf(member)});
     }
     members.Finished(0);
     offer = MakeOffer(plan, std::move(entrants), membership_->epoch() + 1, timeout_ms);
@@ -184,41 +197,7 @@ std::unique_ptr<Group> Group::SetUpWithNewcomers(AdmissionServer* server, uint64
     throw;
   }
   if (server != nullptr) server->SendOffer(offer);
-  MutexLock lock(mutex_);
-  const Secret secret = point_->secret;
-  lock.unlock();
-  return FromOffer(config_.ForGrowth(), offer, mesh, secret);
-}
-
-std::unique_ptr<Group> Group::FromOffer(GroupConfig config, const Offer& offer,
-                                        const std::shared_ptr<SocketMesh>& mesh,
-                                        const Secret& secret) {
-  const std::vector<std::string>& addresses = offer.job.addresses;
-  const auto own = std::ranges::find(addresses, mesh->address().ToString());
-  if (own == addresses.end()) Reader::Malformed();
-  const int rank = static_cast<int>(own - addresses.begin());
-  if (config.device.local_rank < 0) config.device.local_rank = LocalRank(offer.job, rank);
-  auto group = std::make_unique<Group>(std::move(config),
-                                       StartJob(mesh, offer.job, rank, secret, offer.epoch),
-                                       Deadline::In(offer.timeout_ms));
-  group->numbers_ = offer.numbers;
-  return group;
-}
-
-bool Group::AllReadyToGrow(std::span<const int> ranks) const {
-  return membership_->Read([&](const EventLog& log) {
-    return std::ranges::all_of(
-        ranks, [&](int member) { return log.Find(Event::Kind::kReadyToGrow, member) != nullptr; });
-  });
-}
-
-void Group::CheckNotSucceeded() const {
-  if (membership_->Read([&](const EventLog& log) {
-        return log.Find(Event::Kind::kProposal, rank()) != nullptr;
-      })) {
-    Fail(PLAIT_ERROR_INVALID, "this group has been succeeded; use the one that shrink, admit or ",
-         "merge gave");
-  }
+  return FromOffer(config_.ForGrowth(), offer, mesh, *point(), this);
 }
 
 }  // namespace plait::core

@@ -55,8 +55,8 @@ std::unique_ptr<Group> Group::Create(const plait_group_config& given,
 
 Group::Group(GroupConfig config, std::shared_ptr<Membership> membership, const Deadline& deadline,
              const Membership* parent)
-    : config_(std::move(config)), membership_(std::move(membership)), numbers_(size()) {
-  std::iota(numbers_.begin(), numbers_.end(), 0);
+    : config_(std::move(config)), membership_(std::move(membership)) {
+  for (int rank = 0; rank < size(); ++rank) numbers_.push_back({rank});
   Bootstrap bootstrap(*membership_, deadline, parent);
   engine_ = config_.Build(membership_, bootstrap);
   membership_->AwaitSentinels();
@@ -75,7 +75,7 @@ uint64_t Group::RunOwn(Form form, plait_op op) {
   request.form = form;
   Await(*engine_, {request.visible_state}, engine_->Submit({{&op}}, {{&request}}));
   if (request.result.status != PLAIT_OK) {
-    Fail(request.result.status, "cannot ", NameOfOwnCall(form), " ", request.message);
+    Fail(request.result.status, form == Form::kSplit ? "cannot split " : "", request.message);
   }
   return request.call().sequence;
 }
@@ -152,23 +152,6 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
   return MakeSubgroup(std::move(config), ranks, id);
 }
 
-std::unique_ptr<Group> Group::Shrink(const plait_group_config& given) {
-  const GroupConfig config = config_.ForChild(given, config_.name);
-  // Where a failure is already known, the other ranks should report that as the cause.
-  engine_->Abort(
-      membership_->Read([](const EventLog& log) { return log.GroupCause(); })
-          .value_or(Cause{PLAIT_ERROR_ABORTED, Cat("rank ", rank(), " is shrinking the group")}));
-  StopListening();
-  return WithPrefix(Cat(engine_->ErrorPrefix(), "cannot shrink: "), [&] {
-    std::vector<int> survivors = AgreeOnSurvivors(*membership_, config.timeout_ms);
-    if (AllReadyToGrow(survivors)) {
-      Fail(PLAIT_ERROR_NOT_MEMBER,
-           "its members have gone on in the group that admit or merge gave");
-    }
-    return GroupOfSurvivors(config, std::move(survivors));
-  });
-}
-
 std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
                                                std::vector<int> survivors) {
   // A rank that is lost while the new group is being built leaves that group to be shrunk in turn.
@@ -185,7 +168,7 @@ std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
       for (int member = 0; member < group->size(); ++member) {
         group->numbers_[member] = numbers_[membership_->RankOf(membership->members()[member])];
       }
-      group->KeepListening(StopListening());
+      group->KeepListening(point());
       return group;
     } catch (const Error& error) {
       const bool lost = error.status() == PLAIT_ERROR_PEER_LOST;

@@ -1,6 +1,7 @@
 // A group: its members, its backend, and the ways to make one.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -41,8 +42,10 @@ class Group {
   std::unique_ptr<Group> Subgroup(std::span<const int32_t> ranks, const plait_group_config& given);
   // Null for no color.
   std::unique_ptr<Group> Split(int32_t color, int32_t key, const plait_group_config& given);
-  std::unique_ptr<Group> Shrink(const plait_group_config& given);
 
+  // succession.cc
+  void Abort(const Cause& cause);
+  std::unique_ptr<Group> Shrink(const plait_group_config& given);
   // admission.cc
   void Listen(const plait_group_config& given, std::shared_ptr<Store> store);
   int Waiting(uint64_t patience_ms) const;
@@ -75,28 +78,56 @@ class Group {
   uint64_t NextChildId(uint64_t seed, std::span<const int32_t> ranks);
   std::unique_ptr<Group> MakeSubgroup(GroupConfig config, std::span<const int32_t> ranks,
                                       uint64_t id) const;
-  // The group that succeeds this one, once `survivors` are agreed on.
   std::unique_ptr<Group> GroupOfSurvivors(const GroupConfig& config, std::vector<int> survivors);
+
+  // succession.cc
+  // While one exists, this group's abort also fails `membership`, which is being set up.
+  class Interruptible {
+   public:
+    // `group` may be null. `status` is what the members of `membership` are told.
+    Interruptible(Group* group, Membership& membership, plait_status status);
+    Interruptible(const Interruptible&) = delete;
+    Interruptible& operator=(const Interruptible&) = delete;
+    ~Interruptible();
+
+   private:
+    Group* group_;
+  };
+  void ThrowIfAborted() PLAIT_EXCLUDES(mutex_);
+  void CheckNotSucceeded() const;
+  // `parent` is null for a process that joins by itself.
+  static std::unique_ptr<Group> FromOffer(GroupConfig config, const Offer& offer,
+                                          const std::shared_ptr<SocketMesh>& mesh,
+                                          const JoinPoint& point, Group* parent);
+  // Keeps `trial`, and tells the members that this rank could go on in it.
+  void Propose(std::unique_ptr<Group> trial) PLAIT_REQUIRES(succession_mutex_);
+  // Stops listening, and agrees with the other members.
+  std::vector<int> Survivors(uint64_t timeout_ms, Quorum quorum = Quorum::kMajority)
+      PLAIT_REQUIRES(succession_mutex_);
+  // The trial group, if all of `survivors` have it. Otherwise it ends, and the result is null.
+  std::unique_ptr<Group> ConcludeTrial(const std::vector<int>& survivors)
+      PLAIT_REQUIRES(succession_mutex_);
 
   // admission.cc
   // Null if no newcomer answers. Only rank 0 has a `server`.
   std::unique_ptr<Group> SetUpWithNewcomers(AdmissionServer* server, uint64_t sequence,
                                             uint64_t timeout_ms);
-  static std::unique_ptr<Group> FromOffer(GroupConfig config, const Offer& offer,
-                                          const std::shared_ptr<SocketMesh>& mesh,
-                                          const Secret& secret);
-  bool AllReadyToGrow(std::span<const int> ranks) const;
-  void CheckNotSucceeded() const;
   void OpenListener(const JoinPoint& point, bool checked) PLAIT_REQUIRES(mutex_);
-  // Returns where it listened, for the group that succeeds it to KeepListening there.
-  std::optional<JoinPoint> StopListening();
   void KeepListening(std::optional<JoinPoint> point);
+  void StopListening();
+  std::optional<JoinPoint> point();
 
   GroupConfig config_;
   std::shared_ptr<Membership> membership_;
   std::shared_ptr<Engine> engine_;
-  std::vector<int> numbers_;  // Each rank's member number: see growth/numbers.h.
+  std::vector<MemberNumber> numbers_;  // Of each rank.
+  // Held throughout a shrink, an admission or a merge, so that only one of them makes a successor.
+  Mutex succession_mutex_;
+  std::unique_ptr<Group> trial_ PLAIT_GUARDED_BY(succession_mutex_);
+  bool has_successor_ PLAIT_GUARDED_BY(succession_mutex_) = false;  // From admit or merge.
   Mutex mutex_;
+  std::optional<Cause> abort_ PLAIT_GUARDED_BY(mutex_);
+  std::function<void(const Cause&)> interrupt_ PLAIT_GUARDED_BY(mutex_);
   std::optional<JoinPoint> point_ PLAIT_GUARDED_BY(mutex_);
   std::shared_ptr<Listener> listener_ PLAIT_GUARDED_BY(mutex_);
   // How often each child has been made, keyed by the id that it had the first time.

@@ -176,6 +176,8 @@ GroupConfig GroupConfig::ForNewcomer(const plait_group_config& given, const Grou
     }
   }
   config = Validated(std::move(config), given);
+  // One rank's short timeout would fail the collectives of all.
+  config.timeout_ms = terms.timeout_ms;
   const std::vector<std::string> own = config.Terms().compared;
   const auto [theirs, ours] = std::ranges::mismatch(terms.compared, own);
   if (theirs != terms.compared.end() || ours != own.end()) {

@@ -1,4 +1,6 @@
 // Growing a group while newcomers and members die, stop or fail.
+#include <thread>
+
 #include "core/group/test_growth.h"
 
 namespace plait::testing {
@@ -65,7 +67,6 @@ TEST_P(Growth, AStoppedNewcomerHoldsTheMembersOnlyBriefly) {
     on_open = [first = true]() mutable {
       return std::exchange(first, false) ? std::raise(SIGSTOP) : 0;
     };
-    EXPECT_TRUE(FailsWith([&] { Join(); }, PLAIT_ERROR_TIMEOUT));
     EXPECT_THAT(Names(Join(), 9), ElementsAre(0, 1, 9));
   });
   StartJob(
@@ -153,6 +154,59 @@ TEST_P(Growth, AGroupThatLosesAMemberAsItMergesStaysTogether) {
       EXPECT_TRUE(FailsWith([&] { world.Merge({.rendezvous = url}); }, PLAIT_ERROR_PEER_LOST));
       const Group merged = world.Shrink().Merge({.rendezvous = url});
       EXPECT_THAT(Names(merged, 10 + rank), ElementsAre(0, 1, 11, 12));
+    });
+  }
+}
+
+TEST_P(Growth, AnAbortEndsAnAdmissionAndAShrinkKeepsTheMembersTogether) {
+  const Signal opening;
+  const Signal aborted;
+  const Signal both_aborted;
+  Start([&] {
+    on_open = [&, first = true]() mutable {
+      if (std::exchange(first, false))
+        opening.Give(2), aborted.Take(), aborted.Take(), both_aborted.Give(2);
+      return PLAIT_OK;
+    };
+    EXPECT_THAT(Names(Join(), 9), ElementsAre(0, 1, 9));
+  });
+  StartJob(
+      2,
+      [&](const Group& world, int rank) {
+        std::jthread admits(
+            [&] { EXPECT_TRUE(FailsWith([&] { Grown(world); }, PLAIT_ERROR_ABORTED)); });
+        opening.Take();
+        world.Abort();
+        aborted.Give();
+        both_aborted.Take();
+        const Group survivors = world.Shrink();
+        EXPECT_THAT(Names(survivors, rank), ElementsAre(0, 1));
+        Names(Grown(survivors), rank);
+      },
+      Hooked());
+}
+
+TEST_P(Growth, AnAbortEndsAMerge) {
+  const Signal counted;
+  const Signal ended;
+  StartJob(1, [&](const Group& world, int /*rank*/) {
+    AwaitWaiting(world, 2);
+    counted.Give();
+    ended.Take(), ended.Take();
+    EXPECT_FALSE(world.Admit());
+  });
+  const std::string elsewhere = "file://" + FreshPath();
+  for (int rank = 0; rank < 2; ++rank) {
+    Start([&] {
+      const Group world =
+          Group::Create({.timeout = 40s, .rendezvous = elsewhere, .rank = rank, .size = 2});
+      const std::jthread aborts([&] {
+        if (rank == 1) counted.Take(), world.Abort("enough");
+      });
+      EXPECT_TRUE(
+          FailsWith([&] { world.Merge({.rendezvous = url}); }, PLAIT_ERROR_ABORTED, {"enough"}));
+      ended.Give();
+      EXPECT_EQ(world.Shrink().size(), 2);
     });
   }
 }

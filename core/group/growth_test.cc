@@ -40,6 +40,27 @@ TEST_P(Growth, ANewcomerMayComeBeforeTheJobAndTakesItsBackendAndOptions) {
            {.backend = "example", .options = "small_bytes=1K"});
 }
 
+TEST_P(Growth, AReplacementGetsItsNumberBackFromAProcessThatTookAny) {
+  const Signal lent;
+  StartJob(3, [&](const Group& world, int rank) {
+    if (rank == 1) std::raise(SIGKILL);
+    const Group survivors = Shrunk(world);
+    if (rank == 0) lent.Give();
+    const Group grown = Grown(survivors);
+    EXPECT_THAT(Names(grown, rank), ElementsAre(0, 9, 2));
+    if (rank == 0) lent.Give();
+    Names(Grown(grown), rank);
+  });
+  lent.Take();
+  Start([&] {
+    const Group group = Join();
+    Names(group, 9);
+    Names(Grown(group), 9);
+  });
+  lent.Take();
+  Start([&] { EXPECT_THAT(Names(Join(1), 11), ElementsAre(0, 11, 2, 9)); });
+}
+
 TEST_P(Growth, WhatIsPendingInTheParentGoesOn) {
   Start([&] { Join().Barrier(); });
   StartJob(2, [&](const Group& world, int rank) {
@@ -53,7 +74,7 @@ TEST_P(Growth, WhatIsPendingInTheParentGoesOn) {
     world.Barrier();
     EXPECT_EQ(world.Waiting(40s), 0);
     EXPECT_TRUE(FailsWith([&] { (void)world.Admit(); }, PLAIT_ERROR_INVALID, {"succeeded"}));
-    EXPECT_TRUE(FailsWith([&] { world.Shrink(); }, PLAIT_ERROR_NOT_MEMBER, {"admit"}));
+    EXPECT_TRUE(FailsWith([&] { world.Shrink(); }, PLAIT_ERROR_INVALID, {"succeeded"}));
   });
 }
 
@@ -139,7 +160,9 @@ TEST_P(Growth, ASecondGroupCannotTakeTheAddressUntilTheFirstHasEnded) {
 
 TEST_P(Growth, MisuseIsRefused) {
   StartJob(2, [&](const Group& world, int rank) {
-    EXPECT_TRUE(FailsWith([&] { world.Listen(); }, PLAIT_ERROR_INVALID, {"already listens"}));
+    world.Listen();
+    EXPECT_TRUE(FailsWith([&] { world.Listen({.name = "other"}); }, PLAIT_ERROR_INVALID,
+                          {"already listens"}));
     const Group part = world.Subgroup({0, 1});
     EXPECT_TRUE(FailsWith([&] { (void)part.Admit(); }, PLAIT_ERROR_INVALID, {"does not listen"}));
     EXPECT_TRUE(FailsWith([&] { part.Listen({.rendezvous = "tcp://127.0.0.1:0"}); },

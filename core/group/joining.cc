@@ -20,7 +20,7 @@ class Applicant {
  public:
   // `party` and `parent` are null for a process by itself.
   Applicant(const plait_group_config& given, const JoinPoint& point, int wanted, Deadline deadline,
-            Bootstrap* party, const Group* parent)
+            Bootstrap* party, Group* parent)
       : point(point), given_(given), wanted_(wanted), party_(party), parent_(parent) {
     if (party != nullptr && party->rank() != 0) return;
     client_.emplace(point, wanted, deadline, [party] {
@@ -49,7 +49,8 @@ class Applicant {
   // Returns once a member has said that the group stands.
   std::unique_ptr<Group> SetUp(const Offer& offer) {
     std::unique_ptr<Group> group =
-        Group::FromOffer(*config, offer, std::exchange(mesh, nullptr), point.secret);
+        Group::FromOffer(*config, offer, std::exchange(mesh, nullptr), point, parent_);
+    const Group::Interruptible interruptible(parent_, *group->membership_, PLAIT_ERROR_PEER_LOST);
     group->membership_->AwaitAdmission(After(offer.timeout_ms));
     return group;
   }
@@ -76,6 +77,7 @@ class Applicant {
     point.lineage = welcome.lineage;
     point.launch = welcome.launch;
     point.secret = SecretOf(config->options.Number("auth") != 0, point.launch);
+    point.Locate();
     config->origin = std::make_shared<Origin>(point.launch, std::string(OrEmpty(given_.rendezvous)),
                                               point.store, point.store != nullptr);
     // Nobody counts as waiting until the whole party has loaded its backend.
@@ -90,6 +92,11 @@ class Applicant {
     if (spans_hosts && record.address.loopback()) {
       Fail(PLAIT_ERROR_UNAVAILABLE, "that group listens on loopback, and this one spans hosts; ",
            "give it the option interface=, or a tcp:// address that other hosts can reach");
+    }
+    if (config->backend->name() == "shm" && (spans_hosts || !client_->is_local())) {
+      Fail(PLAIT_ERROR_UNAVAILABLE,
+           "the group's backend is shm, which takes only processes of its ",
+           "own host and user; start the job on auto");
     }
     const bool is_remote = !record.address.loopback() && record.host != HostIdentity();
     if (is_remote) HostToReach(record.address);
@@ -113,7 +120,7 @@ class Applicant {
     Link holder(Address::Parse(welcome.holder), MeshCredentials(welcome.mesh_id, point.secret));
     if (!holder.AwaitHandshake(Clock::now() + kNewcomerReplyWait)) return;
     Fail(PLAIT_ERROR_MISMATCH, "rank ", wanted_, " is a running member, at ", welcome.holder,
-         "; ask for a lost rank, or for any with the rank -1");
+         "; ask for a lost rank, or for any (PLAIT_ANY_RANK in C, \"any\" in Python)");
   }
 
   Address HostToReach(const Address& members) const {
@@ -145,7 +152,7 @@ class Applicant {
   const Launch own_launch_ = point.launch;
   const int wanted_;
   Bootstrap* const party_;
-  const Group* const parent_;
+  Group* const parent_;
   std::optional<AdmissionClient> client_;
 };
 
@@ -160,18 +167,22 @@ std::unique_ptr<Group> Group::Join(const plait_group_config& given, std::shared_
         TellLauncher("waiting");
         Applicant applicant(given, point, point.launch.place.rank, Deadline::In(timeout_ms),
                             nullptr, nullptr);
-        for (int attempt = 1;; ++attempt) {
-          const Offer offer = applicant.AwaitOffer();
+        std::string earlier;
+        for (int attempt = 1, timeouts = 0;; ++attempt) {
+          const Offer offer = WithPrefix(earlier, [&] { return applicant.AwaitOffer(); });
           try {
             std::unique_ptr<Group> group = applicant.SetUp(offer);
             group->KeepListening(applicant.point);
             TellLauncher("member");
             return group;
           } catch (const Error& error) {
-            // Each try costs the members a new group, so only another's fault earns one.
-            const bool may_be_others = error.status() == PLAIT_ERROR_PEER_LOST || offer.parties > 1;
-            if (!may_be_others || attempt == kMaxJoinAttempts) throw;
-            Debug(Cat("joining again, since ", error.what()));
+            // Each try costs the members a new group, and a timeout costs them far more.
+            const bool may_pass =
+                error.status() == PLAIT_ERROR_TIMEOUT
+                    ? ++timeouts < kMaxJoinTimeouts
+                    : error.status() == PLAIT_ERROR_PEER_LOST || offer.parties > 1;
+            if (!may_pass || attempt == kMaxJoinAttempts) throw;
+            earlier = Cat("an admission failed (", error.what(), "), and then: ");
           }
         }
       });
@@ -179,6 +190,7 @@ std::unique_ptr<Group> Group::Join(const plait_group_config& given, std::shared_
 
 std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared_ptr<Store> store) {
   const std::string prefix = Cat(engine_->ErrorPrefix(), "cannot merge: ");
+  const MutexLock succession_lock(succession_mutex_);
   uint64_t timeout_ms = 0;
   const JoinPoint point = engine_->Validate(Engine::kOneCollective, [&] {
     return WithPrefix(prefix, [&] {
@@ -194,7 +206,7 @@ std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared
   const Deadline deadline = Deadline::In(timeout_ms);
   const uint64_t sequence =
       RunOwn(Form::kMerge, {.kind = PLAIT_BARRIER, .timeout_ms = deadline.timeout_ms});
-  return WithPrefix(prefix, [&] {
+  try {
     Membership members(membership_->mesh(), Mix(Mix(membership_->id(), Hash("merge")), sequence),
                        membership_->members());
     // At the deadline rank 0 knows best what is missing.
@@ -202,6 +214,7 @@ std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared
     Applicant applicant(given, point, PLAIT_ANY_RANK, deadline, &party, this);
     Offer offer;
     try {
+      const Interruptible interruptible(this, members, PLAIT_ERROR_ABORTED);
       offer = applicant.AwaitOffer();
       members.Finished(0);
     } catch (...) {
@@ -209,24 +222,23 @@ std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared
       throw;
     }
 
-    // All the survivors go, or none does. The agreement is that of admission.cc.
-    std::unique_ptr<Group> merged;
     Cause failure{PLAIT_ERROR_PEER_LOST, "another member could not finish merging"};
     try {
-      merged = applicant.SetUp(offer);
-      membership_->Announce(Event::Kind::kReadyToGrow, PLAIT_OK, "");
+      Propose(applicant.SetUp(offer));
     } catch (...) {
-      merged.reset();
       failure.message = Cat("the merge broke off, since ", CurrentError().what());
     }
-    StopListening();
-    if (!AllReadyToGrow(AgreeOnSurvivors(*membership_, config_.timeout_ms))) {
-      engine_->Abort(failure);
-      Fail(failure.status, failure.message, "; shrink this group to go on with it");
-    }
-    merged->KeepListening(applicant.point);
-    return merged;
-  });
+    ThrowIfAborted();
+    // The other group is already waiting in its next call.
+    const std::vector<int> survivors =
+        Survivors(std::min(config_.timeout_ms, offer.timeout_ms), Quorum::kHalfIfReady);
+    ThrowIfAborted();
+    if (std::unique_ptr<Group> merged = ConcludeTrial(survivors)) return merged;
+    engine_->Abort(failure);
+    Fail(failure.status, failure.message, "; shrink this group to go on with it");
+  } catch (const Error& error) {
+    Fail(error.status(), prefix, error.what());
+  }
 }
 
 }  // namespace plait::core

@@ -45,7 +45,7 @@ void AdmissionClient::Connect() {
 }
 
 std::optional<AdmissionRecord> AdmissionClient::ReadRecord(Clock::duration patience) {
-  const std::string key = AdmissionRecord::Key(point_.name);
+  const std::string key = ListeningKey(point_.name);
   std::optional<std::string> text;
   try {
     if (!store_)
@@ -96,16 +96,16 @@ bool AdmissionClient::Dial(const AdmissionRecord& record) {
 }
 
 // The address may name this very host, whose members are all lost. Then the survivors' rank 0 comes
-// here with its record. Only a replacement serves: any other newcomer may be earlier than the job,
-// and would take the port that the job needs to start.
+// here with its record. Only a replacement of rank 0 serves: any other newcomer may be earlier than
+// the job, and would take the port that the job needs to start.
 void AdmissionClient::ServeIfNobodyDoes() {
-  if (!point_.url.tcp || wanted_ == PLAIT_ANY_RANK) return;
+  if (!point_.url.tcp || wanted_ != 0) return;
   if (Clock::now() < store_seen_ + kAbandonedStoreWait) return;
   store_seen_ = Clock::now();
   try {
-    if (!point_.IsLoopbackOnly() && point_.IsOnThisHost()) {
-      store_ = point_.Serve(kStoreDialTimeout / 1ms);
-    }
+    JoinPoint here = point_;
+    here.Locate();
+    if (here.names_this_host && !here.serve_at->loopback()) store_ = here.Serve();
   } catch (const Error& error) {
     Debug(Cat("cannot serve ", point_.ToString(), ": ", error.what()));
   }

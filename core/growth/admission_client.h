@@ -30,6 +30,8 @@ class AdmissionClient {
 
   // Of the server that was last reached.
   const AdmissionRecord& record() const { return *record_; }
+  // Whether it is this user's, on this host.
+  bool is_local() const { return server_->kind() == LinkKind::kUnix; }
   // What a timeout should say, if it comes before the next frame.
   void ExplainWait(std::string problem) { problem_ = std::move(problem); }
 

@@ -9,8 +9,8 @@
 namespace plait::core {
 
 AdmissionServer::AdmissionServer(const Address& host, const Secret& secret,
-                                 std::shared_ptr<Membership> membership, std::vector<int> numbers,
-                                 Welcome welcome)
+                                 std::shared_ptr<Membership> membership,
+                                 std::vector<MemberNumber> numbers, Welcome welcome)
     : Hub(host),
       membership_(std::move(membership)),
       numbers_(std::move(numbers)),
@@ -25,7 +25,7 @@ AdmissionServer::AdmissionServer(const Address& host, const Secret& secret,
 
 AdmissionServer::Selection AdmissionServer::Select() {
   MutexLock lock(mutex);
-  const std::map<LinkId, int> asked = Admissible(Stage::kReady);
+  const std::map<LinkId, MemberNumber> asked = Admissible(Stage::kReady);
   Selection selection{.host = membership_->mesh()->host()};
   for (const auto& [link, first] : asked) {
     if (parties_.at(link).needs_network) selection.host = address().host_port().host;
@@ -42,10 +42,11 @@ AdmissionServer::Selection AdmissionServer::Select() {
   }
   std::erase_if(parties_, is_silent);
 
-  for (const auto& [link, first] : Admissible(Stage::kAnswered)) {
+  for (const auto& [link, first] : Admissible(Stage::kAnswered, &selection.members)) {
     const Party& party = parties_.at(link);
     for (int i = 0; i < party.request.size; ++i) {
-      selection.newcomers.push_back({first + i, party.addresses[i], party.identities[i]});
+      selection.newcomers.push_back(
+          {{first.value + i, first.lent}, party.addresses[i], party.identities[i]});
     }
     ++selection.parties;
   }
@@ -99,7 +100,8 @@ void AdmissionServer::OnClose(LinkId id, const Link& link) {
 
 void AdmissionServer::SendWelcome(LinkId link, int wanted) {
   Welcome welcome = welcome_;
-  if (const auto holder = std::ranges::find(numbers_, wanted); holder != numbers_.end()) {
+  if (const auto holder = std::ranges::find(numbers_, MemberNumber{wanted});
+      holder != numbers_.end()) {
     const int rank = static_cast<int>(holder - numbers_.begin());
     if (!membership_->Read([&](const EventLog& log) { return log.Gone(rank); })) {
       welcome.holder = membership_->mesh()->job().addresses[membership_->members()[rank]];
@@ -108,7 +110,8 @@ void AdmissionServer::SendWelcome(LinkId link, int wanted) {
   SendFrame(link, Cat(Encode(ToParty::kWelcome), welcome.Text()));
 }
 
-std::map<LinkId, int> AdmissionServer::Admissible(Stage stage) const {
+std::map<LinkId, MemberNumber> AdmissionServer::Admissible(
+    Stage stage, std::vector<MemberNumber>* members) const {
   std::vector<LinkId> links;
   std::vector<NumberRequest> requests;
   for (const auto& [link, party] : parties_) {
@@ -116,12 +119,13 @@ std::map<LinkId, int> AdmissionServer::Admissible(Stage stage) const {
     links.push_back(link);
     requests.push_back(party.request);
   }
-  std::map<LinkId, int> admissible;
+  std::map<LinkId, MemberNumber> admissible;
   if (links.empty()) return admissible;
-  const std::vector<int> firsts = AssignNumbers(numbers_, requests);
+  Numbering numbering = AssignNumbers(numbers_, requests);
   for (size_t i = 0; i < links.size(); ++i) {
-    if (firsts[i] >= 0) admissible[links[i]] = firsts[i];
+    if (numbering.parties[i]) admissible.emplace(links[i], *numbering.parties[i]);
   }
+  if (members != nullptr) *members = std::move(numbering.members);
   return admissible;
 }
 

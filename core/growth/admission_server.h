@@ -16,7 +16,7 @@ namespace plait::core {
 
 // One process of a group that is being set up.
 struct Entrant {
-  int number;
+  MemberNumber number;
   std::string address;
   uint64_t identity;
 };
@@ -25,12 +25,13 @@ class AdmissionServer final : Hub {
  public:
   // `numbers` are the members'.
   AdmissionServer(const Address& host, const Secret& secret, std::shared_ptr<Membership> membership,
-                  std::vector<int> numbers, Welcome welcome);
+                  std::vector<MemberNumber> numbers, Welcome welcome);
   ~AdmissionServer() { Stop(); }
 
   const AdmissionRecord& record() const { return record_; }
 
   struct Selection {
+    std::vector<MemberNumber> members;
     std::vector<Entrant> newcomers;
     int parties = 0;
     std::string host;  // Where members that are on loopback listen next.
@@ -53,12 +54,15 @@ class AdmissionServer final : Hub {
   void OnFrame(LinkId link, std::string_view frame) override PLAIT_REQUIRES(mutex);
   void OnClose(LinkId id, const Link& link) override PLAIT_REQUIRES(mutex);
   void SendWelcome(LinkId link, int wanted) PLAIT_REQUIRES(mutex);
-  // The parties at `stage` that can have their numbers, each with its first.
-  std::map<LinkId, int> Admissible(Stage stage) const PLAIT_REQUIRES(mutex);
+  // The parties at `stage` that can have their numbers, each with its first. Also gives the numbers
+  // that the members would then have.
+  std::map<LinkId, MemberNumber> Admissible(Stage stage,
+                                            std::vector<MemberNumber>* members = nullptr) const
+      PLAIT_REQUIRES(mutex);
   void TellMembers() PLAIT_REQUIRES(mutex);
 
   const std::shared_ptr<Membership> membership_;
-  const std::vector<int> numbers_;
+  const std::vector<MemberNumber> numbers_;
   const Welcome welcome_;
   const AdmissionRecord record_;
   std::map<LinkId, Party> parties_ PLAIT_GUARDED_BY(mutex);  // In the order of their coming.

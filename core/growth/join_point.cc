@@ -4,40 +4,37 @@
 #include <vector>
 
 #include "core/rendezvous/join.h"
+#include "core/settings/settings.h"
 
 namespace plait::core {
 
-std::shared_ptr<Store> JoinPoint::Open(uint64_t timeout_ms) const {
-  return store ? store
-               : OpenStore(url, {.timeout_ms = timeout_ms, .dial_once = true, .secret = secret});
-}
-
-std::shared_ptr<Store> JoinPoint::Serve(uint64_t timeout_ms) const {
-  return OpenStore(url, {.timeout_ms = timeout_ms,
-                         .serve = true,
-                         .serve_everywhere = ServesEverywhere(url, launch, secret),
-                         .secret = secret});
-}
-
-bool JoinPoint::IsOnThisHost() const {
-  return std::ranges::any_of(Address::Resolve(*url.tcp), &Address::own);
-}
-
-bool JoinPoint::IsLoopbackOnly() const {
-  return url.tcp->literal() && !ServesEverywhere(url, launch, secret) &&
-         Address::Resolve(*url.tcp).front().loopback();
-}
-
-Address JoinPoint::NetworkHost() const {
-  if (!last_host.empty()) return Address::OfInterface(last_host);
-  const Address loopback = Address::OfInterface("127.0.0.1");
-  if (!url.tcp) return RouteToJob(launch, store.get()).value_or(loopback);
-  if (IsLoopbackOnly()) return loopback;
-  for (const Address& named : Address::Resolve({url.tcp->host, 0})) {
-    if (named.own() && !named.loopback() && !named.wildcard()) return named;
+void JoinPoint::Locate() {
+  if (!url.tcp) {
+    if (const std::optional<Address> route = RouteToJob(launch, store.get())) NoteServer(*route);
+    return;
   }
-  const std::vector<Address> outward = Address::Outward();
-  return outward.empty() ? loopback : outward.front();
+  serve_at = AddressToServe(*url.tcp, ServesEverywhere(url, launch, secret));
+  const std::vector<Address> named = Address::Resolve(*url.tcp);
+  names_this_host = std::ranges::any_of(named, &Address::own);
+  if (serve_at->loopback()) return;
+  if (const std::vector<Address> outward = Address::Outward(); !outward.empty()) {
+    NoteServer(outward.front());
+  }
+  for (const Address& each : named) {
+    if (each.own() && !each.loopback() && !each.wildcard()) return NoteServer(each);
+  }
+}
+
+std::shared_ptr<Store> JoinPoint::Open(uint64_t timeout_ms,
+                                       const std::optional<Address>& at) const {
+  if (store) return store;
+  return OpenStore(at ? StoreUrl{at->host_port()} : url,
+                   {.timeout_ms = timeout_ms, .dial_once = true, .secret = secret});
+}
+
+std::shared_ptr<Store> JoinPoint::Serve() const {
+  return OpenTcpStore(serve_at->host_port(),
+                      {.timeout_ms = kStoreDialTimeout / 1ms, .serve = true, .secret = secret});
 }
 
 std::string JoinPoint::ToString() const {

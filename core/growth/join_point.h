@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/rendezvous/launcher.h"
@@ -11,18 +12,17 @@
 namespace plait::core {
 
 struct JoinPoint {
-  // A TCP store is dialed once, since whoever serves it changes with the group's members.
-  std::shared_ptr<Store> Open(uint64_t timeout_ms) const;
-  std::shared_ptr<Store> Serve(uint64_t timeout_ms) const;
-  // These two are for a TCP store.
-  bool IsOnThisHost() const;
-  bool IsLoopbackOnly() const;
-  // Where newcomers from other hosts could reach a job that is on loopback so far. Loopback if
-  // nothing says that it is meant to leave this host.
-  Address NetworkHost() const;
+  // Works out the last three fields. That is done once, since a name may stop resolving when its
+  // host is lost, just as the survivors must serve in its place.
+  void Locate();
   void NoteServer(const Address& server) {
-    if (!server.loopback()) last_host = server.host_port().host;
+    if (!server.loopback()) network_host = server.host_port().host;
   }
+
+  // A TCP store is dialed once, since whoever serves it changes with the group's members. `at` is
+  // one of its name's addresses.
+  std::shared_ptr<Store> Open(uint64_t timeout_ms, const std::optional<Address>& at = {}) const;
+  std::shared_ptr<Store> Serve() const;
   // For errors.
   std::string ToString() const;
 
@@ -32,9 +32,12 @@ struct JoinPoint {
   Secret secret;
   Launch launch;  // The job's, by which a process of another job is known.
   uint64_t lineage = 0;
-  // The IP address of the last rank 0's server, if it was off loopback. While the job itself is on
-  // loopback, the next rank 0 listens there too, whatever its own options are.
-  std::string last_host{};
+
+  std::optional<Address> serve_at{};  // Where this host would serve a TCP store.
+  bool names_this_host = false;
+  // Where rank 0 awaits newcomers from other hosts while the job itself is on loopback. Empty if
+  // nothing says that the job is meant to leave this host.
+  std::string network_host{};
 };
 
 }  // namespace plait::core

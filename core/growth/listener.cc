@@ -18,16 +18,15 @@ bool IsFirstOnItsHost(const Membership& membership) {
 
 Address ServerHost(const JoinPoint& point, const Mesh& mesh, std::string_view interface) {
   const Address own = Address::OfInterface(interface.empty() ? mesh.host() : interface);
-  if (!own.loopback() || !interface.empty()) return own;
-  const Address on_network = point.NetworkHost();
-  return on_network.loopback() ? own : on_network;
+  const bool stays = !own.loopback() || !interface.empty() || point.network_host.empty();
+  return stays ? own : Address::OfInterface(point.network_host);
 }
 
 }  // namespace
 
 Listener::Listener(const JoinPoint& point, std::shared_ptr<Membership> membership,
-                   const std::vector<int>& numbers, GroupTerms terms, std::string_view interface,
-                   bool checked)
+                   const std::vector<MemberNumber>& numbers, GroupTerms terms,
+                   std::string_view interface, bool checked)
     : membership_(std::move(membership)) {
   const Mesh& mesh = *membership_->mesh();
   if (membership_->rank() == 0) {

@@ -16,7 +16,7 @@ class Listener {
  public:
   // `interface` is the option. If `checked`, it throws unless newcomers can find the group at once.
   Listener(const JoinPoint& point, std::shared_ptr<Membership> membership,
-           const std::vector<int>& numbers, GroupTerms terms, std::string_view interface,
+           const std::vector<MemberNumber>& numbers, GroupTerms terms, std::string_view interface,
            bool checked);
   ~Listener() { membership_->OnFirstNotice(nullptr); }
 

@@ -4,13 +4,29 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "core/net/wire.h"
 #include "plait/plait.h"
 
 namespace plait::core {
+
+struct MemberNumber {
+  static MemberNumber Decode(Reader& reader) {
+    return {reader.Number<int>(), reader.Number<bool>()};
+  }
+  bool operator==(const MemberNumber&) const = default;
+
+  int value;
+  // Its member asked for no number, and gives this one up to a replacement that does.
+  bool lent = false;
+};
+
+inline void Put(std::string& out, MemberNumber number) { out += Encode(number.value, number.lent); }
 
 struct NumberRequest {
   int wanted = PLAIT_ANY_RANK;
@@ -18,29 +34,43 @@ struct NumberRequest {
   bool is_group = false;  // Its members come after all others, in their own order.
 };
 
-// The first number of each party, or -1 for one that wants a number which a member or an earlier
-// party has.
-inline std::vector<int> AssignNumbers(std::span<const int> members,
-                                      std::span<const NumberRequest> parties) {
-  std::set<int> taken(members.begin(), members.end());
-  std::vector<int> firsts(parties.size(), -1);
+struct Numbering {
+  std::vector<MemberNumber> members;
+  // Each party's first number. Nothing if it wants one that a member or an earlier party owns.
+  std::vector<std::optional<MemberNumber>> parties;
+};
+
+inline Numbering AssignNumbers(std::span<const MemberNumber> members,
+                               std::span<const NumberRequest> parties) {
+  Numbering numbering{{members.begin(), members.end()}, {parties.size(), std::nullopt}};
+  std::set<int> taken;
+  for (const MemberNumber& member : members) {
+    if (!member.lent) taken.insert(member.value);
+  }
   for (size_t i = 0; i < parties.size(); ++i) {
     const int wanted = parties[i].wanted;
-    if (wanted != PLAIT_ANY_RANK && taken.insert(wanted).second) firsts[i] = wanted;
+    if (wanted != PLAIT_ANY_RANK && taken.insert(wanted).second) numbering.parties[i] = {wanted};
   }
-  int lowest = 0;
+  std::vector<MemberNumber*> without;
+  for (MemberNumber& member : numbering.members) {
+    if (member.lent && !taken.insert(member.value).second) without.push_back(&member);
+  }
   for (size_t i = 0; i < parties.size(); ++i) {
     if (parties[i].wanted != PLAIT_ANY_RANK || parties[i].is_group) continue;
-    while (!taken.insert(lowest).second) ++lowest;
-    firsts[i] = lowest;
+    without.push_back(&numbering.parties[i].emplace());
   }
-  int next = *taken.rbegin() + 1;
+  int next = 0;
+  for (MemberNumber* number : without) {
+    while (!taken.insert(next).second) ++next;
+    *number = {next, true};
+  }
+  next = *taken.rbegin() + 1;
   for (size_t i = 0; i < parties.size(); ++i) {
     if (!parties[i].is_group) continue;
-    firsts[i] = next;
+    numbering.parties[i] = {next, true};
     next += parties[i].size;
   }
-  return firsts;
+  return numbering;
 }
 
 }  // namespace plait::core

@@ -18,6 +18,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/growth/numbers.h"
 #include "core/net/link.h"
 #include "core/net/wire.h"
 #include "core/rendezvous/join.h"
@@ -26,7 +27,6 @@ namespace plait::core {
 
 // What the store holds, where anyone may be able to read and write it.
 struct AdmissionRecord {
-  static std::string Key(std::string_view group) { return Cat("plait/", group, "/listening"); }
   // Throws if it is malformed.
   static AdmissionRecord Decode(std::string_view text) {
     Reader reader(text);
@@ -95,7 +95,7 @@ struct Offer {
     const auto number = [&] { return reader.Number(); };
     Offer offer{
         {reader.Number(), reader.Strings(), std::string(reader.Bytes()), reader.List(number)},
-        reader.List([&] { return reader.Number<int>(); }),
+        reader.List([&] { return MemberNumber::Decode(reader); }),
         reader.Number<int>(),
         reader.Number<int>(),
         reader.Number()};
@@ -111,7 +111,7 @@ struct Offer {
   }
 
   Job job;
-  std::vector<int> numbers;
+  std::vector<MemberNumber> numbers;
   int epoch;
   int parties;
   uint64_t timeout_ms;  // For setting the group up.

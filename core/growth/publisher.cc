@@ -1,6 +1,8 @@
 #include "core/growth/publisher.h"
 
 #include <algorithm>
+#include <optional>
+#include <span>
 #include <utility>
 
 #include "core/os/process.h"
@@ -57,18 +59,17 @@ void Publisher::Publish(const AdmissionRecord& record) {
   if (!served_) {
     std::shared_ptr<Store> served;
     try {
-      served = point_.Serve(kStoreDialTimeout / 1ms);
+      served = point_.Serve();
     } catch (const Error& error) {
       cannot_serve = error;
     }
     if (served) Write(*served, record);
     served_ = std::move(served);
   }
-  if (served_ && is_rank_zero_ && !is_named_host_) is_named_host_ = point_.IsOnThisHost();
-  settled_ = served_ && (!is_rank_zero_ || *is_named_host_);
+  settled_ = served_ && (!is_rank_zero_ || point_.names_this_host);
   if (settled_ || !is_rank_zero_) return;
   try {
-    if (!dialed_) dialed_ = point_.Open(kTimeoutMs);
+    if (!dialed_) dialed_ = DialNamedStore();
     Write(*dialed_, record);
   } catch (const Error& error) {
     dialed_.reset();
@@ -77,8 +78,34 @@ void Publisher::Publish(const AdmissionRecord& record) {
   }
 }
 
+// A name server may be silent for many seconds, and nothing interrupts a look-up. So that has a
+// thread of its own, which nobody waits for.
+std::shared_ptr<Store> Publisher::DialNamedStore() {
+  const HostPort& name = *point_.url.tcp;
+  if (name.literal()) return point_.Open(kTimeoutMs);
+  if (!lookup_.valid()) {
+    const auto look_up = std::make_shared<std::packaged_task<std::vector<Address>()>>(
+        [name] { return Address::Resolve(name); });
+    auto answer = look_up->get_future();
+    StartThread("plait-lookup", [look_up] { (*look_up)(); }).detach();
+    lookup_ = std::move(answer);
+  }
+  if (lookup_.wait_for(kPublishTimeout) != std::future_status::ready) {
+    Fail(PLAIT_ERROR_TIMEOUT, "the name server has not answered");
+  }
+  const std::vector<Address> addresses = lookup_.get();
+  for (const Address& address : std::span(addresses).first(addresses.size() - 1)) {
+    try {
+      return point_.Open(kTimeoutMs, address);
+    } catch (const Error& error) {
+      Debug(error.what());
+    }
+  }
+  return point_.Open(kTimeoutMs, addresses.back());
+}
+
 void Publisher::Write(Store& store, const AdmissionRecord& record) const {
-  const std::string key = AdmissionRecord::Key(point_.name);
+  const std::string key = ListeningKey(point_.name);
   const std::string text = record.Text();
   // If another writer comes in between, what it wrote is judged in turn.
   for (int tries = 0; tries < kMaxPublishRaces; ++tries) {

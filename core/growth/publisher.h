@@ -5,10 +5,11 @@
 // keeps writing to it: a replacement may come up there, and know no other host.
 #pragma once
 
+#include <future>
 #include <memory>
-#include <optional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "core/growth/join_point.h"
 #include "core/growth/protocol.h"
@@ -29,6 +30,8 @@ class Publisher : Monitor {
  private:
   // Sets `settled_` once there is no more to do. Throws if the record is in no store.
   void Publish(const AdmissionRecord& record);
+  // Throws unless the store that the address names can be reached now.
+  std::shared_ptr<Store> DialNamedStore();
   void Write(Store& store, const AdmissionRecord& record) const;
   // Whether `text` is another record, which must stay. Throws if that is another group's.
   bool IsSuperseded(const AdmissionRecord& record, const std::string& text) const;
@@ -38,7 +41,7 @@ class Publisher : Monitor {
   // Once the thread has started, it alone uses these four.
   std::shared_ptr<Store> served_;
   std::shared_ptr<Store> dialed_;
-  std::optional<bool> is_named_host_;
+  std::future<std::vector<Address>> lookup_;
   bool settled_ = false;
   bool stopping_ PLAIT_GUARDED_BY(mutex) = false;
   std::thread thread_;

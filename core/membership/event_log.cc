@@ -68,6 +68,11 @@ bool EventLog::AnyGone() const {
   return std::ranges::any_of(events_, [&](const Event& event) { return Gone(event.rank); });
 }
 
+bool EventLog::AllReadyToGrow(const std::vector<int>& ranks) const {
+  return std::ranges::all_of(ranks,
+                             [&](int rank) { return Find(Kind::kReadyToGrow, rank) != nullptr; });
+}
+
 bool EventLog::HasAbort(AbortScope scope) const {
   return std::ranges::any_of(events_, [&](const Event& event) {
     return event.kind == Kind::kReadyForAbort && event.index >= static_cast<int>(scope);

@@ -38,6 +38,7 @@ class EventLog {
   // Whether `event` reports a death or a lost connection, and nothing better is known of that rank.
   bool IsLoss(const Event& event) const;
   bool AnyGone() const;
+  bool AllReadyToGrow(const std::vector<int>& ranks) const;
   // Whether any rank has begun an abort of at least this scope.
   bool HasAbort(AbortScope scope) const;
   // The ranks that are gone, or that did not answer a kTimedOut in time.

@@ -141,8 +141,16 @@ class Membership final : Mesh::Channel {
   std::function<void(Event::Kind)> listener_ PLAIT_GUARDED_BY(mutex());
 };
 
+enum class Quorum : uint8_t {
+  kMajority,
+  // For a group that merges: half may go into the other group, since the rest can then only follow.
+  // Otherwise one stopped rank of two would leave the other group short of its own majority.
+  kHalfIfReady,
+};
+
 // Returns the same ranks, in ascending order, to every caller that is among them, and throws on any
 // other. Waits up to `timeout_ms` for a member that is neither heard from nor known to be gone.
-std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms);
+std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms,
+                                  Quorum quorum = Quorum::kMajority);
 
 }  // namespace plait::core

@@ -66,12 +66,15 @@ Ranks Unheard(const EventLog& log, const Tally& tally, int size) {
   return unheard;
 }
 
-bool HasMajority(const EventLog& log, const Tally& tally, int size) {
+bool HasMajority(const EventLog& log, const Tally& tally, int size, Quorum quorum) {
   // An adopted decision needs no check, since the rank that made it had a majority.
-  return tally.adopted || Unheard(log, tally, size).size() < tally.ranks.size();
+  if (tally.adopted) return true;
+  const size_t unheard = Unheard(log, tally, size).size();
+  const bool half_will_do = quorum == Quorum::kHalfIfReady && log.AllReadyToGrow(tally.ranks);
+  return unheard < tally.ranks.size() + (half_will_do ? 1 : 0);
 }
 
-void CheckMayGoOn(const EventLog& log, const Tally& tally, int self, int size) {
+void CheckMayGoOn(const EventLog& log, const Tally& tally, int self, int size, Quorum quorum) {
   const auto excludes_self = [&](const Event& event) {
     const bool has_outcome =
         event.kind == Kind::kDecision || (event.kind == Kind::kLeft && !event.ranks.empty());
@@ -82,7 +85,7 @@ void CheckMayGoOn(const EventLog& log, const Tally& tally, int self, int size) {
          log.Gone(self) ? "this rank is left out, since another cannot connect to it"
                         : "the other ranks went on without this one, which answered late");
   }
-  if (!HasMajority(log, tally, size)) {
+  if (!HasMajority(log, tally, size, quorum)) {
     Fail(PLAIT_ERROR_TIMEOUT, NameRanks(Unheard(log, tally, size)),
          " did not call shrink, or cannot be reached, and may be alive; so ",
          NameRanks(tally.ranks), " cannot go on: that needs a majority of the living");
@@ -91,7 +94,7 @@ void CheckMayGoOn(const EventLog& log, const Tally& tally, int self, int size) {
 
 }  // namespace
 
-std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms) {
+std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms, Quorum quorum) {
   const int self = membership.rank();
   Tally tally{
       membership.Read([&](const EventLog& log) { return NotGone(log, membership.size()); })};
@@ -110,11 +113,11 @@ std::vector<int> AgreeOnSurvivors(Membership& membership, uint64_t timeout_ms) {
              });
     });
     membership.Await(Clock::now() + kDeathProofWait, [&](const EventLog& log) {
-      return HasMajority(log, CountProposals(log, proposal, round), membership.size());
+      return HasMajority(log, CountProposals(log, proposal, round), membership.size(), quorum);
     });
     membership.Read([&](const EventLog& log) {
       tally = CountProposals(log, proposal, round);
-      CheckMayGoOn(log, tally, self, membership.size());
+      CheckMayGoOn(log, tally, self, membership.size(), quorum);
     });
   }
   membership.AnnounceRanks(Kind::kDecision, 0, tally.ranks);

@@ -7,6 +7,7 @@ namespace {
 
 using ::testing::Each;
 using ::testing::HasSubstr;
+using ::testing::StartsWith;
 
 std::vector<std::string> Shrink(TestJob& job, const std::vector<int>& ranks,
                                 uint64_t timeout_ms = 30000) {
@@ -34,6 +35,20 @@ TEST(Survivors, HalfDoesNotGoOnWithoutAHalfThatMayBeAlive) {
   TestJob job(4);
   for (const int rank : {2, 3}) job.Lose(rank, 0, PeerState::kUnreachable);
   EXPECT_THAT(Shrink(job, {0, 1}), Each(HasSubstr("needs a majority")));
+}
+
+TEST(Survivors, HalfMayMergeOnlyIfAllOfItIsReady) {
+  for (const int ready : {1, 2}) {
+    TestJob job(4);
+    for (const int rank : {2, 3}) job.Lose(rank, 0, PeerState::kUnreachable);
+    for (int rank = 0; rank < ready; ++rank)
+      job.world[rank]->Announce(Event::Kind::kReadyToGrow, PLAIT_OK, "");
+    const auto agree = [&](int rank) {
+      return Join(AgreeOnSurvivors(*job.world[rank], 30000, Quorum::kHalfIfReady));
+    };
+    EXPECT_THAT(job.Run({0, 1}, agree),
+                Each(ready == 2 ? StartsWith("0, 1") : StartsWith("ranks 2, 3 did not")));
+  }
 }
 
 TEST(Survivors, ARankThatCallsLateIsLeftOut) {

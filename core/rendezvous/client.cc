@@ -177,6 +177,14 @@ class RendezvousClient {
   std::optional<Relay> relay_;
 };
 
+bool IsListening(const JoinRequest& request) {
+  try {
+    return request.store->Wait(ListeningKey(request.name), 1);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 Job JoinAsClient(JoinRequest& request) {
   std::string problem = "it has left no entry in the store";
   Backoff backoff(request.deadline);
@@ -193,6 +201,8 @@ Job JoinAsClient(JoinRequest& request) {
     if (!record) continue;
     if (std::optional<Job> job = CheckIn(request, *record, problem)) return *job;
   } while (backoff.Pause());
+  if (IsListening(request))
+    problem += ". A group of that name has listened there: to enter it, call join";
   Fail(PLAIT_ERROR_TIMEOUT, "timed out after ", request.timeout_ms,
        " ms: rank 0 has not arrived at ",
        request.store->url().empty() ? "the caller's store" : request.store->url(), "; ", problem);

@@ -17,6 +17,7 @@
 
 #include "core/rendezvous/launcher.h"
 #include "core/store/store.h"
+#include "core/text/text.h"
 
 namespace plait::core {
 
@@ -31,6 +32,11 @@ struct Job {
 // "10.0.0.1" of a Job's "10.0.0.1:41234".
 inline std::string_view HostOf(std::string_view address) {
   return address.substr(0, address.rfind(':'));
+}
+
+// The key under which a running group tells newcomers where it listens.
+inline std::string ListeningKey(std::string_view group) {
+  return Cat("plait/", group, "/listening");
 }
 
 // Whether other hosts must reach a store that is served at "localhost".

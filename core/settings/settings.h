@@ -180,8 +180,9 @@ constexpr int kMaxRanksPerHost = 256;
 // since, they wait this long for its first answer, and by default this long for the rest.
 constexpr auto kNewcomerReplyWait = 1s;
 constexpr auto kAdmissionTimeout = 1min;
-// How often a newcomer may have the members set up a group that then fails.
-constexpr int kMaxJoinAttempts = 8;
+// How often a newcomer may have the members set up a group that then fails, and how often by
+// a timeout.
+constexpr int kMaxJoinAttempts = 8, kMaxJoinTimeouts = 2;
 // The ranks of a merging group wait this much longer than their rank 0, which says why it gave up.
 constexpr auto kMergeReportWait = 5s;
 // A shrink waits for the publisher to stop, so none of its calls may block for long.
@@ -190,7 +191,7 @@ constexpr auto kPublishTimeout = 250ms;
 constexpr auto kRepublishInterval = 500ms;
 // Two honest writers of the record settle in two tries.
 constexpr int kMaxPublishRaces = 8;
-// A store is briefly closed between epochs. After this long a replacement serves it.
+// A store is briefly closed between epochs. After this long rank 0's replacement serves it.
 constexpr auto kAbandonedStoreWait = 500ms;
 
 // ---- Rendezvous, stores and connections

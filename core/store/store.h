@@ -107,6 +107,9 @@ struct StoreSettings {
   DialerId dialer{};
 };
 
+// The first of the name's addresses that is this host's, or else every address.
+Address AddressToServe(const HostPort& name, bool everywhere);
+
 std::shared_ptr<Store> OpenStore(const StoreUrl& url, const StoreSettings& settings);
 std::shared_ptr<Store> OpenTcpStore(const HostPort& address, const StoreSettings& settings);
 std::shared_ptr<Store> OpenFileStore(const std::string& path, uint64_t timeout_ms);

@@ -19,7 +19,8 @@ struct Servers {
   std::map<std::string, Entry> by_address PLAIT_GUARDED_BY(mutex);
 };
 
-// The first of the name's addresses that is this host's, or else every address.
+}  // namespace
+
 Address AddressToServe(const HostPort& name, bool everywhere) {
   const std::vector<Address> addresses = Address::Resolve(name);
   // Many hosts map their own name to loopback. What other hosts map it to cannot be known here.
@@ -29,8 +30,6 @@ Address AddressToServe(const HostPort& name, bool everywhere) {
   if (!everywhere && own != addresses.end()) return *own;
   return everywhere || !addresses.front().loopback() ? Address::Any(name.port) : addresses.front();
 }
-
-}  // namespace
 
 std::shared_ptr<TcpServer> TcpServer::Serve(const HostPort& name, const StoreSettings& settings) {
   RaiseDescriptorLimit();

@@ -142,7 +142,7 @@ void ParseAdmission(std::string_view input) {
 Seeds AdmissionSeeds() {
   return {Cat(Encode(AdmissionRecord{1, 2, Address::Parse("[::1]:3"), "host"}.Text()),
               Welcome{{"world", "shm", {"check=on"}, {"shm"}, 4}}.Text(),
-              Offer{{5, {"address"}, "key", {6}}, {7}}.Text())};
+              Offer{{5, {"address"}, "key", {6}}, {{7}}}.Text())};
 }
 
 void ParseSlurmHosts(std::string_view input) {

@@ -65,14 +65,34 @@ test_a_replacement_that_knows_only_its_own_host_is_found() {
   end again a1 a2
 }
 
+test_an_early_newcomer_leaves_the_port_to_the_job() {
+  start early 1 RANK=2 WORLD_SIZE=3 --join
+  # Longer than rank 0's replacement would wait before it served the store.
+  RANK=3 WORLD_SIZE=4 run 1 on 1 "$grower" --join --options=start_timeout_ms=1200
+  start_job a '1 2'
+  becomes early 'rank 2 of 3 works'
+  end early a0 a1
+}
+
+test_a_job_on_shm_refuses_another_host_at_once() {
+  start_job a '1 1' PLAIT_BACKEND=shm
+  run 1 on 2 "$grower" --join
+  says 'only processes of its own host'
+  end a0 a1
+}
+
 test_any_surviving_host_leads_to_the_job() {
-  start_job a '1 2 3'
+  start_job a '1 2 3' MASTER_ADDR=host1
   becomes a0 'rank 0 of 3' && becomes a1 'rank 1 of 3' && becomes a2 'rank 2 of 3'
+  # As under Kubernetes, the name goes with its host.
+  local saved=$(<"$HOSTS_DIRECTORY/hosts3")
+  grep -v host1 <<<"$saved" >"$HOSTS_DIRECTORY/hosts3"
   end a0
   becomes a2 'rank 1 of 2'
   start new 2 --join --rendezvous=tcp://10.77.0.3:29500
   becomes new 'rank 0 of 3 works'
   end new a1 a2
+  echo "$saved" >"$HOSTS_DIRECTORY/hosts3"
 }
 
 test_a_job_with_a_file_store_needs_an_interface_to_leave_its_host() {
