@@ -29,7 +29,7 @@ constexpr int32_t kVisitors = 3, kResidents = 2, kWorkers = kVisitors + kResiden
 // In memory that all processes share.
 struct Shared {
   std::array<std::atomic<bool>, kWorkers> has_joined, must_leave;
-  std::atomic<int> finished;
+  std::atomic<int> callers, finished;
   std::atomic<uint64_t> rounds, visitors_answers;
 };
 
@@ -90,7 +90,7 @@ void Exercise(TestWorker& worker, int32_t callee, const std::string& label, std:
 // A call to a resident must not fail. One to a visitor may, but not by timing out.
 void KeepCalling(TestWorker& worker, Shared& shared, bool calls_visitors, uint32_t seed) {
   std::mt19937 random(seed);
-  const std::string label = std::to_string(getpid()) + (calls_visitors ? "v" : "r");
+  const std::string label = std::to_string(++shared.callers) + "/";
   for (uint64_t round = 0; !shared.must_leave[worker->self()]; ++round) {
     const auto callee = static_cast<int32_t>(calls_visitors ? random() % kVisitors
                                                             : kVisitors + random() % kResidents);
