@@ -143,7 +143,8 @@ std::unique_ptr<Group> Group::Admit(uint64_t timeout_ms) {
     Propose(std::move(trial));
   } catch (...) {
     const Error error = CurrentError();
-    if (rank() == 0) Warn(Cat(engine_->ErrorPrefix(), "admitted nobody, since ", error.what()));
+    if (rank() == 0)
+      Warn(Cat(engine_->ErrorPrefix(), "admitted nobody. In the larger group, ", error.what()));
   }
   listener.reset();
   try {

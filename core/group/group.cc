@@ -156,6 +156,7 @@ std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
                                                std::vector<int> survivors) {
   // A rank that is lost while the new group is being built leaves that group to be shrunk in turn.
   // Members that had finished building it do the same when they next use it.
+  int retries = 0;
   for (std::shared_ptr<Membership> membership = membership_;;) {
     const uint64_t seed = Mix(membership->id(), Hash("shrink"));
     const uint64_t id =
@@ -171,8 +172,11 @@ std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
       group->KeepListening(point());
       return group;
     } catch (const Error& error) {
-      const bool lost = error.status() == PLAIT_ERROR_PEER_LOST;
-      if (!lost || !membership->Read([](const EventLog& log) { return log.AnyGone(); })) throw;
+      if (error.status() != PLAIT_ERROR_PEER_LOST) throw;
+      // A stray caller, such as a newcomer that dials a dead rank's port, can spoil a plugin's
+      // start.
+      const bool any_gone = membership->Read([](const EventLog& log) { return log.AnyGone(); });
+      if (!any_gone && ++retries > kMaxShrinkRetries) throw;
     }
     survivors = AgreeOnSurvivors(*membership, config.timeout_ms);
   }

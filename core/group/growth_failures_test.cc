@@ -186,6 +186,25 @@ TEST_P(Growth, AnAbortEndsAnAdmissionAndAShrinkKeepsTheMembersTogether) {
       Hooked());
 }
 
+TEST_P(Growth, AShrinkOutlastsAStrayCallerAtThePlugin) {
+  const Signal here;
+  StartJob(
+      3,
+      [&](const Group& world, int rank) {
+        on_open = [&, first = true]() mutable {
+          return rank == 1 && std::exchange(first, false) ? PLAIT_ERROR_PEER_LOST : PLAIT_OK;
+        };
+        if (rank == 0) {
+          here.Take(), here.Take();
+        } else {
+          here.Give();
+          EXPECT_ANY_THROW(world.Barrier());
+        }
+        EXPECT_THAT(Names(world.Shrink(), rank), ElementsAre(0, 1, 2));
+      },
+      Hooked());
+}
+
 TEST_P(Growth, AnAbortEndsAMerge) {
   const Signal counted;
   const Signal ended;

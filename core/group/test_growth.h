@@ -70,8 +70,8 @@ inline void RegisterHookedBackend() {
     plugin = *wrapped.inner;
     plugin.name = "hooked";
     plugin.open = [](const plait_setup* setup, plait_transport** transport) {
-      if (on_open && on_open() != PLAIT_OK)
-        return wrapped.host->fail(PLAIT_ERROR_SYSTEM, "no link");
+      const plait_status status = on_open ? on_open() : PLAIT_OK;
+      if (status != PLAIT_OK) return wrapped.host->fail(status, "no link");
       return wrapped.inner->open(setup, transport);
     };
     return &plugin;

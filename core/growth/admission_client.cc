@@ -40,7 +40,7 @@ void AdmissionClient::Connect() {
     const std::optional<AdmissionRecord> record = ReadRecord(kRendezvousPollInterval);
     if (record && Dial(*record)) return;
     CheckDeadline();
-    if (!store_) ServeIfNobodyDoes();
+    store_ ? StopServingInVain() : ServeIfNobodyDoes();
   }
 }
 
@@ -71,6 +71,11 @@ std::optional<AdmissionRecord> AdmissionClient::ReadRecord(Clock::duration patie
 }
 
 bool AdmissionClient::Dial(const AdmissionRecord& record) {
+  // The port of a server that has ended may pass to a plugin, which takes any caller for its peer.
+  if (record.Text() == ended_.record && Clock::now() < ended_.redial_at) {
+    problem_ = ended_.problem;
+    return false;
+  }
   Link server(record.address, record.credentials(point_.secret));
   if (server.AwaitHandshake(std::min(deadline_.at, Clock::now() + kRendezvousDialTimeout))) {
     server.Send(Encode(FromParty::kHello, wanted_));
@@ -92,6 +97,9 @@ bool AdmissionClient::Dial(const AdmissionRecord& record) {
   problem_ = Cat("the store says that its rank 0 is at ", record.address.ToString(), ", but ",
                  server.Explain(), ". The job may have ended",
                  record.address.loopback() ? "" : ", or a firewall may block that port");
+  if (reason == CloseReason::kRefused || reason == CloseReason::kStranger) {
+    ended_ = {record.Text(), problem_, Clock::now() + kEndedServerPause};
+  }
   return false;
 }
 
@@ -105,10 +113,20 @@ void AdmissionClient::ServeIfNobodyDoes() {
   try {
     JoinPoint here = point_;
     here.Locate();
-    if (here.names_this_host && !here.serve_at->loopback()) store_ = here.Serve();
+    if (!here.names_this_host || here.serve_at->loopback()) return;
+    store_ = here.Serve();
+    serve_until_ = Clock::now() + kServeInVainLimit;
   } catch (const Error& error) {
     Debug(Cat("cannot serve ", point_.ToString(), ": ", error.what()));
   }
+}
+
+// A member on this host may only have been between two epochs, and now want the port back.
+void AdmissionClient::StopServingInVain() {
+  if (Clock::now() < serve_until_) return;
+  store_.reset();
+  serve_until_ = kNever;
+  store_seen_ = Clock::now() + kRepublishInterval;
 }
 
 void AdmissionClient::CheckDeadline() const {

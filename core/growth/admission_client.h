@@ -41,6 +41,7 @@ class AdmissionClient {
   std::optional<AdmissionRecord> ReadRecord(Clock::duration patience);
   bool Dial(const AdmissionRecord& record);
   void ServeIfNobodyDoes();
+  void StopServingInVain();
   void CheckDeadline() const;
 
   const JoinPoint point_;
@@ -49,7 +50,13 @@ class AdmissionClient {
   const std::function<void()> check_;
   std::shared_ptr<Store> store_;
   Time store_seen_ = Clock::now();
+  Time serve_until_ = kNever;
   Time stay_until_;
+  struct {
+    std::string record;
+    std::string problem;
+    Time redial_at;
+  } ended_;  // The last server that was not there.
   std::optional<AdmissionRecord> record_;
   std::optional<Link> server_;
   std::string problem_;

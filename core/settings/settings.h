@@ -193,6 +193,12 @@ constexpr auto kRepublishInterval = 500ms;
 constexpr int kMaxPublishRaces = 8;
 // A store is briefly closed between epochs. After this long rank 0's replacement serves it.
 constexpr auto kAbandonedStoreWait = 500ms;
+// If no rank 0 has come to it by then, it closes the store for a moment.
+constexpr auto kServeInVainLimit = 3 * kRepublishInterval;
+// How long a newcomer leaves alone an address at which the server was gone.
+constexpr auto kEndedServerPause = 5s;
+// How often survivors set their group up again after a connection failed though nobody was lost.
+constexpr int kMaxShrinkRetries = 2;
 
 // ---- Rendezvous, stores and connections
 

@@ -65,6 +65,17 @@ test_a_replacement_that_knows_only_its_own_host_is_found() {
   end again a1 a2
 }
 
+test_a_replacement_gives_the_port_back_to_a_member() {
+  start again 2 RANK=0 WORLD_SIZE=2 --join --rendezvous=tcp://10.77.0.2:29500
+  until on 2 ss -tlnH | grep -q :29500; do sleep 0.02; done
+  start a1 2 RANK=1 WORLD_SIZE=2
+  start a0 1 RANK=0 WORLD_SIZE=2
+  becomes a0 'rank 0 of 2' && becomes a1 'rank 1 of 2'
+  end a0
+  becomes again 'rank 0 of 2 works'
+  end again a1
+}
+
 test_an_early_newcomer_leaves_the_port_to_the_job() {
   start early 1 RANK=2 WORLD_SIZE=3 --join
   # Longer than rank 0's replacement would wait before it served the store.
