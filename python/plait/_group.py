@@ -193,9 +193,10 @@ class Group(Operations):
     ) -> Group:
         """Waits until the group that listens at that name and rendezvous admits this process.
 
-        The backend, the options and the timeout default to that group's.
+        The new group has that group's backend, options and timeout.
 
         Args:
+            timeout: For the wait.
             rank: The number to take, which no running member may have. "any" takes the lowest that
                 is free. By default it is the launcher's, or any if there is no launcher.
         """

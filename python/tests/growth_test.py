@@ -113,10 +113,12 @@ class Growing(RanksTest):
         group.listen()
         if group.rank == 1:
             self.assertEqual(group.waiting(math.inf), 0)
-            return self.assertRaisesRegex(plait.AbortedError, "Ctrl-C", group.barrier)
-        join = functools.partial(plait.Group.join, name="x", rendezvous=self.place["rendezvous"])
-        for call in (join, lambda: group.waiting(math.inf), group.admit):
-            self.assertRaises(KeyboardInterrupt, press_ctrl_c_in, call)
+            self.assertRaisesRegex(plait.AbortedError, "Ctrl-C", group.barrier)
+        else:
+            join = functools.partial(plait.Group.join, rendezvous=f"file://{self.directory}/none")
+            for call in (join, lambda: group.waiting(math.inf), group.admit):
+                self.assertRaises(KeyboardInterrupt, press_ctrl_c_in, call)
+        self.assertEqual(gathered(group.shrink(), group.rank), [0, 1])
 
     @on_ranks(1)
     def test_closing_ends_another_threads_wait(self, group):
