@@ -150,7 +150,9 @@ std::unique_ptr<Group> Group::Admit(uint64_t timeout_ms) {
   try {
     // After an abort the caller expects no group from this call, but from a shrink.
     ThrowIfAborted();
-    std::vector<int> survivors = Survivors(config_.timeout_ms);
+    // A healthy member may still be waiting for a newcomer that has stopped.
+    const uint64_t patience_ms = timeout_ms + std::min(config_.timeout_ms, UINT64_MAX - timeout_ms);
+    std::vector<int> survivors = Survivors(patience_ms);
     ThrowIfAborted();
     std::unique_ptr<Group> next = ConcludeTrial(survivors);
     if (!next) next = GroupOfSurvivors(config_, std::move(survivors));

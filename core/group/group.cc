@@ -16,12 +16,6 @@
 namespace plait::core {
 namespace {
 
-std::vector<int> JobRanks(const Membership& group, std::span<const int32_t> ranks) {
-  std::vector<int> job_ranks;
-  for (const int rank : ranks) job_ranks.push_back(group.members()[rank]);
-  return job_ranks;
-}
-
 uint64_t ChildId(uint64_t seed, std::span<const int32_t> ranks, uint64_t made_before) {
   return Mix(std::accumulate(ranks.begin(), ranks.end(), seed, Mix), made_before);
 }
@@ -88,7 +82,7 @@ uint64_t Group::NextChildId(uint64_t seed, std::span<const int32_t> ranks) {
 std::unique_ptr<Group> Group::MakeSubgroup(GroupConfig config, std::span<const int32_t> ranks,
                                            uint64_t id) const {
   const auto membership =
-      std::make_shared<Membership>(membership_->mesh(), id, JobRanks(*membership_, ranks));
+      std::make_shared<Membership>(membership_->mesh(), id, membership_->JobRanks(ranks));
   const Deadline deadline = Deadline::In(config.timeout_ms);
   return WithPrefix(
       Cat("cannot create group ", Quote(config.name), " on its rank ", membership->rank(), ": "),
@@ -150,36 +144,6 @@ std::unique_ptr<Group> Group::Split(int32_t color, int32_t key, const plait_grou
   std::ranges::stable_sort(ranks, {}, [&](int member) { return choices[member].key; });
   const uint64_t id = Mix(Mix(Mix(membership_->id(), Hash("split")), sequence), color);
   return MakeSubgroup(std::move(config), ranks, id);
-}
-
-std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
-                                               std::vector<int> survivors) {
-  // A rank that is lost while the new group is being built leaves that group to be shrunk in turn.
-  // Members that had finished building it do the same when they next use it.
-  int retries = 0;
-  for (std::shared_ptr<Membership> membership = membership_;;) {
-    const uint64_t seed = Mix(membership->id(), Hash("shrink"));
-    const uint64_t id =
-        membership == membership_ ? NextChildId(seed, survivors) : ChildId(seed, survivors, 0);
-    membership = membership->NextEpoch(id, JobRanks(*membership, survivors));
-    Debug(
-        Cat(engine_->ErrorPrefix(), "epoch ", membership->epoch(), " has ", NameRanks(survivors)));
-    try {
-      auto group = std::make_unique<Group>(config, membership, Deadline::In(config.timeout_ms));
-      for (int member = 0; member < group->size(); ++member) {
-        group->numbers_[member] = numbers_[membership_->RankOf(membership->members()[member])];
-      }
-      group->KeepListening(point());
-      return group;
-    } catch (const Error& error) {
-      if (error.status() != PLAIT_ERROR_PEER_LOST) throw;
-      // A stray caller, such as a newcomer that dials a dead rank's port, can spoil a plugin's
-      // start.
-      const bool any_gone = membership->Read([](const EventLog& log) { return log.AnyGone(); });
-      if (!any_gone && ++retries > kMaxShrinkRetries) throw;
-    }
-    survivors = AgreeOnSurvivors(*membership, config.timeout_ms);
-  }
 }
 
 std::vector<int> Group::LostRanks() const {

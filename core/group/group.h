@@ -78,7 +78,6 @@ class Group {
   uint64_t NextChildId(uint64_t seed, std::span<const int32_t> ranks);
   std::unique_ptr<Group> MakeSubgroup(GroupConfig config, std::span<const int32_t> ranks,
                                       uint64_t id) const;
-  std::unique_ptr<Group> GroupOfSurvivors(const GroupConfig& config, std::vector<int> survivors);
 
   // succession.cc
   // While one exists, this group's abort also fails `membership`, which is being set up.
@@ -107,6 +106,9 @@ class Group {
   // The trial group, if all of `survivors` have it. Otherwise it ends, and the result is null.
   std::unique_ptr<Group> ConcludeTrial(const std::vector<int>& survivors)
       PLAIT_REQUIRES(succession_mutex_);
+  // `survivors` are ranks of `unfinished_`, if there is one.
+  std::unique_ptr<Group> GroupOfSurvivors(const GroupConfig& config, std::vector<int> survivors)
+      PLAIT_REQUIRES(succession_mutex_);
 
   // admission.cc
   // Null if no newcomer answers. Only rank 0 has a `server`.
@@ -124,6 +126,9 @@ class Group {
   // Held throughout a shrink, an admission or a merge, so that only one of them makes a successor.
   Mutex succession_mutex_;
   std::unique_ptr<Group> trial_ PLAIT_GUARDED_BY(succession_mutex_);
+  // The survivors' group that this rank entered, but could not finish building.
+  std::shared_ptr<Membership> unfinished_ PLAIT_GUARDED_BY(succession_mutex_);
+  uint64_t times_shrunk_ PLAIT_GUARDED_BY(succession_mutex_) = 0;
   bool has_successor_ PLAIT_GUARDED_BY(succession_mutex_) = false;  // From admit or merge.
   Mutex mutex_;
   std::optional<Cause> abort_ PLAIT_GUARDED_BY(mutex_);

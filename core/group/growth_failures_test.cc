@@ -205,6 +205,31 @@ TEST_P(Growth, AShrinkOutlastsAStrayCallerAtThePlugin) {
       Hooked());
 }
 
+TEST_P(Growth, AShrinkThatFailedGoesOnWhereItStoppedAndNeverAlone) {
+  const Signal here;
+  const Signal left;
+  StartJob(
+      3,
+      [&](Group world, int rank) {
+        on_open = [&, first = true]() mutable {
+          return rank == 1 && std::exchange(first, false) ? PLAIT_ERROR_SYSTEM : PLAIT_OK;
+        };
+        rank == 0 ? (here.Take(), here.Take()) : here.Give();
+        if (rank != 0) EXPECT_ANY_THROW(world.Barrier());
+        EXPECT_TRUE(FailsWith([&] { world.Shrink(); }, PLAIT_ERROR_SYSTEM, {"no link"}));
+        if (rank == 2) {
+          left.Take(), left.Take();
+          EXPECT_TRUE(FailsWith([&] { world.Shrink(); }, PLAIT_ERROR_NOT_MEMBER));
+          return;
+        }
+        EXPECT_THAT(Names(world.Shrink({.timeout = 1s}), rank), ElementsAre(0, 1));
+        if (rank == 0) EXPECT_TRUE(FailsWith([&] { world.Shrink(); }, PLAIT_ERROR_PEER_LOST));
+        world = Group(nullptr);
+        left.Give();
+      },
+      Hooked());
+}
+
 TEST_P(Growth, AnAbortEndsAMerge) {
   const Signal counted;
   const Signal ended;

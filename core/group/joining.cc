@@ -229,9 +229,9 @@ std::unique_ptr<Group> Group::Merge(const plait_group_config& given, std::shared
       failure.message = Cat("the merge broke off, since ", CurrentError().what());
     }
     ThrowIfAborted();
-    // The other group is already waiting in its next call.
-    const std::vector<int> survivors =
-        Survivors(std::min(config_.timeout_ms, offer.timeout_ms), Quorum::kHalfIfReady);
+    // Just long enough for a member that waits out the offer: the other group is in its next call.
+    const Time latest = Deadline::In(offer.timeout_ms).Plus(kNewcomerReplyWait).at;
+    const std::vector<int> survivors = Survivors(TimeoutUntil(latest), Quorum::kHalfIfReady);
     ThrowIfAborted();
     if (std::unique_ptr<Group> merged = ConcludeTrial(survivors)) return merged;
     engine_->Abort(failure);

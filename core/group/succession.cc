@@ -4,10 +4,13 @@
 // agreement on who survives. If every survivor has the trial group, all go on in it. Otherwise none
 // does. So a member that calls shrink ends up with those that called admit.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "core/group/group.h"
 #include "core/group/world.h"
+#include "core/os/process.h"
+#include "core/text/hash.h"
 
 namespace plait::core {
 
@@ -48,11 +51,52 @@ std::unique_ptr<Group> Group::Shrink(const plait_group_config& given) {
   const MutexLock lock(succession_mutex_);
   try {
     if (has_successor_) CheckNotSucceeded();
+    if (unfinished_) {
+      return GroupOfSurvivors(config, AgreeOnSurvivors(*unfinished_, config.timeout_ms));
+    }
     std::vector<int> survivors = Survivors(config.timeout_ms);
     std::unique_ptr<Group> grown = ConcludeTrial(survivors);
     return grown ? std::move(grown) : GroupOfSurvivors(config, std::move(survivors));
   } catch (const Error& error) {
     Fail(error.status(), engine_->ErrorPrefix(), "cannot shrink: ", error.what());
+  }
+}
+
+// A rank that is lost while the new group is being built leaves that group to be shrunk in turn.
+// Members that had finished building it do the same when they next use it. So does this rank's next
+// shrink, if this one fails: were it to start over, it could take the others' leaving for their
+// end.
+std::unique_ptr<Group> Group::GroupOfSurvivors(const GroupConfig& config,
+                                               std::vector<int> survivors) {
+  for (int retries = 0;; survivors = AgreeOnSurvivors(*unfinished_, config.timeout_ms)) {
+    const Membership& last = unfinished_ ? *unfinished_ : *membership_;
+    const uint64_t seed = Mix(Mix(last.id(), Hash("shrink")), times_shrunk_);
+    const std::shared_ptr<Membership> membership = last.NextEpoch(
+        std::accumulate(survivors.begin(), survivors.end(), seed, Mix), last.JobRanks(survivors));
+    Debug(
+        Cat(engine_->ErrorPrefix(), "epoch ", membership->epoch(), " has ", NameRanks(survivors)));
+    // A second successor of one group needs all the members of the first.
+    const bool is_repeat = times_shrunk_ != 0;
+    if (is_repeat) {
+      ++times_shrunk_;
+    } else {
+      unfinished_ = membership;
+    }
+    try {
+      auto group = std::make_unique<Group>(config, membership, Deadline::In(config.timeout_ms));
+      for (int member = 0; member < group->size(); ++member) {
+        group->numbers_[member] = numbers_[membership_->RankOf(membership->members()[member])];
+      }
+      group->KeepListening(point());
+      if (!is_repeat) ++times_shrunk_;
+      unfinished_.reset();
+      return group;
+    } catch (const Error& error) {
+      if (is_repeat || error.status() != PLAIT_ERROR_PEER_LOST) throw;
+      // A stray caller, such as a newcomer at a dead rank's port, can spoil a plugin's start.
+      const bool any_gone = membership->Read([](const EventLog& log) { return log.AnyGone(); });
+      if (!any_gone && ++retries > kMaxShrinkRetries) throw;
+    }
   }
 }
 

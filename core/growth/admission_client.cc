@@ -35,6 +35,13 @@ std::string AdmissionClient::Receive() {
   }
 }
 
+void AdmissionClient::Disconnect() {
+  server_.reset();
+  ended_ = {record_->Text(),
+            "its rank 0 closed the connection, and no other has followed; the job may have ended",
+            Clock::now() + kClosedServerPause};
+}
+
 void AdmissionClient::Connect() {
   for (Backoff backoff(deadline_.at);; backoff.Pause()) {
     const std::optional<AdmissionRecord> record = ReadRecord(kRendezvousPollInterval);

@@ -26,7 +26,7 @@ class AdmissionClient {
   // The members now count on this party, so for a moment it stays even past its deadline.
   void StayForOffer() { stay_until_ = Clock::now() + 2 * kNewcomerReplyWait; }
   // Makes the next Receive look for a server again.
-  void Disconnect() { server_.reset(); }
+  void Disconnect();
 
   // Of the server that was last reached.
   const AdmissionRecord& record() const { return *record_; }
@@ -56,7 +56,7 @@ class AdmissionClient {
     std::string record;
     std::string problem;
     Time redial_at;
-  } ended_;  // The last server that was not there.
+  } ended_;  // The last server that closed, or was not there.
   std::optional<AdmissionRecord> record_;
   std::optional<Link> server_;
   std::string problem_;

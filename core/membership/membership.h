@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -47,6 +48,11 @@ class Membership final : Mesh::Channel {
   uint64_t id() const { return id_; }
   int epoch() const { return epoch_; }
   const std::vector<int>& members() const { return members_; }
+  std::vector<int> JobRanks(std::span<const int> ranks) const {
+    std::vector<int> job_ranks;
+    for (const int rank : ranks) job_ranks.push_back(members_[rank]);
+    return job_ranks;
+  }
   // The rank in this group of a rank of the job, or -1.
   int RankOf(int job_rank) const;
   // The same for a rank of `other`, which may be on another mesh.

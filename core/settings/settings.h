@@ -195,8 +195,9 @@ constexpr int kMaxPublishRaces = 8;
 constexpr auto kAbandonedStoreWait = 500ms;
 // If no rank 0 has come to it by then, it closes the store for a moment.
 constexpr auto kServeInVainLimit = 3 * kRepublishInterval;
-// How long a newcomer leaves alone an address at which the server was gone.
-constexpr auto kEndedServerPause = 5s;
+// How long a newcomer leaves alone an address at which the server was gone, or has just closed the
+// connection, as it does at the end of each epoch.
+constexpr auto kEndedServerPause = 5s, kClosedServerPause = 1s;
 // How often survivors set their group up again after a connection failed though nobody was lost.
 constexpr int kMaxShrinkRetries = 2;
 
