@@ -1,5 +1,8 @@
 """What becomes of a process whose work on a GPU fails. cuda_test.py runs these."""
 
+import os
+import signal
+import unittest
 from datetime import timedelta
 
 import torch
@@ -110,6 +113,26 @@ class Failures(OnGpus):
         self.store.set("enqueued", "")
         with self.assertRaisesRegex(dist.DistBackendError, "rank 1 died"):
             work.wait()
+
+    @unittest.skipIf(torch.__version__ < "2.14", "this PyTorch has no reconfigure")
+    @on_ranks(3, killed=[1], says="undefined result", enable_reconfigure=True)
+    def test_a_group_that_can_be_reconfigured_ends_no_process(self, rank):
+        self.store.set(f"handle {rank}", dist._get_reconfigure_handle())
+        handles = [self.store.get(f"handle {each}").decode() for each in range(3)]
+        dist._reconfigure(1, handles).wait()
+        self.warm_up()
+        if rank == 1:
+            self.store.wait(["followed 0", "followed 2"])
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(self.full(1))
+        self.store.set(f"followed {rank}", "")
+        synchronize()
+        # What torchft asks before it commits a step.
+        self.assertIsNotNone(dist.group.WORLD._get_backend(self.device).await_failure())
+        dist._reconfigure(2, handles[::2]).wait()
+        tensor = self.full(rank + 1)
+        dist.all_reduce(tensor)
+        self.same(tensor, self.full(4))
 
 
 class Aborts(OnGpus):
