@@ -25,7 +25,8 @@ class Arrays(OnGpus):
                 place = {"name": backend, "rendezvous": rendezvous, "rank": rank, "size": 2}
                 with plait.Group(backend, **place) as group, torch.Stream(self.device):
                     for value in (1, 2, 3):
-                        self.same(group.allreduce(self.late(value + rank)), self.full(2 * value + 1))
+                        summed = group.allreduce(self.late(value + rank))
+                        self.same(summed, self.full(2 * value + 1))
 
         self.on_two_ranks(body)
 
