@@ -49,9 +49,9 @@ def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
         for parameter, number in zip(group["params"], saved["params"], strict=False):
             own = optimizer.state.get(parameter, {})
             for key, value in state.get("state", {}).get(number, {}).items():
-                if isinstance(value, torch.Tensor) and isinstance(own.get(key), torch.Tensor):
-                    if own[key].dtype != value.dtype:
-                        own[key] = value.to(own[key].device)
+                are_tensors = torch.is_tensor(value) and torch.is_tensor(own.get(key))
+                if are_tensors and own[key].dtype != value.dtype:
+                    own[key] = value.to(own[key].device)
 
 
 def _parameters_of(optimizer: Optimizer) -> set[torch.Tensor]:

@@ -62,10 +62,9 @@ class _Encoder:
 
     def __call__(self, value: Any, path: str) -> object:
         numpy = sys.modules.get("numpy")
-        if numpy and isinstance(value, numpy.ndarray | numpy.generic):
-            if value.dtype.kind in "biufc":
-                is_array = isinstance(value, numpy.ndarray)
-                return ["numpy", self._tensor(torch.from_numpy(numpy.array(value))), is_array]
+        if numpy and isinstance(value, numpy.ndarray | numpy.number | numpy.bool_):
+            is_array = isinstance(value, numpy.ndarray)
+            return ["numpy", self._tensor(torch.from_numpy(numpy.array(value))), is_array]
         if value is None or type(value) in (bool, int, float, str):
             return value
         is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_quantized

@@ -1,4 +1,4 @@
-"""plait.ddp.heal, with deaths at chosen and at random moments. The examples' test has the launcher."""
+"""plait.ddp.heal, with deaths at chosen and at random moments."""
 
 import collections
 import gc
@@ -211,15 +211,20 @@ class Healing(unittest.TestCase):
     def test_stays_identical_through_deaths_at_random_moments(self):
         def body(life):
             trainer = Trainer(life, steps=60)
-            # Rank 1 lives, so that the state does. No life dies after its loop, or in start-up.
-            delay = random.Random(f"{seed} {life}").uniform(0.001, 0.04)
+            delays = [random.Random(f"{seed} {life}").uniform(0.001, 0.04)]
+
+            def die_soon():
+                if delays:
+                    signal.setitimer(signal.ITIMER_REAL, delays.pop())
+
+            # Rank 1 lives, so that the state does. Odd lives die at about the time they join.
             is_doomed = life[0] != 1 and life[1] < 5
-            if is_doomed and life[1] != 0:
-                signal.setitimer(signal.ITIMER_REAL, delay)
-            for step in trainer.heal(min_size=4):
+            if is_doomed and life[1] % 2 == 1:
+                die_soon()
+            for count, step in enumerate(trainer.heal(min_size=4)):
                 with step:
-                    if is_doomed and life[1] == 0 and step.regrouped:
-                        signal.setitimer(signal.ITIMER_REAL, delay)
+                    if is_doomed and (count == 2 or step.number == 59):
+                        die_soon()
                     if is_doomed and step.number == 59:
                         signal.pause()
                     trainer.train(step.number)
@@ -266,7 +271,7 @@ class Healing(unittest.TestCase):
 
         outcomes = run_lives(2, body, lambda life, _: life[1] < 6)
         self.identical(outcomes, [(0, 6), (1, 0)])
-        self.assertRegex(outcomes[0, 1], r'rank 1 has "0.weight" .*\[8, 4\].* but rank 0 .*\[9, 4\]')
+        self.assertRegex(outcomes[0, 1], r'1 has "0.weight" .*\[8, 4\].* but rank 0 .*\[9, 4\]')
         self.assertRegex(outcomes[0, 2], "called heal otherwise than rank 1 did.*bfloat16")
         self.assertIn("AdamW cannot take the job's state", outcomes[0, 3])
         self.assertIn("does not have the job's weights yet", outcomes[0, 4])

@@ -136,7 +136,7 @@ test_run_ends_when_a_rank_fails_before_the_job_has_started() {
 
 test_run_replaces_nobody_after_an_interruption() {
   setsid "$plait" run -n 2 --restart=5 -- sh -c "$lives"'
-    [ $RANK = 0 ] && trap "sleep 0.4; exit 0" TERM
+    case $life in 0.0) trap "sleep 0.4; exit 0" TERM ;; *.1) exit 0 ;; esac
     tell member; while :; do sleep 0.01; done' >log 2>&1 &
   until [[ -e told0.0 && -e told1.0 ]]; do sleep 0.01; done
   kill -TERM -- "-$!"
