@@ -36,6 +36,8 @@ test_run_sets_the_variables_and_labels_lines() {
   run 0 "$plait" run -n 2 -- sh -c \
     'echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR ${#PLAIT_JOB_SECRET}"; printf "$1" >&2' - 'a b'
   says '[0] 0 0 2 127.0.0.1 32' '[1] 1 1 2 127.0.0.1 32' $'[0] a b' $'[1] a b'
+  PLAIT_JOB_SECRET='my own secret' run 0 "$plait" run -n 1 printenv PLAIT_JOB_SECRET
+  says '[0] my own secret'
   [[ $(echo piped | "$plait" run -n 2 cat) == '[0] piped' ]] || fail 'rank 0 alone should have the input'
 }
 
@@ -112,7 +114,7 @@ test_run_counts_the_restarts_of_all_ranks_together() {
 test_run_ends_a_replacement_that_comes_too_late() {
   local rest='0.0) tell member; after told1.1 ;; 1.1) tell waiting; exec sleep 300'
   run_lives 0 '1.0) tell member; after told0.0; kill -KILL $$ ;;'"$rest" --restart=5
-  says 'rank 1 was replaced too late'
+  says 'rank 1 was replaced, but the job ended before' 'never listen and admit'
   # A fault of the program's own, as in saving the result, must not pass for success.
   run_lives 3 '1.0) tell member; after told0.0; exit 3 ;;'"$rest" --restart=5
 }

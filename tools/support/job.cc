@@ -11,6 +11,8 @@
 #include <chrono>
 #include <climits>
 #include <csignal>
+#include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <random>
 #include <set>
@@ -33,6 +35,13 @@ constexpr auto kReportGrace = 1s;
 constexpr auto kTerminateGrace = 5s;
 constexpr auto kOrphanGrace = 30s;
 
+// The user's own lets another job merge with this one, or a process started by hand join it.
+std::string JobSecret() {
+  const char* const given = std::getenv("PLAIT_JOB_SECRET");
+  const bool is_set = given != nullptr && given[std::strspn(given, " \t\r\n")] != '\0';
+  return is_set ? given : MakeSecret();
+}
+
 class Job {
  public:
   explicit Job(const JobOptions& options) : options_(options) {
@@ -47,7 +56,7 @@ class Job {
                    {"MASTER_PORT", std::to_string(ReservePort())},
                    {"PLAIT_STORE_PORT", std::to_string(ReservePort())},
                    {"PLAIT_RUN_ID", MakeSecret()},
-                   {"PLAIT_JOB_SECRET", MakeSecret()},
+                   {"PLAIT_JOB_SECRET", JobSecret()},
                    {"PLAIT_RESTART_COUNT", "0"}}};
     if (options.restarts != 0) restarts_.emplace(options.ranks, options.restarts);
     // Set either way, so that a job inside another does not report to the outer launcher.
@@ -201,7 +210,9 @@ class Job {
       Rank& rank = ranks_[number];
       if (!restarts_->IsTooLate(number) || std::exchange(rank.is_too_late, true)) continue;
       rank.child->Signal(SIGKILL);
-      Say(number, "was replaced too late: the job has ended");
+      Say(number,
+          "was replaced, but the job ended before the replacement joined. It was still starting, "
+          "or it creates its group instead of joining, or the others never listen and admit");
     }
     if (const std::optional<int> rank = restarts_->FailedBeforeStart()) {
       if (exit_code_ == 0) exit_code_ = restarts_->FailureOf(*rank);
