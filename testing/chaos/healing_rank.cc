@@ -16,8 +16,9 @@ constexpr int kUnknown = -1;
 
 // What a silence can cause. A backend may notice a reset first, and reports it in its own words.
 bool IsOfSilence(const Error& error) {
-  constexpr std::array kStatuses{PLAIT_ERROR_TIMEOUT, PLAIT_ERROR_PEER_LOST, PLAIT_ERROR_ABORTED,
-                                 PLAIT_ERROR_NOT_MEMBER, PLAIT_ERROR_SYSTEM};
+  constexpr std::array kStatuses{PLAIT_ERROR_TIMEOUT, PLAIT_ERROR_PEER_LOST,
+                                 PLAIT_ERROR_ABORTED, PLAIT_ERROR_NOT_MEMBER,
+                                 PLAIT_ERROR_SYSTEM,  PLAIT_ERROR_UNAVAILABLE};
   return std::ranges::count(kStatuses, error.status()) != 0;
 }
 
