@@ -3,17 +3,17 @@
 from typing import Any, NoReturn
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _register_process_group
+from torch._C._distributed_c10d import Store, _register_process_group
 from torch.distributed import distributed_c10d as c10d
 
 from plait._backend import backend_of
 from plait._extension import native
 
 
-class _NoStore(dist.Store):
+class _NoStore(Store):
     """The first store may be gone. Plait's subgroups need none, and others must not hang."""
 
-    def _refuse(self, *args: object) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise dist.DistStoreError(
             'a job that has healed has no store for another backend; make the group on "plait"'
         )

@@ -115,7 +115,7 @@ class TrainingState:
 
     def require_given(self, optimizer: Optimizer) -> None:
         """A newcomer would silently start a forgotten optimizer or scheduler afresh."""
-        known = nn.Module | Optimizer | LRScheduler | dict | torch.GradScaler
+        known = (nn.Module, Optimizer, LRScheduler, dict, torch.GradScaler)
         # An object of the program's own may hold either.
         if not all(isinstance(each, known) for each in self._objects):
             return

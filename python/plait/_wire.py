@@ -52,8 +52,9 @@ class _Encoder:
             parts = [self._tensor(tensor._indices()), self._tensor(tensor._values())]
             return ["sparse", *parts, list(tensor.shape), tensor.is_coalesced()]
         # The order of its dimensions in memory is kept, since a kernel's bits may depend on that.
-        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
-        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        strides = tensor.stride()
+        order = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, strides)
         # Tied weights are sent once.
         number = self._numbers.setdefault(place, len(self.tensors))
         if number == len(self.tensors):
