@@ -39,6 +39,13 @@ test_python_without_pytorch() {
 test_python_fragments() {
   fragments python "$docs"/{ddp,pytorch,rpc}.md
   rm pytorch.md.2  # A whole program, which test_changing_the_members runs.
+  # The server's lines come before the blank one, and the client's after it.
+  mkfifo started "done"
+  { echo 'from plait import rpc' && sed '/^$/q' rpc.md.2 && echo 'open("started", "w").close(); open("done").read(); rpc.shutdown()'; } >worker0.py
+  { echo 'import torch; from plait import rpc; open("started").read()' && sed '1,/^$/d' rpc.md.2 && echo 'open("done", "w")'; } >worker1.py
+  rm rpc.md.2
+  run 0 "$plait" run -n 2 -- env -u WORLD_SIZE sh -c 'exec "$0" worker$RANK.py' "$python"
+  says client7 '[1] tensor([2.])'
   mv ddp.md.3 heal.py && mv ddp.md.4 ddp.md.3
   run 0 "$plait" run -n 2 --restart=1 -- "$python" heal.py
   does_not_say replaced
