@@ -176,6 +176,7 @@ class Healer:
         if found is None or self._failures_without_loss + 1 >= _MOST_FAILURES_WITHOUT_LOSS:
             return False
         self._failure = found[1]
+        self._state.abandon_step()
         return True
 
     def _await_step(self) -> bool:
@@ -233,6 +234,11 @@ class Healer:
         """Admits whoever waits, and returns whether anyone did. It waits for `min_size` ranks."""
         size = self._backend.size()
         began = time.monotonic()
+        if size < self._min_size and self._backend.rank() == 0:
+            say(
+                f"step {self._number} waits for {self._min_size} ranks and has {size}, "
+                f"for up to {self._timeout_seconds():g} s"
+            )
         while True:
             # Rank 0 is the first to hear of a newcomer.
             waits = size < self._min_size and self._backend.rank() == 0
@@ -293,6 +299,11 @@ class Healer:
                 _wire.send(message, receiver, self._device)
             elif rank == receiver:
                 self._receive(sender)
+        if best.updates != 0 and rank == 0:
+            say(
+                f"step {best.number} counts, since an optimizer had made its update; "
+                "what follows the failed call in that step is skipped"
+            )
         # A step counts once an optimizer has made its update, which must not be made twice.
         self._number, self._updates = best.number + (best.updates != 0), 0
         self._has_state = self._is_synchronized = True

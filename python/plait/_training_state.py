@@ -113,6 +113,12 @@ class TrainingState:
                     f"this rank's {type(target).__name__} cannot take the job's state: {error}"
                 ) from error
 
+    def abandon_step(self) -> None:
+        """A scaler that had unscaled would refuse to do so again."""
+        for each in self._objects:
+            if isinstance(each, torch.GradScaler) and each.is_enabled():
+                each._per_optimizer_states.clear()
+
     def require_given(self, optimizer: Optimizer) -> None:
         """A newcomer would silently start a forgotten optimizer or scheduler afresh."""
         known = (nn.Module, Optimizer, LRScheduler, dict, torch.GradScaler)

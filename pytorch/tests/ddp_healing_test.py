@@ -131,6 +131,41 @@ class Healing(unittest.TestCase):
 
         self.identical(run_lives(2, body), [(0, 1), (1, 0)])
 
+    def test_a_step_is_repeated_after_its_scaler_has_unscaled(self):
+        def body(life):
+            trainer, scaler = Trainer(life), torch.GradScaler("cpu")
+            given = trainer.model, trainer.optimizer, trainer.scheduler, trainer.log, scaler
+            for step in heal(*given, steps=STEPS, min_size=2):
+                with step:
+                    trainer.optimizer.zero_grad()
+                    scaler.scale(trainer.model(torch.eye(4)).square().mean()).backward()
+                    scaler.unscale_(trainer.optimizer)
+                    if (*life, step.number) == (1, 0, 3):
+                        die()
+                    dist.barrier()
+                    scaler.step(trainer.optimizer)
+                    scaler.update()
+                    trainer.log["numbers"].append(step.number)
+            return trainer.result()
+
+        self.identical(run_lives(2, body), [(0, 0), (1, 1)])
+
+    def test_a_pause_and_a_step_that_is_cut_short_are_reported(self):
+        def body(life):
+            trainer = Trainer(life)
+            with mock.patch.object(_healing, "say") as say:
+                for step in trainer.heal(min_size=2):
+                    with step:
+                        trainer.train(step.number)
+                        if (*life, step.number) == (1, 0, 3):
+                            die()
+                        dist.barrier()
+            return " ".join(call.args[0] for call in say.call_args_list)
+
+        said = run_lives(2, body)[0, 0]
+        self.assertIn("step 3 counts", said)
+        self.assertIn("step 4 waits for 2 ranks and has 1", said)
+
     def test_survivors_train_on_while_a_replacement_loads(self):
         def body(life):
             trainer = Trainer(life)

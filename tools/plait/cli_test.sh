@@ -117,6 +117,9 @@ test_run_ends_a_replacement_that_comes_too_late() {
   says 'rank 1 was replaced, but the job ended before' 'never listen and admit'
   # A fault of the program's own, as in saving the result, must not pass for success.
   run_lives 3 '1.0) tell member; after told0.0; exit 3 ;;'"$rest" --restart=5
+  # Nor must the loss of the rank that usually saves it.
+  run_lives 137 '0.0) tell member; after told1.0; kill -KILL $$ ;;
+    1.0) tell member; after told0.1 ;; 0.1) tell waiting; exec sleep 300' --restart=5
 }
 
 test_run_waits_for_a_replacement_that_has_joined() {

@@ -111,7 +111,8 @@ int Restarts::FailureOf(int rank) const { return ExitCode(ranks_[rank].failure);
 
 int Restarts::UnrepairedFailure() const {
   for (const Rank& rank : ranks_) {
-    if (rank.failure != 0 && !WasKilled(rank.failure)) return ExitCode(rank.failure);
+    const bool matters = &rank == &ranks_.front() || !WasKilled(rank.failure);
+    if (rank.failure != 0 && matters) return ExitCode(rank.failure);
   }
   return 0;
 }

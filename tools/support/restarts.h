@@ -41,7 +41,8 @@ class Restarts {
   std::optional<int> FailedBeforeStart() const;
   // The exit code of the first life that the rank has not made good.
   int FailureOf(int rank) const;
-  // That of a rank that failed by itself, and whose replacement never joined. Otherwise 0.
+  // That of a rank whose replacement never joined, if it failed by itself or is rank 0, which
+  // usually saves the result. Otherwise 0.
   int UnrepairedFailure() const;
 
  private:
