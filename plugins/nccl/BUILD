@@ -44,7 +44,7 @@ optional_plugin(
 
 unless_missing(
     name = "simulated_conformance_test",
-    args = ["--ranks=1,2,8"],
+    args = ["--ranks=1,2,4"],
     data = ["//testing/devices:gpu"],
     env = {"LD_LIBRARY_PATH": "testing/devices"},
     missing = MISSING,

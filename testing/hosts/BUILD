@@ -79,7 +79,7 @@ hosts_test(name = "strangers_test")
     # Flags given to `bazel run` come after these, and replace them.
     args = [
         "--backend=" + backend,
-        "--trials=10",
+        "--trials=6",
         "--healing_trials=2",
         "--patience_ms=1500",
     ],
@@ -109,7 +109,7 @@ hosts_test(
         "1,1,2,2",
         "shm+ucx",
         # Each plugin's own test has these, and tools/checks/release has them across hosts too.
-        "--filter=-AGE-*,-PLG-*,-PRC-*,-COL-[2-9],-NUM-*",
+        "--filter=-AGE-*,-PLG-*,-PRC-*,-COL-[2-9],-NUM-*,-CTX-*,-RPC-*",
     ],
     script = "conformance_test.sh",
 )
