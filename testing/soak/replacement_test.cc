@@ -4,7 +4,6 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
-#include <thread>
 #include <vector>
 
 #include <gflags/gflags.h>
@@ -28,7 +27,7 @@ constexpr int64_t kHeapSlack = 32768;
 void Sum(const Group& group) {
   std::vector<int> values(10000, 1);
   group.Run(Allreduce(values.data(), values.data(), values.size()));
-  EXPECT_EQ(values.back(), 3);
+  EXPECT_EQ(values.back(), group.size());
 }
 
 void WorkAndDie(const Group& group) {
@@ -49,6 +48,7 @@ void OutliveOne(Group& group) {
       },
       PLAIT_ERROR_PEER_LOST));
   group = group.Shrink();
+  Sum(group);  // A backend may allocate on first use, and every sample must include that.
 }
 
 // At any one moment the next replacement may be connected, or the last group still closing. A leak
@@ -71,14 +71,7 @@ void Survive(const GroupConfig& config) {
   for (int i = 0; i <= kWarmUp; ++i) OutliveOne(group);
   const Usage before = LeastUsage(group);
   for (int i = 0; i < FLAGS_replacements && !::testing::Test::HasFailure(); ++i) OutliveOne(group);
-  Usage after = LeastUsage(group);
-  // No more replacements come. A thread of the library may still hold the last group.
-  const auto deadline = std::chrono::steady_clock::now() + 5s;
-  while (after.heap_bytes > before.heap_bytes + kHeapSlack &&
-         std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(1ms);
-    after.heap_bytes = Usage::Now().heap_bytes;
-  }
+  const Usage after = LeastUsage(group);
   std::printf("Rank %d grew by %ld heap bytes, %ld mappings, %ld descriptors and %ld threads\n",
               config.rank, after.heap_bytes - before.heap_bytes, after.mappings - before.mappings,
               after.descriptors - before.descriptors, after.threads - before.threads);

@@ -182,7 +182,8 @@ void LoseANewcomer(Rank& rank, std::optional<std::chrono::microseconds> into_adm
   const GroupConfig entrance = Entrance(rank);
   const int last = rank.size() - 1;
   if (rank.number() == last) {
-    const auto joining = std::async(std::launch::async, [&] { return Join(entrance); });
+    [[maybe_unused]] const auto joining =
+        std::async(std::launch::async, [&] { return Join(entrance); });
     for (int member = 0; member < last; ++member) rank.WaitForKey("seen " + std::to_string(member));
     std::this_thread::sleep_for(into_admission.value_or(0us));
     rank.Die();
