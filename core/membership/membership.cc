@@ -214,7 +214,13 @@ void Membership::OnMessage(int sender, std::string_view message) {
   if (from < 0) Reader::Malformed();
   Reader reader(message);
   const auto type = reader.Number<GroupFrame>();
-  if (type == GroupFrame::kEvent) return Publish(DecodeEvent(reader, size()), from);
+  if (type == GroupFrame::kEvent) {
+    Event event = DecodeEvent(reader, size());
+    // A rank that was cut off found everyone else unreachable. That must not evict them.
+    const bool was_cut_off = log_.Gone(from) && !log_.ProvenGone(from);
+    if (event.kind != Kind::kUnreachable || !was_cut_off) Publish(std::move(event), from);
+    return;
+  }
   if (type == GroupFrame::kNotice) {
     return Spread({reader.Number(), reader.Number<int>(), std::string(reader.Bytes())}, from);
   }

@@ -37,6 +37,16 @@ TEST(Survivors, HalfDoesNotGoOnWithoutAHalfThatMayBeAlive) {
   EXPECT_THAT(Shrink(job, {0, 1}), Each(HasSubstr("needs a majority")));
 }
 
+TEST(Survivors, ARankThatWasCutOffCannotEvictTheMajorityWhenItIsBack) {
+  TestJob job(3);
+  job.Lose(2, 0, PeerState::kUnreachable);
+  job.Deliver();
+  for (const int rank : {0, 1}) job.Lose(rank, 2, PeerState::kUnreachable);
+  job.MendAll();
+  job.Deliver();
+  EXPECT_THAT(Shrink(job, {0, 1}), Each("0, 1"));
+}
+
 TEST(Survivors, HalfMayMergeOnlyIfAllOfItIsReady) {
   for (const int ready : {1, 2}) {
     TestJob job(4);

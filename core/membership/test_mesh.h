@@ -52,6 +52,10 @@ class TestJob {
     const MutexLock lock(mutex_);
     silent_.insert(rank);
   }
+  void MendAll() {
+    const MutexLock lock(mutex_);
+    silent_.clear();
+  }
   // The mesh of `observer` finds that `rank` is dead or unreachable.
   void Lose(int rank, int observer, PeerState state = PeerState::kDead) {
     Silence(rank);
