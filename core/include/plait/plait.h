@@ -401,11 +401,12 @@ PLAIT_EXPORT plait_status plait_group_dump(plait_group* group, const char* direc
  * groups that shrink, admit, join and merge make from a listening one listen too. */
 PLAIT_EXPORT plait_status plait_group_listen(plait_group* group, const plait_group_config* config);
 
-/* Waits until the group that listens at the config's name and rendezvous, or store, admits this
- * process. The backend, the options and the timeout default to that group's. `rank` is the number
- * to take, which no running member may have; PLAIT_ANY_RANK takes the lowest that is free. If it
- * and `size` are both 0, the rank is the launcher's, or any if there is no launcher. Members keep
- * their numbers through shrinks, and their ranks are those numbers with the gaps closed. */
+/* Waits, for up to `timeout_ms`, until the group that listens at the config's name and rendezvous,
+ * or store, admits this process. It then has that group's timeout and, by default, its backend and
+ * options. Members keep their numbers through shrinks, and their ranks are those numbers with the
+ * gaps closed. `rank` is the number to take, which no running member may own. PLAIT_ANY_RANK takes
+ * the lowest that is free, until a replacement asks for it. If `rank` and `size` are both 0, the
+ * number is the launcher's rank, or any if there is no launcher. */
 PLAIT_EXPORT plait_status plait_group_join(const plait_group_config* config, plait_group** group);
 
 /* A collective of `parent`, whose members join a listening group together, and come after its
@@ -424,7 +425,7 @@ PLAIT_EXPORT plait_status plait_group_waiting(const plait_group* group, uint64_t
  * a null group. Otherwise it gives the group that succeeds `parent`: its members and the newcomers
  * or, if one of them fails meanwhile, the surviving members alone. `parent` can then still finish
  * what is pending, but no longer shrink or admit. Newcomers get `timeout_ms` to set the group up;
- * 0 means the group's timeout, up to a minute. */
+ * 0 means the group's timeout, up to a minute. An abort ends this call, and a merge. */
 PLAIT_EXPORT plait_status plait_group_admit(plait_group* parent, uint64_t timeout_ms,
                                             plait_group** group);
 

@@ -29,7 +29,8 @@
  * A plugin that keeps these rules also passes what the core builds on it: groups (GRP-3 to GRP-5,
  * GRP-8, GRP-11, TRU-2), requests (P2P-9, REQ-2, REQ-4 to REQ-6), deadlines (SIL-1, SIL-2, SIL-4,
  * SIL-5), deaths and recovery (DTH-1, DTH-2, DTH-8, REC-2 to REC-5), staging (DEV-4, DEV-6 to
- * DEV-8), training (DDP-1 to DDP-4) and RPC (RPC-1 to RPC-5, CTX-1 to CTX-3).
+ * DEV-8), training (DDP-1 to DDP-4), RPC (RPC-1 to RPC-5, CTX-1 to CTX-3) and growth (GRW-1 to
+ * GRW-6). For that, `open` must work among processes that have opened other groups before, or none.
  */
 #ifndef PLAIT_PLUGIN_H_
 #define PLAIT_PLUGIN_H_
