@@ -7,7 +7,10 @@ plait_cc_library(
     name = "usage",
     hdrs = ["usage.h"],
     visibility = ["//:project"],
-    deps = ["//third_party:gtest"],
+    deps = [
+        "//testing/harness",
+        "//third_party:gtest",
+    ],
 )
 
 plait_api_test(

@@ -51,13 +51,18 @@ void OutliveOne(Group& group) {
   Sum(group);  // A backend may allocate on first use, and every sample must include that.
 }
 
-// At any one moment the next replacement may be connected, or the last group still closing. A leak
-// raises the least of several.
+// A new rank 0 starts its store in the background. Only a newcomer that has come shows it is up.
+Usage UsageWhileOneWaits(const Group& group) {
+  EXPECT_EQ(group.Waiting(40s), 1);
+  return Usage::Now();
+}
+
+// At any one moment the last group may still be closing. A leak raises the least of several.
 Usage LeastUsage(Group& group) {
-  Usage least = Usage::Now();
+  Usage least = UsageWhileOneWaits(group);
   for (int i = 0; i < kSamples; ++i) {
+    const Usage now = UsageWhileOneWaits(group);
     OutliveOne(group);
-    const Usage now = Usage::Now();
     least = {std::min(least.heap_bytes, now.heap_bytes), std::min(least.mappings, now.mappings),
              std::min(least.descriptors, now.descriptors), std::min(least.threads, now.threads)};
   }

@@ -10,6 +10,8 @@
 
 #include <gtest/gtest.h>
 
+#include "testing/harness/ranks.h"
+
 namespace plait::testing {
 
 struct Usage {
@@ -19,7 +21,10 @@ struct Usage {
     };
     int64_t mappings = 0;
     std::ifstream maps("/proc/self/maps");
-    for (std::string line; std::getline(maps, line);) ++mappings;
+    // A sanitizer maps anonymous memory as it goes: TSan, for each thread that has ever started.
+    for (std::string line; std::getline(maps, line);) {
+      if (!kSanitized || line.find('/') != std::string::npos) ++mappings;
+    }
     const auto heap = mallinfo2();
     return {static_cast<int64_t>(heap.uordblks + heap.hblkhd), mappings, entries("/proc/self/fd"),
             entries("/proc/self/task")};
