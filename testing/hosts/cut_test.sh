@@ -69,6 +69,19 @@ test_a_minority_stays_out_after_the_majority_has_finished() {
   says 'cannot shrink'
 }
 
+# Rank 0 could live on in another group, so rank 1 may not go on alone for having missed its goodbye.
+test_closing_a_group_is_no_death() {
+  mkfifo ready late
+  RANK=1 WORLD_SIZE=2 on 2 "$member" --backend=gloo --ready=ready --shrink_after=late >second 2>&1 &
+  (timeout 60 cat ready >/dev/null && mute 1) &
+  RANK=0 WORLD_SIZE=2 run 1 on 1 "$member" --backend=gloo --ready=ready
+  echo >late
+  wait
+  reconnect 1
+  output=$(<second)
+  says 'needs a majority'
+}
+
 # No survivor shares the dead ranks' host, and the one survivor is not a majority.
 test_the_death_of_a_whole_host_is_proven() {
   rm -f ready && mkfifo ready

@@ -68,6 +68,12 @@ reset_at() {
     chain out { type filter hook output priority 0; oifname != "lo" tcp flags & rst == 0 reject with tcp reset; }
   }'
 }
+# mute HOST: it sends no data, but still opens, closes and resets connections.
+mute() {
+  on "$1" nft -f - <<<'table inet cut {
+    chain out { type filter hook output priority 0; oifname != "lo" tcp flags & psh != 0 drop; }
+  }'
+}
 reconnect() { on "$1" nft delete table inet cut; }
 
 # job "HOST HOST..." COMMAND...: runs a rank on each, with plain variables. Returns the highest exit
