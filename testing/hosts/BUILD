@@ -56,7 +56,10 @@ hosts_test(name = "cut_test")
 
 hosts_test(
     name = "growth_test",
-    data = [":grower"],
+    data = [
+        "lives.sh",
+        ":grower",
+    ],
 )
 
 hosts_test(
@@ -96,6 +99,18 @@ hosts_test(
     data = [
         "//pytorch:package",
         "//pytorch/tests:parallelisms.py",
+        "@plait_torch//:python",
+    ],
+    tags = ["manual"],
+)
+
+# For tools/checks/healing.
+hosts_test(
+    name = "training_test",
+    data = [
+        "lives.sh",
+        "trainer.py",
+        "//pytorch:package",
         "@plait_torch//:python",
     ],
     tags = ["manual"],
