@@ -85,6 +85,7 @@ TEST_P(Membership, AllKnowANewcomerOnceItHasJoined) {
       EXPECT_EQ(Echo(worker, id, "welcome"), "welcome");
       signals_.Set("called " + std::to_string(id));
     }
+    signals_.Wait("over");
   });
   Spawn([&] {
     signals_.Wait("called 0");
@@ -94,6 +95,7 @@ TEST_P(Membership, AllKnowANewcomerOnceItHasJoined) {
       EXPECT_EQ(Echo(worker, 0, "hello"), "hello");
       signals_.Wait("called " + std::to_string(id));
     }
+    signals_.Set("over");
   });
 }
 
