@@ -136,6 +136,8 @@ TEST_P(Membership, TheFirstWorkerComesBackWithoutItsValues) {
     TestWorker worker(1, config_);
     const Ref stale = worker->Remote(0, "echo", {"first life"});
     EXPECT_EQ(stale.Fetch().Wait().bytes, "first life");
+    // The owner answers the creation last. If that failed, a fetch would give its error instead.
+    EXPECT_TRUE(Eventually([&] { return stale.is_confirmed(); }));
     const Future pending = worker->Call(0, "hold", {});
     kill(first, SIGKILL);
     EXPECT_TRUE(FailsWith([&] { pending.Wait(); }, PLAIT_ERROR_PEER_LOST, {"\"w0\"", "died"}));

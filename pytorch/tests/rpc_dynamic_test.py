@@ -83,6 +83,7 @@ class Dynamic(WorkersTest):
             before = weight.to_here()
             optimizer = DistributedOptimizer(torch.optim.SGD, [weight], lr=1)
             stale = rpc.remote("first", list)
+            self.eventually(stale.confirmed_by_owner)
             with plait.autograd.context() as context:
                 loss = layer.forward(torch.tensor([1.0, 2.0])).sum()
                 self.assertRaisesRegex(RuntimeError, '"first".*died', rpc.rpc_sync, "first", die)
