@@ -333,18 +333,22 @@ class Healing(unittest.TestCase):
                     if life[0] == 1 and step.number > life[1]:
                         die()
                     trainer.train(step.number)
-                    if life[0] == 0 and step.number in (4, count - 1):
+                    if life[0] == 0 and step.number in (*early, *late):
                         used[step.number] = usage()
             # The replica owns the hooks on the parameters, which so are made only once.
             self.assertIs(trainer.model._replica(), replica)
             return used
 
         count = int(os.environ.get("REPLACEMENTS", "20"))
+        early, late = range(2, 5), range(count - 3, count)
         used = run_lives(2, body)[0, 0]
         self.assertIsInstance(used, dict, used)
-        for name, early in used[4].items():
-            # A connection or thread of the last group may have yet to end.
-            self.assertLess(used[count - 1][name], early + 8, used)
+        for name in used[early[0]]:
+            # At any one step the last group may have yet to close, or the new store to start.
+            growth = min(used[each][name] for each in late) - max(
+                used[each][name] for each in early
+            )
+            self.assertLess(growth, 8, used)
 
 
 class Misuse(RanksTest):
