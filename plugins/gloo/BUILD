@@ -2,6 +2,13 @@ load("@plait_gloo//:found.bzl", "MISSING", "STATIC")
 load("//plugins/boundary:rules.bzl", "optional_plugin")
 load("//testing/conformance:rules.bzl", "conformance_test")
 load("//testing/harness:rules.bzl", "plait_api_test", "plait_shell_test", "unless_missing")
+load("//tools/build:cc.bzl", "plait_cc_library")
+
+plait_cc_library(
+    name = "uninstalled_header",
+    hdrs = ["include/gloo/common/memory.h"],
+    includes = ["include"],
+)
 
 optional_plugin(
     name = "gloo",
@@ -29,8 +36,10 @@ optional_plugin(
     missing = MISSING,
     visibility = ["//:project"],
     deps = [
+        ":uninstalled_header",
         "//plugins/boundary",
         "//plugins/boundary:matcher",
+        "//plugins/kit",
         "@plait_gloo//:library",
     ],
 )

@@ -1,6 +1,5 @@
 #include "plugins/gloo/device.h"
 
-#include <gloo/transport/context.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
@@ -60,13 +59,15 @@ Device::~Device() {
   std::optional<FastLoop> fast_loop;
   if (!kCanShutDown<TcpDevice>) fast_loop.emplace(*this);
   ShutDown(static_cast<TcpDevice&>(*device_));
-  abandoned_.clear();
   device_.reset();
 }
 
-void Device::Abandon(std::shared_ptr<gloo::transport::Context> context) {
-  const MutexLock lock(mutex_);
-  abandoned_.push_back(std::move(context));
+void Device::RunOnIoThread(std::function<void()> step) {
+  MutexLock lock(mutex_);
+  std::future<void> done = steps_.emplace_back(std::move(step)).get_future();
+  lock.unlock();
+  const FastLoop fast_loop(*this);
+  done.get();
 }
 
 Device::FastLoop::FastLoop(Device& device) : device_(device) {
@@ -81,6 +82,8 @@ void Device::OnEvents() {
   }
   timer_.Set({});
   if (fast_loops_ != 0) timer_.Set(kFastLoopPeriod);
+  const MutexLock lock(mutex_);
+  for (std::packaged_task<void()>& step : std::exchange(steps_, {})) step();
 }
 
 }  // namespace plait::gloo_plugin

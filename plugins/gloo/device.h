@@ -4,6 +4,8 @@
 #include <gloo/transport/tcp/device.h>
 
 #include <atomic>
+#include <functional>
+#include <future>
 #include <memory>
 #include <string>
 #include <vector>
@@ -32,11 +34,10 @@ class Device final : HandlerWith<decltype(&gloo::transport::tcp::Handler::handle
 
   gloo::transport::Device& get() const { return *device_; }
 
-  // For a context with a pair that began to connect and did not finish. A Gloo whose pairs share a
-  // listener still calls that pair when the connection comes, so it must outlive the I/O thread.
-  void Abandon(std::shared_ptr<gloo::transport::Context> context);
+  // Returns when `step` has run, or throws what it threw. No event is handled meanwhile.
+  void RunOnIoThread(std::function<void()> step);
 
-  // Connecting or closing a pair waits for an iteration of the I/O loop, which takes 10 ms if the
+  // Closing a pair waits for an iteration of the I/O loop, which takes 10 ms if the
   // loop is idle. While a FastLoop lives, a timer keeps waking the loop.
   class FastLoop {
    public:
@@ -57,7 +58,7 @@ class Device final : HandlerWith<decltype(&gloo::transport::tcp::Handler::handle
   bool thread_is_set_up_ = false;  // Gloo's thread can be reached only when it calls OnEvents.
   std::shared_ptr<gloo::transport::Device> device_;
   Mutex mutex_;
-  std::vector<std::shared_ptr<gloo::transport::Context>> abandoned_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<std::packaged_task<void()>> steps_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::gloo_plugin

@@ -1,11 +1,14 @@
 // Gloo's own hazards, beyond what the conformance suite tries.
-#include <fcntl.h>
+#include <netinet/in.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <numeric>
+#include <set>
+#include <thread>
 
 #include <gmock/gmock.h>
 
@@ -41,6 +44,81 @@ int ThreadsNamed(const std::string& name) {
 uint64_t WriteCalls() {
   const std::string counts = ReadFile("/proc/self/io");
   return std::stoull(counts.substr(counts.find("syscw:") + 6));
+}
+
+constexpr int kMaxDescriptor = 256;
+
+int SocketOption(int fd, int name) {
+  int value = 0;
+  socklen_t bytes = sizeof(value);
+  return getsockopt(fd, SOL_SOCKET, name, &value, &bytes) == 0 ? value : 0;
+}
+
+std::set<int> TcpSockets(bool listening) {
+  std::set<int> sockets;
+  for (int fd = STDERR_FILENO + 1; fd < kMaxDescriptor; ++fd) {
+    if (SocketOption(fd, SO_PROTOCOL) != IPPROTO_TCP) continue;
+    if ((SocketOption(fd, SO_ACCEPTCONN) != 0) == listening) sockets.insert(fd);
+  }
+  return sockets;
+}
+
+// Calls each TCP port that this process opens from now on.
+class StrayCaller {
+ public:
+  enum class Manner { kSilent, kTalks, kResets };
+
+  explicit StrayCaller(Manner manner) : manner_(manner) {}
+  int calls() const { return calls_; }
+
+ private:
+  void Run(const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      for (const int fd : TcpSockets(/*listening=*/true)) {
+        if (earlier_.contains(fd)) continue;
+        // The copy keeps the port from passing to another process meanwhile.
+        const int listener = dup(fd);
+        if (SocketOption(listener, SO_ACCEPTCONN) != 0) Call(listener);
+        close(listener);
+      }
+    }
+  }
+
+  void Call(int listener) {
+    sockaddr_storage address{};
+    socklen_t bytes = sizeof(address);
+    auto* const name = reinterpret_cast<sockaddr*>(&address);
+    if (getsockname(listener, name, &bytes) != 0) return;
+    const int fd = socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (connect(fd, name, bytes) == 0 || errno == EINPROGRESS) ++calls_;
+    const std::string words(100, 'x');
+    if (manner_ == Manner::kTalks) send(fd, words.data(), words.size(), MSG_NOSIGNAL);
+    const linger reset{.l_onoff = 1, .l_linger = 0};
+    if (manner_ == Manner::kResets) setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+    close(fd);
+  }
+
+  const Manner manner_;
+  const std::set<int> earlier_ = TcpSockets(/*listening=*/true);
+  std::atomic<int> calls_ = 0;
+  std::jthread thread_{[this](const std::stop_token& stop) { Run(stop); }};
+};
+
+// Debian's Gloo takes the first caller for its peer, and ends the process if that one has reset.
+TEST(Gloo, StrayCallersHarmNoGroupThatOpens) {
+  using enum StrayCaller::Manner;
+  for (const StrayCaller::Manner manner : {kSilent, kTalks, kResets}) {
+    EXPECT_TRUE(RunGloo(3, "", [&](const Group& world) {
+      const StrayCaller caller(manner);
+      for (int rounds_with_calls = 0; rounds_with_calls < 10;) {
+        const int before = caller.calls();
+        ASSERT_TRUE(PassesAround(world.Subgroup({0, 1, 2}), 1));
+        int called = caller.calls() > before ? 1 : 0;
+        world.Run(Allreduce(&called, &called, 1, PLAIT_MAX));
+        rounds_with_calls += called;
+      }
+    }));
+  }
 }
 
 // Gloo's arithmetic has no bfloat16 and a faulty float16, and its allgather divides by its count.
@@ -119,10 +197,8 @@ TEST(Gloo, BrokenConnectionRaisesNoSigpipe) {
     if (world.rank() == 1) return signals.Stop();
     // Stopped, the peer cannot close its end, which would tell Gloo first.
     const pid_t peer = signals.AwaitStopped();
-    for (int fd = STDERR_FILENO + 1; fd < 256; ++fd) {
-      // Only Gloo's sockets stay open across exec.
-      if (fcntl(fd, F_GETFD) == 0) shutdown(fd, SHUT_WR);
-    }
+    // On one host, only Gloo connects by TCP.
+    for (const int fd : TcpSockets(/*listening=*/false)) shutdown(fd, SHUT_WR);
     EXPECT_TRUE(FailsWith([&] { world.Run(Message::To(0, 1, kMiB).op().Timeout(100ms)); },
                           PLAIT_ERROR_TIMEOUT));
     sigset_t blocked;
@@ -242,7 +318,6 @@ class NoMoreThreads {
 
 TEST(Gloo, RunningOutOfThreadsNamesTheLimit) {
   const std::vector<std::function<void(const Group&)>> calls_that_start_one{
-      [](const Group& world) { world.Subgroup({0, 1}); },
       [](const Group& world) { world.Run(Message::To(world.rank(), 1 - world.rank(), 1).op()); },
       [](const Group& world) { world.Run(Exercise(world, {.count = kMiB}).op()); },
   };

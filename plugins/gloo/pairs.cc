@@ -1,135 +1,78 @@
 #include "plugins/gloo/pairs.h"
 
-#include <gloo/common/error.h>
-#include <gloo/transport/pair.h>
+#include <gloo/transport/tcp/pair.h>
+#include <sys/epoll.h>
 
-#include <future>
+#include <mutex>
+#include <utility>
 #include <vector>
 
-#include "plugins/boundary/host.h"
-#include "plugins/boundary/threads.h"
+#include "plugins/gloo/sockets.h"
 #include "plugins/gloo/system_limits.h"
 
 namespace plait::gloo_plugin {
 namespace {
 
-using namespace std::chrono_literals;
-using namespace plait::plugin;
+using TcpPair = gloo::transport::tcp::Pair;
 
-// Every rank listens at one address for each peer.
+// Every rank has a connection, and perhaps a thread, for each peer.
 constexpr int kMaxRanks = 512;
-// For the device, the transport's event, and what Gloo holds for a moment as it connects.
+// For the device, the transport's event, and the listeners that last while it connects.
 constexpr int kSpareDescriptors = 12;
 
-#if __has_include(<gloo/transport/tcp/listener.h>)
-constexpr bool kPairsShareAListener = true;
-#else
-constexpr bool kPairsShareAListener = false;
-#endif
+// Gloo has no call that gives a pair its socket, so this reaches the members that it keeps for
+// subclasses.
+class Adopter : TcpPair {
+ public:
+  // Only on the I/O thread, and in the step that made the pair. A new pair of Debian's Gloo
+  // listens, and that thread would otherwise accept a caller.
+  static void Adopt(TcpPair& pair, plugin::File socket) {
+    const std::scoped_lock lock(pair.*&Adopter::m_);
+    gloo::transport::tcp::Device& device = *(pair.*&Adopter::device_);
+    int& descriptor = pair.*&Adopter::fd_;
+    if (descriptor >= 0) {
+      device.unregisterDescriptor(descriptor, &pair);
+      ::close(std::exchange(descriptor, -1));
+    }
+    // For Gloo's messages. A connection that has been reset has no peer, and fails when it is used.
+    sockaddr_storage peer{};
+    socklen_t bytes = sizeof(peer);
+    getpeername(socket.get(), reinterpret_cast<sockaddr*>(&peer), &bytes);
+    pair.*& Adopter::peer_ = gloo::transport::tcp::Address(peer);
+
+    device.registerDescriptor(socket.get(), EPOLLIN, &pair);
+    descriptor = socket.Release();
+    (pair.*&Adopter::changeState)(CONNECTED);
+  }
+};
 
 std::shared_ptr<Device> DeviceFor(const plait_setup& setup) {
   if (setup.size > kMaxRanks) {
     throw Error(PLAIT_ERROR_LIMIT, "gloo takes at most 512 ranks; use ucx");
   }
-  // Before any peer connects: Gloo's I/O thread ends the process if it cannot accept.
   RequireDescriptors(setup.size - 1 + kSpareDescriptors);
   return Device::At(setup.address);
 }
 
 }  // namespace
 
-Pairs::Pairs(const plait_setup& setup) : device_(DeviceFor(setup)) {
-  const Device::FastLoop fast_loop(*device_);
-  context_ = device_->get().createContext(setup.rank, setup.size);
+Pairs::Pairs(const plait_setup& setup)
+    : device_(DeviceFor(setup)), context_(device_->get().createContext(setup.rank, setup.size)) {
   context_->setTimeout(kForever);
+  if (setup.size == 1) return;
+  std::vector<plugin::File> sockets = ConnectSockets(setup);
   try {
-    if (setup.size > 1) Connect(setup);
-  } catch (...) {
-    const int unfinished = connecting_;
-    for (int peer = 0; peer < setup.size; ++peer) {
-      if (peer != unfinished) Close(peer);
-    }
-    if (unfinished >= 0) device_->Abandon(context_);
-    throw;
-  }
-}
-
-std::string Pairs::Listen() {
-  std::string addresses;
-  try {
-    for (int peer = 0; peer < context_->size; ++peer) {
-      if (peer == context_->rank) continue;
-      const std::vector<char> address = context_->createPair(peer)->address().bytes();
-      addresses.append(address.begin(), address.end());
-    }
+    device_->RunOnIoThread([&] {
+      for (int peer = 0; peer < setup.size; ++peer) {
+        if (peer == setup.rank) continue;
+        Adopter::Adopt(static_cast<TcpPair&>(*context_->createPair(peer)),
+                       std::move(sockets[peer]));
+      }
+    });
   } catch (const std::exception& error) {
-    throw Explain("listen", error, PLAIT_ERROR_SYSTEM);
+    CloseAll();
+    throw Explain("hand Gloo its connections", error, PLAIT_ERROR_SYSTEM);
   }
-  return addresses;
-}
-
-void Pairs::ConnectPairs(const std::vector<std::string>& addresses,
-                         const std::atomic<bool>& stopping) {
-  const int self = context_->rank;
-  for (int peer = 0; peer < context_->size && !stopping; ++peer) {
-    if (peer == self) continue;
-    connecting_ = peer;
-    const size_t bytes = addresses[peer].size() / (context_->size - 1);
-    const char* address = &addresses[peer][(self - (self > peer ? 1 : 0)) * bytes];
-    try {
-      context_->getPair(peer)->connect({address, address + bytes});
-    } catch (const std::exception& error) {
-      throw Explain("connect to rank " + std::to_string(peer), error, PLAIT_ERROR_PEER_LOST);
-    }
-  }
-}
-
-// Closing a pair resets its connection, and a Gloo with a listener for each pair ends a process
-// that accepts a connection that was reset. A wait that times out closes every pair in good order.
-// That is no way for a later Gloo, which ends this process if a pair that has failed then fails to
-// connect.
-void Pairs::InterruptConnect() {
-  if (kPairsShareAListener) {
-    context_->getPair(connecting_)->close();
-    return;
-  }
-  try {
-    Wrap(nullptr, 0)->waitRecv(1ms);
-  } catch (const gloo::IoException&) {
-    return;  // As intended.
-  }
-}
-
-// Gloo's connect blocks, so it runs on a thread, while this one watches the group. The thread
-// starts before any peer can connect, so that a rank that cannot start one resets no connection.
-void Pairs::Connect(const plait_setup& setup) {
-  const std::string own = Listen();
-  std::promise<std::vector<std::string>> addresses;
-  std::atomic<bool> stopping = false;
-  std::packaged_task<void()> dial(
-      [&, all = addresses.get_future()]() mutable { ConnectPairs(all.get(), stopping); });
-  std::future<void> connected = dial.get_future();
-  std::thread thread;
-  try {
-    thread = plugin::StartThread("plait-gloo-dial", std::move(dial));
-  } catch (const std::exception& error) {
-    throw Explain("connect", error, PLAIT_ERROR_LIMIT);
-  }
-  try {
-    addresses.set_value(plugin::Allgather(setup, own));
-  } catch (...) {
-    addresses.set_exception(std::current_exception());
-  }
-  plait_status status = PLAIT_OK;
-  while (connected.wait_for(5ms) != std::future_status::ready) {
-    if (connecting_ < 0) continue;
-    if (status == PLAIT_OK) status = setup.check(&setup);
-    stopping = status != PLAIT_OK;
-    if (stopping) InterruptConnect();
-  }
-  thread.join();
-  CheckHost(status);
-  connected.get();
 }
 
 // Destroying a pair closes it in good order. Its own `close` would reset the connection.

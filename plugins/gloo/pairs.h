@@ -4,11 +4,8 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/unbound_buffer.h>
 
-#include <atomic>
 #include <chrono>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "plait/plugin.h"
 #include "plugins/gloo/device.h"
@@ -36,16 +33,8 @@ class Pairs {
   void CloseAll();
 
  private:
-  void Connect(const plait_setup& setup);
-  // Makes ConnectPairs throw, on its own thread.
-  void InterruptConnect();
-  // Returns this rank's address for each peer, end to end.
-  std::string Listen();
-  void ConnectPairs(const std::vector<std::string>& addresses, const std::atomic<bool>& stopping);
-
   std::shared_ptr<Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
-  std::atomic<int> connecting_ = -1;  // The last peer whose pair began to connect.
 };
 
 }  // namespace plait::gloo_plugin

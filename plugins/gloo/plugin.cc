@@ -90,7 +90,7 @@ constexpr std::array<const plait_option*, 2> kOptions{&kNativeBytes, nullptr};
 constexpr plait_plugin kPlugin = Table<Transport>::Fill({
     .name = "gloo",
     .version = "0.1.0",
-    .wire_version = 3,
+    .wire_version = 4,
     .capabilities = PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ANY_SOURCE |
                     PLAIT_CAPABILITY_PEER_ISOLATION | PLAIT_CAPABILITY_NAN_WINS |
                     PLAIT_CAPABILITY_REPRODUCIBLE | PLAIT_CAPABILITY_SUBNORMALS,

@@ -23,12 +23,10 @@ struct Limit {
   const char* advice;
 };
 
-constexpr const char* kOutOfPorts = "the host is out of ports: widen net.ipv4.ip_local_port_range";
 constexpr auto kLimits = std::to_array<Limit>({
     {"", EMFILE, "the process is out of descriptors: raise `ulimit -n`"},
     {"", ENFILE, "the host is out of descriptors: raise fs.file-max"},
-    {"", EADDRINUSE, kOutOfPorts},
-    {"connect: ", EADDRNOTAVAIL, kOutOfPorts},
+    {"", EADDRINUSE, "the host is out of ports: widen net.ipv4.ip_local_port_range"},
     {"epoll_ctl: ", ENOSPC, "the user is out of epoll watches: raise fs.epoll.max_user_watches"},
     {"", EAGAIN,
      "no thread can start: raise `ulimit -u`, the cgroup's pids.max or vm.max_map_count"},

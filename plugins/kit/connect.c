@@ -49,11 +49,17 @@ static void collect_endpoint(void* context, const void* data, uint64_t bytes) {
   if (bytes == sizeof(Endpoint)) memcpy(endpoint, data, bytes);
 }
 
+static plait_status fail_for_want_of_ports(const Connector* self) {
+  return self->host->fail(PLAIT_ERROR_LIMIT,
+                          "the host is out of ports; widen net.ipv4.ip_local_port_range");
+}
+
 static plait_status start_listening(Connector* self) {
   Endpoint* own = &self->own;
   own->address.bytes = sizeof(own->address.data);
   if (getrandom(own->token, TOKEN_BYTES, 0) != TOKEN_BYTES ||
       self->backend->listen(self->setup, &self->listener, &own->address) != 0) {
+    if (errno == EADDRINUSE) return fail_for_want_of_ports(self);
     return kit_fail_with_errno(self->host, PLAIT_ERROR_SYSTEM, "listen");
   }
   return self->setup->allgather(self->setup, own, sizeof(*own), collect_endpoint, self);
@@ -63,6 +69,7 @@ static plait_status start_listening(Connector* self) {
 
 /* Follows a failed step: waits a little if it may be tried again, and otherwise says why not. */
 static plait_status pause_or_fail(Connector* self, const plait_kit_stream* stream) {
+  if (errno == EADDRNOTAVAIL) return fail_for_want_of_ports(self);
   if (!should_retry(errno)) {
     return kit_fail_with_errno(self->host, PLAIT_ERROR_PEER_LOST, "connect to another rank");
   }
@@ -164,9 +171,8 @@ static plait_status answer_callers(Connector* self) {
   return status == PLAIT_OK ? self->setup->check(self->setup) : status;
 }
 
-static plait_status connect_ranks(Connector* self, plait_transport** transport) {
+static plait_status connect_ranks(Connector* self) {
   const plait_setup* setup = self->setup;
-  for (int32_t rank = 0; rank < setup->size; ++rank) self->streams[rank] = NO_STREAM;
   plait_status status = start_listening(self);
   for (int32_t rank = 0; status == PLAIT_OK && rank < setup->rank; ++rank) {
     status = call_rank(self, rank);
@@ -175,34 +181,42 @@ static plait_status connect_ranks(Connector* self, plait_transport** transport) 
 
   kit_close_stream(self->backend, &self->listener);
   while (self->caller_count > 0) drop_caller(self, self->caller_count - 1);
-  if (status == PLAIT_OK) {
-    return plait_kit_adopt(self->host, self->backend, setup->rank, setup->size, self->streams,
-                           transport);
-  }
-  for (int32_t rank = 0; rank < setup->size; ++rank) {
+  for (int32_t rank = 0; status != PLAIT_OK && rank < setup->size; ++rank) {
     kit_close_stream(self->backend, &self->streams[rank]);
   }
   return status;
 }
 
-plait_status plait_kit_open(const plait_host* host, const plait_kit_backend* backend,
-                            const plait_setup* setup, plait_transport** transport) {
+plait_status plait_kit_connect(const plait_host* host, const plait_kit_backend* backend,
+                               const plait_setup* setup, plait_kit_stream* streams) {
   const size_t size = (size_t)setup->size;
+  for (size_t rank = 0; rank < size; ++rank) streams[rank] = NO_STREAM;
   Connector self = {.host = host,
                     .backend = backend,
                     .setup = setup,
                     .listener = NO_STREAM,
                     .endpoints = calloc(size, sizeof(Endpoint)),
-                    .streams = calloc(size, sizeof(plait_kit_stream)),
+                    .streams = streams,
                     .unanswered = setup->size - 1 - setup->rank,
                     .callers = calloc(size + MAX_STRANGERS, sizeof(Caller)),
                     .polled = calloc(size + MAX_STRANGERS, sizeof(struct pollfd))};
-  const plait_status status = self.endpoints && self.streams && self.callers && self.polled
-                                  ? connect_ranks(&self, transport)
+  const plait_status status = self.endpoints && self.callers && self.polled
+                                  ? connect_ranks(&self)
                                   : host->fail(PLAIT_ERROR_LIMIT, "out of memory");
   free(self.endpoints);
-  free(self.streams);
   free(self.callers);
   free(self.polled);
+  return status;
+}
+
+plait_status plait_kit_open(const plait_host* host, const plait_kit_backend* backend,
+                            const plait_setup* setup, plait_transport** transport) {
+  plait_kit_stream* streams = calloc((size_t)setup->size, sizeof(plait_kit_stream));
+  if (!streams) return host->fail(PLAIT_ERROR_LIMIT, "out of memory");
+  plait_status status = plait_kit_connect(host, backend, setup, streams);
+  if (status == PLAIT_OK) {
+    status = plait_kit_adopt(host, backend, setup->rank, setup->size, streams, transport);
+  }
+  free(streams);
   return status;
 }

@@ -89,6 +89,10 @@ plait_status plait_kit_open(const plait_host* host, const plait_kit_backend* bac
  * this rank's is {-1, NULL}. The kit owns them from here on, even if this fails. */
 plait_status plait_kit_adopt(const plait_host* host, const plait_kit_backend* backend, int32_t rank,
                              int32_t size, plait_kit_stream* streams, plait_transport** transport);
+/* Only connects, if you move the data in your own way. It fills `streams`, as plait_kit_adopt takes
+ * them, and you own them. If it fails, none is open. */
+plait_status plait_kit_connect(const plait_host* host, const plait_kit_backend* backend,
+                               const plait_setup* setup, plait_kit_stream* streams);
 
 void plait_kit_close(plait_transport* transport);
 void plait_kit_post(plait_transport* transport, const plait_task* const* tasks, uint64_t count);
