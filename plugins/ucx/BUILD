@@ -70,6 +70,15 @@ unless_missing(
 )
 
 unless_missing(
+    name = "flush_test",
+    size = "medium",
+    engines = ["ucx"],
+    missing = MISSING,
+    rule = plait_api_test,
+    deps = ["//testing/harness:engines"],
+)
+
+unless_missing(
     name = "versions_test",
     size = "medium",
     data = ["@plait_ucx_1_22//:prefix"],

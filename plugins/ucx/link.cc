@@ -132,6 +132,12 @@ void Link::OnRecord(const Record& record, std::span<const std::byte> data) {
     case Record::Kind::kCredit:
       credit_ += record.bytes;
       return;
+    case Record::Kind::kFlush:
+      owes_flushed_ = true;
+      return Activate();
+    case Record::Kind::kFlushed:
+      awaits_flushed_ = false;
+      return;
   }
 }
 
@@ -239,7 +245,8 @@ bool Link::Poll() {
 // ---- Writing
 
 bool Link::has_urgent_output() const {
-  return !unsent_.empty() || !matched_.empty() || !accepted_.empty() || owes_hello_;
+  return !unsent_.empty() || !matched_.empty() || !accepted_.empty() || owes_hello_ ||
+         owes_flush_ || owes_flushed_;
 }
 
 bool Link::can_move() const {
@@ -297,6 +304,8 @@ void Link::Fill(Packet& packet) {
   packet.tail = {};
   packet.closed = false;
   if (std::exchange(owes_hello_, false)) Put(packet, {.kind = Record::Kind::kHello});
+  if (std::exchange(owes_flush_, false)) Put(packet, {.kind = Record::Kind::kFlush});
+  if (std::exchange(owes_flushed_, false)) Put(packet, {.kind = Record::Kind::kFlushed});
   if (owes_credit()) {
     Put(packet, {.kind = Record::Kind::kCredit, .bytes = std::exchange(credit_owed_, 0)});
   }
@@ -365,12 +374,6 @@ void Link::WritePart(Packet& packet, P2pOp& send, Record record) {
   Put(packet, record, InputOf(*send.task).subspan(send.bytes_moved, bytes));
   send.bytes_moved += bytes;
   if (send.bytes_moved == send.bytes_accepted) written_.Push(send);
-}
-
-void* Link::Flush() const {
-  if (!needs_flush_ || connection_.endpoint() == nullptr || connection_.failure()) return nullptr;
-  void* const request = lib.ucp_ep_flush_nbx(connection_.endpoint(), &kPlain);
-  return UCS_PTR_IS_PTR(request) ? request : nullptr;
 }
 
 // ---- Zero-copy messages

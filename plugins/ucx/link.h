@@ -44,8 +44,10 @@ class Link {
   // be failed once it has gone.
   void DetachZeroCopies();
   void FailDetached() { FailQueue(zero_copy_unsent_); }
-  // Starts a flush, and returns its UCP request. Null if there is nothing to wait for.
-  void* Flush() const;
+  // Starts a flush. It is over once the UCP request that this returns, if any, is complete, and
+  // `awaits_flushed` is false.
+  void* Flush();
+  bool awaits_flushed() const { return awaits_flushed_ && !connection_.failure(); }
 
   const Connection& connection() const { return connection_; }
   size_t tasks() const { return tasks_; }
@@ -101,6 +103,9 @@ class Link {
   bool owes_hello_ = false;
   bool heard_hello_ = false;
   bool needs_flush_ = false;
+  bool owes_flush_ = false;
+  bool owes_flushed_ = false;
+  bool awaits_flushed_ = false;
   std::optional<Error> aborted_by_;
   Clock::time_point deadline_;
 

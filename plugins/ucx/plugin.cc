@@ -15,7 +15,7 @@ constexpr std::array<const plait_option*, 2> kOptions{&kAsFabric, nullptr};
 constexpr plait_plugin kPlugin = plait::plugin::Table<plait::ucx::Transport>::Fill({
     .name = "ucx",
     .version = "0.1.0",
-    .wire_version = 3,
+    .wire_version = 4,
     .needs = PLAIT_NEEDS_IDLE_PROGRESS,
     .capabilities =
         PLAIT_CAPABILITY_TAGGED | PLAIT_CAPABILITY_ANY_SOURCE | PLAIT_CAPABILITY_PEER_ISOLATION,

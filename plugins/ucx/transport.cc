@@ -21,10 +21,6 @@ using namespace plait::plugin;
 constexpr int kPollsPerRound = 64;
 // Reading the mailbox is a system call, so it is rarer still unless a link is connecting.
 constexpr auto kMailInterval = 100us;
-// Closing waits for completed sends to arrive, until none of them has left this host for so long.
-constexpr auto kFlushTimeout = 900ms;
-// Counting what has yet to leave is slow, and most flushes are over sooner than this.
-constexpr auto kQuickFlush = 100ms;
 // UCX cannot sleep while it waits for room in a peer's queue, so the plugin sets an alarm.
 constexpr std::chrono::microseconds kShortestPause = 25us;
 constexpr std::chrono::microseconds kLongestPause = 8ms;
@@ -76,31 +72,6 @@ void Transport::RunOrFail(Step step) {
 void Transport::Sleep(std::chrono::milliseconds most) {
   pollfd armed{Arm(), POLLIN, 0};
   if (armed.fd >= 0) poll(&armed, 1, static_cast<int>(most.count()));
-}
-
-void Transport::Flush() {
-  const LogCapture capture;
-  std::vector<std::unique_ptr<void, decltype(lib.ucp_request_free)>> flushes;
-  for (const std::unique_ptr<Link>& link : links_) {
-    if (void* request = link ? link->Flush() : nullptr) {
-      flushes.emplace_back(request, lib.ucp_request_free);
-    }
-  }
-  Clock::time_point count_at = Clock::now() + kQuickFlush;
-  uint64_t unsent = UINT64_MAX;
-  while (!flushes.empty()) {
-    if (Clock::now() >= count_at) {
-      const uint64_t before = std::exchange(unsent, UnsentBytes());
-      if (unsent >= before) return;
-      count_at = Clock::now() + kFlushTimeout;
-    }
-    polls_until_all_ = 0;
-    if (lib.ucp_request_check_status(flushes.back().get()) != UCS_INPROGRESS) {
-      flushes.pop_back();
-    } else if (!Poll()) {
-      Sleep(1ms);
-    }
-  }
 }
 
 Link& Transport::LinkTo(int peer) {

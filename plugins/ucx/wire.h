@@ -27,14 +27,16 @@ struct PacketHeader {
 // if data follows it.
 struct [[gnu::packed]] Record {
   enum class Kind : uint16_t {
-    kHello,   // Proves the connection while the group is created.
-    kEager,   // A whole message follows.
-    kFirst,   // An eager message has `bytes`, and its first part follows.
-    kNext,    // Its next part follows.
-    kOffer,   // Send `id` has `bytes`.
-    kAccept,  // A receive waits for the first `bytes` of send `id`.
-    kData,    // The next part of the oldest accepted send follows.
-    kCredit,  // Returns `bytes` of credit.
+    kHello,    // Proves the connection while the group is created.
+    kEager,    // A whole message follows.
+    kFirst,    // An eager message has `bytes`, and its first part follows.
+    kNext,     // Its next part follows.
+    kOffer,    // Send `id` has `bytes`.
+    kAccept,   // A receive waits for the first `bytes` of send `id`.
+    kData,     // The next part of the oldest accepted send follows.
+    kCredit,   // Returns `bytes` of credit.
+    kFlush,    // Over TCP, asks whether all earlier packets have arrived.
+    kFlushed,  // They have.
   };
 
   size_t wire_bytes() const {
