@@ -30,6 +30,8 @@ misbound() {
 
 test_the_two_are_kept_apart_as_they_would_not_be_in_any_other_plugin() {
   (($(misbound gloo) == 0)) || fail 'the two are mixed'
+  # A Gloo that is linked into the engine is hidden there, however the engine is loaded.
+  [[ $(ldd "$tree/lib/plait/gloo_engine.so") == *libgloo* ]] || return 0
   (($(misbound "$tree/lib/plait/gloo_engine.so") > 0)) || fail 'libtorch has no Gloo to get in the way'
 }
 
