@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-// The kit's own sockets hold back what is unsent, which would slow Gloo's long writes.
+// Not plait_kit_socket_open, whose TCP_NOTSENT_LOWAT would change when Gloo may write.
 int Open(plait_kit_stream* stream, int family) {
   stream->descriptor = socket(family, SOCK_STREAM | kSocketFlags, 0);
   if (stream->descriptor < 0) return -1;

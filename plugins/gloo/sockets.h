@@ -1,7 +1,7 @@
 // A TCP connection from this rank to every other, for Gloo to take over.
 //
-// Gloo could connect by itself, but it takes any caller for its peer, cannot be interrupted, and
-// ends the process if a connection is reset as it is made.
+// Gloo could connect by itself, but Debian's takes any caller for its peer, and ends the process if
+// a connection is reset as it is made.
 #pragma once
 
 #include <vector>

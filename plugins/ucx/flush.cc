@@ -1,4 +1,5 @@
 // Waits, as a group closes, for its completed sends to arrive.
+#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -34,15 +35,15 @@ void* Link::Flush() {
 void Transport::Flush() {
   const LogCapture capture;
   std::vector<std::unique_ptr<void, decltype(lib.ucp_request_free)>> requests;
-  std::vector<const Link*> asked;
   for (const std::unique_ptr<Link>& link : links_) {
-    if (!link) continue;
-    if (void* request = link->Flush()) requests.emplace_back(request, lib.ucp_request_free);
-    if (link->awaits_flushed()) asked.push_back(link.get());
+    if (void* request = link ? link->Flush() : nullptr) {
+      requests.emplace_back(request, lib.ucp_request_free);
+    }
   }
+  const auto awaits_flushed = [](const auto& link) { return link && link->awaits_flushed(); };
   Clock::time_point count_at = Clock::now() + kQuickFlush;
   uint64_t unsent = UINT64_MAX;
-  while (!requests.empty() || !asked.empty()) {
+  while (!requests.empty() || std::ranges::any_of(links_, awaits_flushed)) {
     if (Clock::now() >= count_at) {
       const uint64_t before = std::exchange(unsent, UnsentBytes());
       if (unsent >= before) return;
@@ -52,8 +53,6 @@ void Transport::Flush() {
     if (!requests.empty() &&
         lib.ucp_request_check_status(requests.back().get()) != UCS_INPROGRESS) {
       requests.pop_back();
-    } else if (!asked.empty() && !asked.back()->awaits_flushed()) {
-      asked.pop_back();
     } else if (!Poll()) {
       Sleep(1ms);
     }

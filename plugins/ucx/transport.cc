@@ -8,7 +8,6 @@
 #include <new>
 
 #include "plugins/boundary/host.h"
-#include "plugins/ucx/devices.h"
 #include "plugins/ucx/resources.h"
 
 namespace plait::ucx {
